@@ -1,0 +1,78 @@
+"""What all wrappers do alike with the transformation that they wrap."""
+
+import inspect
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_accum import _axes, _checks, _nesting
+from optax_accum._states import AccumulateState, LastCall, LossScaleState
+from optax_accum._trees import Tree
+
+# Private keywords of `update`. To `accumulate`: false if the call brings only a flush.
+PRESENT = "_microbatch_present"
+# From `accumulate` to its scaler: whether the window, which comes unscaled, lost a microbatch.
+DROPPED = "_window_dropped_overflow"
+
+
+def as_inner(inner: Any) -> optax.GradientTransformationExtraArgs:
+    """Lets `inner` take our keywords, and gives its state types that survive an update."""
+    if not (hasattr(inner, "init") and hasattr(inner, "update")):
+        raise TypeError(
+            f"inner={inner!r} is not a gradient transformation. "
+            "Pass the optimizer first, such as optax.adamw(3e-4)."
+        )
+    inner = optax.with_extra_args_support(inner)
+    accepted = inspect.signature(inner.update).parameters
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in accepted.values())
+    # SAM, for one, raises on a keyword that it does not know.
+    unwanted = set() if takes_any else {"value", "weight", "flush"} - set(accepted)
+
+    def init(params: Tree) -> optax.OptState:
+        # A weakly typed leaf would come back strong, and cost a second trace.
+        return jax.tree.map(
+            lambda x: jnp.asarray(x, jnp.result_type(x)) if jax.typeof(x).weak_type else x,
+            inner.init(params),
+        )
+
+    def update(grads: Tree, state: Tree, params: Tree = None, **extra: Any) -> tuple[Tree, Tree]:
+        extra = {name: arg for name, arg in extra.items() if name not in unwanted}
+        return inner.update(grads, state, params, **extra)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def as_loss(value: Any, dtype: Any) -> jax.Array:
+    return _checks.as_scalar("value", value, "Pass the unscaled loss.").astype(dtype)
+
+
+def describe_call(
+    outcome: jax.Array, extra_args: dict[str, Any], dtype: Any, axes: _axes.Axes = ()
+) -> LastCall:
+    """The `LastCall` of a wrapper that sees one gradient at a time."""
+    weight, value = extra_args.get("weight"), extra_args.get("value")
+    weight = jnp.ones((), dtype) if weight is None else _checks.as_weight(weight).astype(dtype)
+    counts = _checks.is_valid_weight(weight) & (weight > 0)
+    loss = 0 if value is None else as_loss(value, dtype)
+    loss_sum, weight = _axes.total(jnp.where(counts, jnp.stack([loss * weight, weight]), 0), axes)
+    return LastCall(outcome, loss_sum, weight * (value is not None), weight)
+
+
+def check_sees_real_gradients(name: str, inner_state: optax.OptState) -> None:
+    if _nesting.outermost(inner_state, (AccumulateState, LossScaleState)):
+        raise ValueError(
+            f"`{name}` around `accumulate` or `dynamic_loss_scale` would see partial or scaled "
+            f"gradients. Nest them as accumulate(dynamic_loss_scale({name}(optimizer)))."
+        )
+
+
+def check_no_line_search(grads: Tree, extra_args: dict[str, Any]) -> None:
+    """Refuses the usual line-search call, whose `grad=` is the raw gradient over again."""
+    if any(a is b for a, b in zip(jax.tree.leaves(extra_args.get("grad")), jax.tree.leaves(grads))):
+        raise ValueError(
+            "`grad=` is one microbatch's raw gradient, but a line search needs the unscaled "
+            "gradient and the `value_fn` of the whole batch. Pass those, or turn the search off, "
+            "as in optax.lbfgs(learning_rate, linesearch=None)."
+        )

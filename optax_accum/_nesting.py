@@ -1,0 +1,78 @@
+"""Finding our states, by type, inside any optimizer state."""
+
+import collections
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_accum._axes import Axes
+from optax_accum._states import WRAPPERS, AccumulateState, LossScaleState, Outcome, choose
+from optax_accum._trees import Tree
+
+
+def outermost(tree: Tree, kind: Any) -> list[Any]:
+    """The nodes of a type that no other node of that type contains."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
+    return [node for node in nodes if isinstance(node, kind)]
+
+
+def map_outermost(fn: Callable[..., Any], kind: Any, tree: Tree, *rest: Tree) -> Tree:
+    """Replaces each of the `outermost` nodes by `fn(node, *counterparts)`."""
+    return jax.tree.map(
+        lambda node, *others: fn(node, *others) if isinstance(node, kind) else node,
+        tree,
+        *rest,
+        is_leaf=lambda node: isinstance(node, kind),
+    )
+
+
+def only(tree: Tree, kind: Any, name: str) -> Any:
+    """The one outermost node of a type, or `None`."""
+    found = outermost(tree, kind)
+    if len(found) > 1:
+        raise ValueError(
+            f"This state holds {len(found)} uses of `{name}` side by side. Put one `{name}` around "
+            "the partition or chain, or pass the part of the state that you mean."
+        )
+    return found[0] if found else None
+
+
+def first_link(state: optax.OptState) -> optax.OptState:
+    """The state of the transformation that sees the gradient first, through any chains."""
+    while type(state) in (tuple, collections.OrderedDict) and state:
+        state = state[0] if isinstance(state, tuple) else next(iter(state.values()))
+    return state
+
+
+def leading_scaler(state: AccumulateState) -> LossScaleState | None:
+    """The scaler that `accumulate` hands its windows to."""
+    link = first_link(state.inner_state)
+    return link if isinstance(link, LossScaleState) else None
+
+
+def accumulation_axes(state: optax.OptState) -> Axes:
+    """The axes over which the accumulators in `state` sum."""
+    found = outermost(state, AccumulateState)
+    return tuple(dict.fromkeys(axis for node in found for axis in node.axes.content))
+
+
+def outcome_of(state: optax.OptState) -> jax.Array:
+    """What the call that returned `state` did. A plain optimizer always applies its update."""
+
+    def own(node: Any) -> jax.Array:
+        if isinstance(node, optax.ApplyIfFiniteState):
+            skipped = (~node.last_finite, Outcome.NONFINITE)
+            return choose(skipped, otherwise=outcome_of(node.inner_state))
+        return node.last_call.outcome
+
+    outcomes = [own(node) for node in outermost(state, (*WRAPPERS, optax.ApplyIfFiniteState))]
+    # Side by side, the first wrapper that held its update back speaks for all.
+    return functools.reduce(
+        lambda first, other: jnp.where(first == Outcome.APPLIED, other, first),
+        outcomes,
+        jnp.int32(Outcome.APPLIED),
+    )

@@ -1,0 +1,133 @@
+"""Helpers for trees of parameters and gradients."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+
+Tree: TypeAlias = Any
+
+
+def is_inexact(leaf: Any) -> bool:
+    """Whether a leaf can have a gradient."""
+    dtype = getattr(leaf, "dtype", type(leaf))
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic | float | complex) and bool(
+        jnp.issubdtype(dtype, jnp.inexact)
+    )
+
+
+def cast(tree: Tree, dtype: Any) -> Tree:
+    """Casts real leaves to `dtype`, and complex leaves to its complex counterpart."""
+    complex_dtype = np.promote_types(dtype, np.complex64)
+    return jax.tree.map(
+        lambda x: jnp.asarray(x).astype(complex_dtype if jnp.iscomplexobj(x) else dtype), tree
+    )
+
+
+def widen(tree: Tree, dtype: Any = np.float32) -> Tree:
+    """Gives inexact leaves at least the precision of `dtype`."""
+
+    def widen_leaf(x: Any) -> Any:
+        if is_inexact(x) and jnp.finfo(jnp.result_type(x)).bits < jnp.finfo(dtype).bits:
+            return cast(x, dtype)
+        return x
+
+    return jax.tree.map(widen_leaf, tree)
+
+
+def multiply(tree: Tree, factor: jax.Array) -> Tree:
+    return jax.tree.map(lambda x: x * factor.astype(jnp.result_type(x)), tree)
+
+
+def keep_if(condition: Any, tree: Tree) -> Tree:
+    """Returns `tree` or zeros. `where`, not a product: 0 * NaN would keep the NaN."""
+    return jax.tree.map(lambda x: jnp.where(condition, x, jnp.zeros_like(x)), tree)
+
+
+def all_finite(tree: Tree) -> jax.Array:
+    # x - x is 0 or NaN, so its sum cannot overflow. On CPU it needs no temporary; `isfinite` does.
+    return jnp.array([jnp.isfinite(jnp.sum(x - x)) for x in jax.tree.leaves(tree)], bool).all()
+
+
+def squared_norm(tree: Tree, dtype: Any = np.float32) -> jax.Array:
+    """The sum of squares, computed in `dtype` so that half-precision leaves do not overflow."""
+    squares = [jnp.sum((x * x.conj()).real) for x in jax.tree.leaves(cast(tree, dtype))]
+    # One reduction: XLA would copy a chain of scalar additions into the kernel of every leaf.
+    return jnp.array(squares, dtype).sum()
+
+
+def trained(params: Tree) -> Tree:
+    """The part of `params` that gradients are shaped like."""
+    return params.fast if isinstance(params, optax.LookaheadParams) else params
+
+
+def unbox(tree: Tree) -> Tree:
+    """Replaces Flax NNX variables by their arrays."""
+
+    def is_variable(node: Any) -> bool:
+        return isinstance(node, nnx.Variable)
+
+    return jax.tree.map(lambda x: x.get_value() if is_variable(x) else x, tree, is_leaf=is_variable)
+
+
+def path_name(path: jax.tree_util.KeyPath) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def per_leaf_values(name: str, spec: Tree | Callable[[Tree], Tree], tree: Tree) -> list[Any]:
+    """One value for each leaf of `tree`, from a tree, a prefix or a function of `tree`."""
+    tree = unbox(tree)
+    # An Equinox module of labels is callable too, but its leaves are not.
+    if callable(spec) and all(map(callable, jax.tree.leaves(spec))):
+        spec = spec(tree)
+    values: list[Any] = []
+
+    def extend(value: Any, subtree: Tree) -> None:
+        values.extend([value] * len(jax.tree.leaves(subtree)))
+
+    try:
+        jax.tree.map(extend, unbox(spec), tree)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"`{name}` does not fit the tree that it describes. Pass a tree of the same "
+            f"structure, a prefix of it, or a function that returns one. {error}"
+        ) from None
+    return values
+
+
+def check_gradients(grads: Tree, like: Tree) -> None:
+    """Raises, naming each path, unless `grads` has the structure and shapes of `like`."""
+
+    def describe(tree: Tree) -> dict[str, str]:
+        return {
+            jax.tree_util.keystr(path) or "the root": f"shape {np.shape(leaf)}"
+            + (", complex" if jnp.issubdtype(jnp.result_type(leaf), jnp.complexfloating) else "")
+            for path, leaf in jax.tree.leaves_with_path(unbox(tree))
+        }
+
+    given, expected = describe(grads), describe(like)
+    problems = [
+        f"\n  {path}: expected {expected.get(path, 'nothing')}, got {given.get(path, 'nothing')}"
+        for path in expected | given
+        if given.get(path) != expected.get(path)
+    ]
+    if problems:
+        raise ValueError(
+            "The gradients do not match the parameters. Differentiate with respect to the tree "
+            "that was passed to `init`." + "".join(problems)
+        )
+
+
+def with_gradients(params: Tree, grads: Tree) -> Tree:
+    """`params` without the leaves whose gradient is `None`, such as Equinox's functions."""
+    params = trained(params)
+    absent = {
+        path
+        for path, leaf in jax.tree.leaves_with_path(grads, is_leaf=lambda x: x is None)
+        if leaf is None
+    }
+    return jax.tree.map_with_path(lambda path, x: None if path in absent else x, params)
