@@ -1,0 +1,137 @@
+"""Taking gradients at the scale and in the dtype that a state asks for."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from optax_accum import _axes, _checks, _nesting, _trees
+from optax_accum._states import AccumulateState, LossScaleState
+from optax_accum._trees import Tree
+
+
+def scale_loss(loss: ArrayLike, state: optax.OptState) -> jax.Array:
+    """Multiplies a loss by the scale that `state` will remove from its gradients.
+
+    Use it inside the function given to `nnx.grad`, `eqx.filter_grad` and the like. Without a
+    scaler it applies the fixed scale of `accumulate`, and without either it applies none.
+
+    Args:
+        loss: The loss, in float32.
+        state: The optimizer state, or any tree that holds it.
+
+    Example:
+        >>> import jax.numpy as jnp, optax, optax_accum as oa
+        >>> state = oa.dynamic_loss_scale(optax.sgd(0.1)).init(jnp.zeros(3))
+        >>> print(oa.scale_loss(0.5, state))
+        32768.0
+    """
+    loss, scale = jnp.asarray(loss), _current_scale(_trees.unbox(state))
+    if loss.dtype == jnp.float16:
+        warnings.warn(
+            "The loss is float16, so its gradient overflows at any scale from 65536 up. Cast the "
+            "logits to float32 before the mean; casting the loss afterwards does not help.",
+            stacklevel=2,
+        )
+    loss = _trees.widen(loss, scale.dtype)
+    return loss * scale.astype(loss.dtype)
+
+
+def value_and_grad(
+    fun: Callable[..., Any],
+    state: optax.OptState,
+    *,
+    has_aux: bool = False,
+    keep_float32: Tree | Callable[[Tree], Tree] = False,
+) -> Callable[..., tuple[Any, Tree]]:
+    """Like `jax.value_and_grad`, but returns the unscaled loss and the scaled gradients.
+
+    With a scaler in `state`, `fun` gets its floating parameters in the scaler's `compute_dtype`.
+    With `axis_name` on `accumulate`, the gradients are each device's own, also under `shard_map`.
+    Leaves that are not floating arrays, such as Equinox's functions, get a gradient of `None`.
+
+    Args:
+        fun: `fun(params, *args, **kwargs)` returns a float32 loss, or `(loss, aux)`.
+        state: The optimizer state, or any tree that holds it.
+        has_aux: Whether `fun` returns `(loss, aux)`.
+        keep_float32: True for parameters that are not to be cast: a tree of booleans, a prefix of
+            one, or a function of the parameters that returns one.
+
+    Example:
+        >>> import jax.numpy as jnp, optax, optax_accum as oa
+        >>> tx = oa.dynamic_loss_scale(optax.sgd(0.1), oa.LossScaleConfig(init_scale=8.0))
+        >>> params = jnp.array(3.0)
+        >>> square = lambda p: p.astype(jnp.float32) ** 2
+        >>> print(*oa.value_and_grad(square, tx.init(params))(params))
+        9.0 48.0
+    """
+    state = _trees.unbox(state)
+
+    def wrapped(params: Tree, *args: Any, **kwargs: Any) -> tuple[Any, Tree]:
+        floats, rebuild = split_floats(params)
+
+        def scaled(floats: Tree) -> tuple[jax.Array, Any]:
+            out = fun(rebuild(to_compute_dtype(floats, state, keep_float32)), *args, **kwargs)
+            if has_aux != (isinstance(out, tuple | list) and len(out) == 2):
+                expected = "a pair (loss, aux)" if has_aux else "the loss alone"
+                raise TypeError(f"With has_aux={has_aux}, the function must return {expected}.")
+            return scale_loss(out[0] if has_aux else out, state), out
+
+        floats = _axes.vary(floats, _nesting.accumulation_axes(state))
+        grads, out = jax.grad(scaled, has_aux=True)(floats)
+        return out, grads
+
+    return wrapped
+
+
+def split_floats(params: Tree) -> tuple[Tree, Callable[[Tree], Tree]]:
+    """The leaves that have gradients, and a function that puts the others back among them."""
+    leaves, structure = jax.tree.flatten(params)
+    floats = structure.unflatten(x if _trees.is_inexact(x) else None for x in leaves)
+
+    def rebuild(floats: Tree) -> Tree:
+        new = iter(jax.tree.leaves(floats))
+        return structure.unflatten(next(new) if _trees.is_inexact(x) else x for x in leaves)
+
+    return floats, rebuild
+
+
+def to_compute_dtype(floats: Tree, state: optax.OptState, keep_float32: Tree) -> Tree:
+    scaler = _nesting.only(state, LossScaleState, "dynamic_loss_scale")
+    if scaler is None:
+        return floats
+    leaves, structure = jax.tree.flatten(floats)
+    kept = _trees.per_leaf_values("keep_float32", keep_float32, floats)
+    return structure.unflatten(
+        x if keep or jnp.iscomplexobj(x) else jnp.asarray(x).astype(scaler.compute_dtype.dtype)
+        for x, keep in zip(leaves, kept)
+    )
+
+
+def _current_scale(state: optax.OptState) -> jax.Array:
+    """The product of the scales that `state` removes on the way to the optimizer."""
+    nodes = _nesting.outermost(state, (AccumulateState, LossScaleState))
+    if not nodes:
+        return jnp.ones((), jnp.float32)
+    if len(nodes) > 1 and _nesting.outermost(nodes, LossScaleState):
+        raise ValueError(
+            "A loss has one scale, but here `dynamic_loss_scale` stands beside another scaler or "
+            "accumulator. Nest them as accumulate(dynamic_loss_scale(chain_or_partition))."
+        )
+    first = nodes[0]
+    if isinstance(first, LossScaleState):
+        inner_scale = _current_scale(first.inner_state)
+        return first.current_scale * inner_scale.astype(first.current_scale.dtype)
+    if scaler := _nesting.leading_scaler(first):
+        return scaler.current_scale
+    scale = first.window.loss_scale
+    for other in nodes[1:]:
+        agree = other.window.loss_scale == scale
+        if not _checks.is_traced(agree) and not agree:
+            raise ValueError("A loss has one scale. Give every `accumulate` the same loss_scale.")
+        scale = jnp.where(agree, scale, jnp.nan)
+    return scale

@@ -1,0 +1,235 @@
+"""Reading a state."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+
+from optax_accum import _nesting, _noise, _trees
+from optax_accum._counters import Tally
+from optax_accum._states import (
+    WRAPPERS,
+    AccumulateState,
+    LossScaleState,
+    OptimizationStep,
+    Outcome,
+    SkipSpikesState,
+    TrackNormsState,
+    WeightedAccumulationState,
+)
+from optax_accum._static import DType
+
+# Names in flat views, and the vectors of `OptimizationStep` that they stand for.
+GROUP_COLUMNS = {
+    "learning_rate": "learning_rates",
+    "gradient_norm": "gradient_norms",
+    "parameter_norm": "parameter_norms",
+    "update_norm": "update_norms",
+}
+
+
+class AccumulationStats(struct.PyTreeNode):
+    """Lifetime counts of `accumulate`. Counters stop at 2**31 - 1.
+
+    Attributes:
+        total_micro_batches: The accepted microbatches.
+        total_updates: The updates really applied: no skipped or empty window.
+        accumulation_steps: The steps now in force; 0 if only `target_weight` closes windows.
+        registered_params: The parameter leaves, as a Python int.
+        total_param_elements: Their scalar elements, as a Python int.
+    """
+
+    total_micro_batches: jax.Array
+    total_updates: jax.Array
+    accumulation_steps: jax.Array
+    registered_params: int = struct.field(pytree_node=False)
+    total_param_elements: int = struct.field(pytree_node=False)
+
+    def effective_batch_multiplier(self) -> jax.Array:
+        """How many microbatches make one batch: `accumulation_steps`."""
+        return self.accumulation_steps
+
+
+class MixedPrecisionMetrics(NamedTuple):
+    """What `dynamic_loss_scale` did.
+
+    Attributes:
+        loss: The unscaled loss.
+        skipped: Whether this call skipped on overflow.
+        loss_scale: The scale after this call's adjustment.
+        total_skipped: The lifetime skips.
+        compute_dtype: What `value_and_grad` casts parameters to.
+    """
+
+    loss: jax.Array
+    skipped: jax.Array
+    loss_scale: jax.Array
+    total_skipped: jax.Array
+    compute_dtype: DType
+
+
+class Metrics(struct.PyTreeNode):
+    """What `metrics` returns. A field is `None` where its wrapper or option is absent.
+
+    Attributes:
+        outcome: What this call did, as an `Outcome`.
+        loss: The weighted mean loss of the window so far, or of the one that this call closed.
+            NaN if there is none.
+        weight: The weight of that window.
+        window: The open window, a `WeightedAccumulationState`.
+        accumulation: An `AccumulationStats`.
+        precision: A `MixedPrecisionMetrics`.
+        step: The `OptimizationStep` of `track_norms`.
+        group_names: The names of its groups, in order.
+        lifetime_weight: All weight ever accepted. `int()` and `float()` read it exactly.
+        total_rejected: Microbatches turned away for an invalid weight or a torn window.
+        total_dropped: Microbatches dropped by `drop_nonfinite`.
+        noise_scale: The gradient noise scale, in the units of `weight`.
+        stalled: Whether the last two or more steps overflowed at `min_scale`.
+        total_spikes: Gradients that `skip_spikes` skipped for their size.
+        aux: From `make_step`: the reduced auxiliary values.
+        replays: From `make_step`: how often this window was run again.
+    """
+
+    outcome: jax.Array
+    loss: jax.Array
+    weight: jax.Array
+    window: WeightedAccumulationState | None = None
+    accumulation: AccumulationStats | None = None
+    precision: MixedPrecisionMetrics | None = None
+    step: OptimizationStep | None = None
+    group_names: tuple[str, ...] = struct.field(pytree_node=False, default=())
+    lifetime_weight: Tally | None = None
+    total_rejected: jax.Array | None = None
+    total_dropped: jax.Array | None = None
+    noise_scale: jax.Array | None = None
+    stalled: jax.Array | None = None
+    total_spikes: jax.Array | None = None
+    aux: Any = None
+    replays: jax.Array | None = None
+
+    def flat(self) -> dict[str, jax.Array]:
+        """A `{name: scalar}` view for TensorBoard or W&B, with names like `update_norm/head`."""
+        names = "outcome loss weight total_rejected total_dropped noise_scale total_spikes replays"
+        flat = {name: getattr(self, name) for name in names.split()}
+        if self.accumulation is not None and self.lifetime_weight is not None:
+            high, low, fraction = _trees.cast(self.lifetime_weight, self.weight.dtype)
+            flat["lifetime_weight"] = high * 2.0**32 + low + fraction
+            for name in ("total_micro_batches", "total_updates", "accumulation_steps"):
+                flat[name] = getattr(self.accumulation, name)
+        if self.precision is not None and self.stalled is not None:
+            flat["loss_scale"] = self.precision.loss_scale
+            flat["total_skipped"] = self.precision.total_skipped
+            flat["skipped"] = self.precision.skipped.astype(jnp.int32)
+            flat["stalled"] = self.stalled.astype(jnp.int32)
+        if self.step is not None:
+            flat["step"] = self.step.step
+            for column, field in GROUP_COLUMNS.items():
+                for index, group in enumerate(self.group_names):
+                    flat[f"{column}/{group}"] = getattr(self.step, field)[..., index]
+        for path, leaf in jax.tree.leaves_with_path(self.aux):
+            if leaf.shape == self.outcome.shape:
+                flat[f"aux/{_trees.path_name(path)}" if path else "aux"] = leaf
+        return {name: value for name, value in flat.items() if value is not None}
+
+
+def metrics(state: optax.OptState) -> Metrics:
+    """Reads our wrappers' states, wherever they are nested, into one pytree of fixed structure.
+
+    Call it inside your jitted step and return the result: outside, its arrays are the state's
+    own, and go when the state is donated.
+
+    Args:
+        state: The optimizer state, or any tree that holds it.
+
+    Example:
+        >>> import jax.numpy as jnp, optax, optax_accum as oa
+        >>> tx = oa.accumulate(optax.sgd(1.0), accumulation_steps=2)
+        >>> state = tx.init(jnp.zeros(()))
+        >>> for loss, tokens in [(2.0, 1), (4.0, 3)]:
+        ...     _, state = tx.update(0.0, state, weight=tokens, value=loss)
+        ...     m = oa.metrics(state)
+        ...     print(oa.Outcome(int(m.outcome)).name, m.loss, m.weight)
+        ACCUMULATING 2.0 1.0
+        APPLIED 3.5 4.0
+    """
+    state = _trees.unbox(state)
+    accumulator = _nesting.only(state, AccumulateState, "accumulate")
+    scaler = _nesting.only(state, LossScaleState, "dynamic_loss_scale")
+    tracker = _nesting.only(state, TrackNormsState, "track_norms")
+    guards = _nesting.outermost(state, SkipSpikesState)
+    outer = _wrappers(state)[0]
+    outcome = _nesting.outcome_of(state)
+
+    call = (accumulator or outer).last_call
+    skipped = scaler and scaler.skipped
+    if accumulator and _nesting.leading_scaler(accumulator):
+        # The scaler's state is of the last window that reached it.
+        skipped &= outcome == Outcome.NONFINITE
+    elif accumulator and scaler:
+        # A skipped microbatch did not reach the accumulator, which may still show a closed window.
+        stale = skipped & (outcome == Outcome.NONFINITE) & (accumulator.window.microbatches == 0)
+        call = _trees.keep_if(~stale, call)
+
+    result = Metrics(outcome, call.mean_loss(), call.covered_weight)
+    if accumulator:
+        result = result.replace(**_accumulator_fields(accumulator))
+    if scaler:
+        precision = MixedPrecisionMetrics(
+            result.loss, skipped, scaler.current_scale, scaler.total_skipped, scaler.compute_dtype
+        )
+        result = result.replace(precision=precision, stalled=scaler.floor_streak >= 2)
+    if tracker:
+        result = result.replace(step=tracker.record, group_names=tracker.group_names.content)
+    if guards:
+        result = result.replace(total_spikes=sum(guard.total_spikes for guard in guards))
+    return result
+
+
+def inner_state(state: optax.OptState) -> optax.OptState:
+    """Returns the state of the optimizer inside our wrappers.
+
+    Args:
+        state: The optimizer state, or any tree that holds it.
+
+    Example:
+        >>> import jax.numpy as jnp, optax, optax_accum as oa
+        >>> tx = oa.accumulate(oa.dynamic_loss_scale(optax.scale_by_adam()), 4)
+        >>> type(oa.inner_state(tx.init(jnp.zeros(3)))).__name__
+        'ScaleByAdamState'
+    """
+    _wrappers(state)
+    while wrapper := _nesting.only(state, WRAPPERS, "optax_accum wrapper"):
+        state = wrapper.inner_state
+        if len(_nesting.outermost(state, WRAPPERS)) > 1:
+            break
+    return state
+
+
+def _wrappers(state: optax.OptState) -> list[Any]:
+    if found := _nesting.outermost(state, WRAPPERS):
+        return found
+    raise ValueError(
+        f"This {type(state).__name__} holds no optax_accum state. Pass the state of a "
+        "transformation that uses accumulate, dynamic_loss_scale, skip_spikes or track_norms."
+    )
+
+
+def _accumulator_fields(state: AccumulateState) -> dict[str, Any]:
+    leaves, totals = jax.tree.leaves(state.gradient_shapes()), state.totals
+    return {
+        "window": state.window,
+        "accumulation": AccumulationStats(
+            totals.total_micro_batches,
+            totals.total_updates,
+            state.accumulation_steps,
+            registered_params=len(leaves),
+            total_param_elements=sum(leaf.size for leaf in leaves),
+        ),
+        "lifetime_weight": totals.lifetime_weight,
+        "total_rejected": totals.total_rejected,
+        "total_dropped": totals.total_dropped,
+        "noise_scale": state.noise and _noise.noise_scale(state.noise),
+    }
