@@ -1,0 +1,153 @@
+"""Norms and learning rates by parameter group."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_accum import _checks, _inner, _nesting, _trees
+from optax_accum._counters import count, zero
+from optax_accum._states import LastCall, OptimizationStep, Outcome, TrackNormsState
+from optax_accum._static import Static, is_placeholder
+from optax_accum._trees import Tree
+
+_INJECTED = (optax.InjectHyperparamsState, optax.InjectStatefulHyperparamsState)
+
+
+def track_norms(
+    inner: optax.GradientTransformation,
+    groups: Tree | Callable[[Tree], Tree] | None = None,
+    learning_rates: optax.ScalarOrSchedule | Mapping[Any, optax.ScalarOrSchedule] | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Records the norms and learning rates of each applied update, as `metrics(state).step`.
+
+    It goes inside `accumulate` and `dynamic_loss_scale`, and around clipping, so that it sees the
+    real gradient and the real update. Norms are computed in float32. Without `params`, the
+    parameter norms are NaN.
+
+    Args:
+        inner: The optimizer.
+        groups: Labels as in `optax.partition`: a tree, a prefix, or a function of the parameters,
+            such as `by_path`. By default there is one group, `"all"`. The sorted names are in
+            `metrics(state).group_names`.
+        learning_rates: A number, a schedule, or a mapping from groups to either. It is recorded,
+            not applied. A rate that is not given is read from an `optax.inject_hyperparams` in
+            `inner` that covers everything, or the partition with the group's label; else it is NaN.
+
+    Example:
+        >>> import jax.numpy as jnp, optax, optax_accum as oa
+        >>> params = {"body": jnp.zeros(2), "head": jnp.zeros(())}
+        >>> tx = oa.track_norms(optax.sgd(0.5), groups=oa.by_path, learning_rates=0.5)
+        >>> grads = {"body": jnp.array([3.0, 4.0]), "head": jnp.array(2.0)}
+        >>> m = oa.metrics(tx.update(grads, tx.init(params), params)[1])
+        >>> print(m.group_names, m.step.gradient_norms, m.step.update_norms)
+        ('body', 'head') [5. 2.] [2.5 1. ]
+    """
+    inner = _inner.as_inner(inner)
+    groups = "all" if groups is None else groups
+
+    def label(tree: Tree) -> tuple[list[Hashable], list[Hashable]]:
+        """Each leaf's group, and the sorted groups."""
+        labels = _trees.per_leaf_values("groups", groups, tree)
+        try:
+            return labels, sorted(set(labels))
+        except TypeError:
+            raise ValueError("`groups` must hold labels that sort, such as strings.") from None
+
+    def init(params: Tree) -> TrackNormsState:
+        inner_state = inner.init(params)
+        _inner.check_sees_real_gradients("track_norms", inner_state)
+        names: Any
+        if is_placeholder(params):
+            size, names = 0, Static((groups,)) if isinstance(groups, str) else zero()
+        else:
+            order = label(_trees.trained(params))[1]
+            _check_rates(learning_rates, order)
+            size, names = len(order), Static(tuple(map(str, order)))
+        vectors = (jnp.zeros(size, jnp.float32) for _ in range(4))
+        record = OptimizationStep(zero(), *vectors, jnp.zeros((), jnp.float32))
+        return TrackNormsState(names, record, LastCall.empty(jnp.float32), inner_state)
+
+    def update(
+        updates: Tree, state: TrackNormsState, params: Tree = None, **extra_args: Any
+    ) -> tuple[Tree, TrackNormsState]:
+        grads = updates
+        labels, order = label(grads)
+
+        @jax.named_scope("track_norms")
+        def norms(tree: Tree) -> jax.Array:
+            if tree is None:
+                return jnp.full(len(order), jnp.nan, jnp.float32)
+            members: dict[Hashable, list[Any]] = {group: [] for group in order}
+            for group, leaf in zip(labels, jax.tree.leaves(_trees.with_gradients(tree, grads))):
+                members[group].append(leaf)
+            return jnp.sqrt(jnp.array([_trees.squared_norm(part) for part in members.values()]))
+
+        updates, inner_state = inner.update(grads, state.inner_state, params, **extra_args)
+        call = _inner.describe_call(_nesting.outcome_of(inner_state), extra_args, jnp.float32)
+        rates = [_rate(learning_rates, group, state.record.step, inner_state) for group in order]
+        record = OptimizationStep(
+            step=count(state.record.step),
+            learning_rates=jnp.array(rates, jnp.float32),
+            gradient_norms=norms(grads),
+            parameter_norms=norms(params),
+            update_norms=norms(updates),
+            loss=call.mean_loss(),
+        )
+        record = optax.tree.where(call.outcome == Outcome.APPLIED, record, state.record)
+        return updates, TrackNormsState(state.group_names, record, call, inner_state)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def by_path(params: Tree, depth: int | None = None) -> Tree:
+    """Labels each leaf with its path, for `track_norms(groups=by_path)`.
+
+    Args:
+        params: The parameters.
+        depth: Keeps only this many levels, for one group a layer. By default, one group a leaf.
+
+    Example:
+        >>> import optax_accum as oa
+        >>> params = {"head": {"b": 0.0, "w": 0.0}}
+        >>> oa.by_path(params), oa.by_path(params, depth=1)
+        ({'head': {'b': 'head/b', 'w': 'head/w'}}, {'head': {'b': 'head', 'w': 'head'}})
+    """
+    if depth is not None:
+        _checks.check_count("depth", depth)
+    return jax.tree.map_with_path(
+        lambda path, _: _trees.path_name(path[:depth]) or "all", _trees.unbox(params)
+    )
+
+
+def _check_rates(rates: Any, order: list[Hashable]) -> None:
+    by_group = rates if isinstance(rates, Mapping) else dict.fromkeys(order, rates)
+    for group, rate in by_group.items():
+        if group not in order:
+            raise ValueError(f"learning_rates names the group {group!r}. Use one of {order}.")
+        if rate is not None and not callable(rate):
+            _checks.check_number("learning_rates", rate, above=-math.inf)
+
+
+def _rate(rates: Any, group: Hashable, step: jax.Array, inner_state: optax.OptState) -> jax.Array:
+    rate = rates.get(group) if isinstance(rates, Mapping) else rates
+    if rate is None:
+        found = list(_injected_rates(inner_state, group))
+        rate = found[0] if len(found) == 1 and jnp.ndim(found[0]) == 0 else jnp.nan
+    return jnp.asarray(rate(step) if callable(rate) else rate).astype(jnp.float32)
+
+
+def _injected_rates(state: optax.OptState, group: Hashable) -> Iterator[Any]:
+    """The injected rates that may apply to `group`; NaN for each whose reach is not known."""
+    for node in _nesting.outermost(state, (*_INJECTED, optax.PartitionState, optax.MaskedState)):
+        if isinstance(node, _INJECTED):
+            if "learning_rate" in node.hyperparams:
+                yield node.hyperparams["learning_rate"]
+            yield from _injected_rates(node.inner_state, group)
+        elif isinstance(node, optax.PartitionState) and group in node.inner_states:
+            yield from _injected_rates(node.inner_states[group].inner_state, group)
+        else:
+            yield from (jnp.nan for _ in _injected_rates(node[0], group))

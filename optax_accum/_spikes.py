@@ -1,0 +1,126 @@
+"""Skipping gradients that are not finite, or far larger than the recent ones."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_accum import _checks, _inner, _nesting, _trees
+from optax_accum._counters import count, zero
+from optax_accum._gate import update_if
+from optax_accum._states import LastCall, Outcome, SkipSpikesState, choose
+from optax_accum._trees import Tree
+
+# Of the mean. Without it, steady norms would make the slightest rise a spike.
+_MIN_DEVIATION = 0.1
+
+
+def skip_spikes(
+    inner: optax.GradientTransformation,
+    *,
+    threshold: float = 6.0,
+    warmup_steps: int = 20,
+    max_norm: float | None = None,
+    decay: float = 0.98,
+    patience: int = 5,
+) -> optax.GradientTransformationExtraArgs:
+    """Skips `inner` on a gradient that is not finite, or whose norm is far above recent ones.
+
+    A skip gives zero updates, leaves the state of `inner` untouched, and stays out of the
+    statistics. Its outcome is `SPIKE`, or `NONFINITE` if the norm is not finite in float32. It goes
+    inside `accumulate` and `dynamic_loss_scale`, and around clipping.
+
+    Args:
+        inner: The optimizer.
+        threshold: A spike is this many standard deviations above the moving mean of the norm. The
+            deviation counts as at least a tenth of the mean.
+        warmup_steps: The gradients to accept before `threshold` applies.
+        max_norm: An absolute cap. It holds from the first step, and never gives way.
+        decay: How much of the statistics is kept from one step to the next.
+        patience: After this many spikes in a row, the next is accepted as the new level.
+
+    Example:
+        >>> import jax.numpy as jnp, optax, optax_accum as oa
+        >>> tx = oa.skip_spikes(optax.sgd(1.0), warmup_steps=2)
+        >>> state = tx.init(jnp.zeros(()))
+        >>> for grad in [1.0, 1.5, 90.0, 1.25]:
+        ...     update, state = tx.update(grad, state)
+        ...     print(update, oa.Outcome(int(oa.metrics(state).outcome)).name)
+        -1.0 APPLIED
+        -1.5 APPLIED
+        0.0 SPIKE
+        -1.25 APPLIED
+    """
+    inner = _inner.as_inner(inner)
+    _checks.check_number("threshold", threshold)
+    _checks.check_count("warmup_steps", warmup_steps)
+    _checks.check_number("decay", decay, below=1)
+    _checks.check_count("patience", patience)
+    if max_norm is not None:
+        _checks.check_number("max_norm", max_norm)
+
+    def init(params: Tree) -> SkipSpikesState:
+        inner_state = inner.init(params)
+        _inner.check_sees_real_gradients("skip_spikes", inner_state)
+        return SkipSpikesState(
+            norm_mean=jnp.zeros((), jnp.float32),
+            norm_deviation=jnp.zeros((), jnp.float32),
+            norms_seen=zero(),
+            spike_streak=zero(),
+            total_spikes=zero(),
+            last_call=LastCall.empty(jnp.float32),
+            inner_state=inner_state,
+        )
+
+    @jax.named_scope("skip_spikes")
+    def update(
+        updates: Tree, state: SkipSpikesState, params: Tree = None, **extra_args: Any
+    ) -> tuple[Tree, SkipSpikesState]:
+        norm = jnp.sqrt(_trees.squared_norm(updates))
+        finite = jnp.isfinite(norm)
+        allowed = finite if max_norm is None else norm <= max_norm
+        deviation = jnp.maximum(state.norm_deviation, _MIN_DEVIATION * state.norm_mean)
+        high = (state.norms_seen >= warmup_steps) & (norm > state.norm_mean + threshold * deviation)
+        accepted = allowed & (~high | (state.spike_streak >= patience))
+
+        updates, _, inner_state = update_if(
+            accepted,
+            lambda grads, inner_state: inner.update(grads, inner_state, params, **extra_args),
+            updates,
+            state.inner_state,
+        )
+
+        outcome = choose(
+            (accepted, _nesting.outcome_of(inner_state)),
+            (finite, Outcome.SPIKE),
+            otherwise=Outcome.NONFINITE,
+        )
+        statistics = optax.tree.where(high, _relevel(state, norm), _average_in(state, norm, decay))
+        mean, deviation = optax.tree.where(
+            accepted, statistics, (state.norm_mean, state.norm_deviation)
+        )
+        return updates, SkipSpikesState(
+            norm_mean=mean,
+            norm_deviation=deviation,
+            norms_seen=count(state.norms_seen, accepted),
+            spike_streak=jnp.where(accepted, 0, count(state.spike_streak, allowed)),
+            total_spikes=count(state.total_spikes, finite & ~accepted),
+            last_call=_inner.describe_call(outcome, extra_args, jnp.float32),
+            inner_state=inner_state,
+        )
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _average_in(state: SkipSpikesState, norm: jax.Array, decay: Any) -> tuple[jax.Array, jax.Array]:
+    """The mean and deviation with one more norm: plain ones at first, then moving ones."""
+    share = jnp.maximum(jnp.float32(1 - decay), 1 / (state.norms_seen.astype(jnp.float32) + 1))
+    gap = norm - state.norm_mean
+    deviation = jnp.sqrt(1 - share) * jnp.hypot(state.norm_deviation, jnp.sqrt(share) * gap)
+    return state.norm_mean + share * gap, deviation
+
+
+def _relevel(state: SkipSpikesState, norm: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The mean and deviation at a new level, with the relative spread of the old one."""
+    return norm, norm * (state.norm_deviation / jnp.where(state.norm_mean > 0, state.norm_mean, 1))
