@@ -1,0 +1,231 @@
+"""Recording a run without slowing it."""
+
+import collections
+import io
+import json
+import math
+import os
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_accum import _checks
+from optax_accum._metrics import GROUP_COLUMNS, Metrics
+from optax_accum._states import OptimizationStep, Outcome
+from optax_accum.history._findings import diagnose
+from optax_accum.history._report import Report, Thresholds, summarize
+from optax_accum.history._run import Event, Run, number
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_FORMAT = 1
+# Records wait on the device until they are this old, so that reading them waits for nothing.
+_LAG = 64
+_STATUS = ("stalled", "total_rejected", "total_dropped")
+
+_copy = jax.jit(lambda tree: jax.tree.map(jnp.copy, tree))
+
+
+class History:
+    """Keeps one `OptimizationStep` for each applied update, and the skips.
+
+    Iterating gives one flat dict an update, so `pandas.DataFrame(history)` works. To keep a
+    history through a restart, put it in the tree that `Checkpointer` saves, or use `to_bytes`.
+
+    Args:
+        max_steps: How many updates, and how many skips, are kept. Older ones are dropped.
+
+    Example:
+        >>> import jax.numpy as jnp, optax, optax_accum as oa
+        >>> from optax_accum.history import History
+        >>> tx = oa.accumulate(oa.track_norms(optax.sgd(0.1)), accumulation_steps=2)
+        >>> params, history = jnp.ones(()), History()
+        >>> state = tx.init(params)
+        >>> for loss in [4.0, 3.0, 2.0, 1.0]:
+        ...     _, state = tx.update(1.0, state, params, weight=1, value=loss)
+        ...     history.record(oa.metrics(state))
+        >>> [(step.step, step.loss) for step in history.steps]
+        [(1, 3.5), (2, 1.5)]
+    """
+
+    def __init__(self, max_steps: int = 10_000) -> None:
+        _checks.check_count("max_steps", max_steps)
+        self._run = Run(*(collections.deque(maxlen=int(max_steps)) for _ in range(2)))  # type: ignore[arg-type]
+        self._pending: collections.deque[tuple[Metrics, float]] = collections.deque()
+        self._clock_offset = 0.0
+        self._resume_at: float | None = None
+
+    def record(self, metrics: Metrics) -> None:
+        """Takes the metrics of one call, without waiting for the device. Call it after each."""
+        if not isinstance(metrics, Metrics):
+            raise TypeError(f"Expected optax_accum.metrics(state), got a {type(metrics).__name__}.")
+        now = time.monotonic()
+        if self._resume_at is not None:  # The clock goes on from where the saved run stopped.
+            self._clock_offset, self._resume_at = self._resume_at - now, None
+        # A copy, because metrics read outside jit go when the state is donated.
+        local = _copy(jax.tree.map(_one_shard, metrics.replace(window=None, aux=None)))
+        self._pending.append((local, now + self._clock_offset))
+        if len(self._pending) >= 2 * _LAG:
+            self._read(_LAG)
+
+    @property
+    def steps(self) -> list[OptimizationStep]:
+        """The applied updates, oldest first. Without `track_norms` their vectors are empty."""
+        return [record for record, _ in self._current().updates]
+
+    @property
+    def skips(self) -> list[dict[str, Any]]:
+        """The skipped calls, each with its `outcome`, `loss`, `loss_scale` and preceding `step`."""
+        return [event._asdict() for event in self._current().skips]
+
+    @property
+    def group_names(self) -> tuple[str, ...]:
+        """The groups, in the order of the vectors in `steps`."""
+        return self._current().group_names
+
+    def __len__(self) -> int:
+        return len(self._current().updates)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        run = self._current()
+        for record, event in list(run.updates):
+            row = event._asdict() | {"loss": record.loss}
+            del row["outcome"]
+            for column, field in GROUP_COLUMNS.items():
+                values = getattr(record, field).tolist()
+                row |= {f"{column}/{group}": x for group, x in zip(run.group_names, values)}
+            yield row
+
+    def report(self, thresholds: Thresholds | None = None) -> Report:
+        """Summarizes the kept steps, and says what looks wrong. Print the result."""
+        thresholds = Thresholds() if thresholds is None else thresholds
+        if not isinstance(thresholds, Thresholds):
+            raise TypeError(f"thresholds={thresholds!r} is refused. Pass Thresholds(name=value).")
+        run = self._current()
+        return diagnose(run, summarize(run, thresholds), thresholds)
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
+        """Returns a Matplotlib figure of the run, and writes it to `path` if one is given."""
+        from optax_accum.history._plot import plot
+
+        figure = plot(self._current())
+        if path is not None:
+            figure.savefig(path)
+        return figure
+
+    def to_bytes(self) -> bytes:
+        """The whole history as a NumPy archive, which holds no pickle."""
+        run, archive = self._current(), io.BytesIO()
+        header = {"format": _FORMAT, "max_steps": run.updates.maxlen, "groups": run.group_names}
+        header |= {name: getattr(run, name) for name in _STATUS}
+        vectors = [run.by_group(field) for field in GROUP_COLUMNS.values()]
+        np.savez(
+            archive,
+            header=json.dumps(header),
+            updates=np.array([event for _, event in run.updates], float),
+            vectors=np.stack(vectors, axis=1).astype(np.float32),
+            skips=np.array(run.skips, float),
+        )
+        return archive.getvalue()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        """Undoes `to_bytes`. Timestamps go on from the last one, so downtime is not counted."""
+        try:
+            with np.load(io.BytesIO(data)) as archive:
+                header = json.loads(str(archive["header"]))
+                arrays = dict(archive)
+        except Exception as error:
+            raise ValueError("These bytes are damaged, or not from History.to_bytes.") from error
+        if header["format"] > _FORMAT:
+            raise ValueError(f"This history has format {header['format']}. Upgrade optax_accum.")
+
+        def events(rows: np.ndarray) -> list[Event]:
+            return [Event(int(step), Outcome(int(kind)), *x) for step, kind, *x in rows.tolist()]
+
+        history = cls(header["max_steps"])
+        run, updates = history._run, events(arrays["updates"])
+        run.group_names = tuple(header["groups"])
+        for name in _STATUS:
+            setattr(run, name, header[name])
+        run.updates.extend(map(_update, updates, arrays["vectors"]))
+        run.skips.extend(events(arrays["skips"]))
+        history._resume_at = max((x.timestamp for x in (*updates, *run.skips)), default=None)
+        return history
+
+    def _current(self) -> Run:
+        self._read(len(self._pending))
+        return self._run
+
+    def _read(self, count: int) -> None:
+        for _ in range(count):
+            metrics, timestamp = self._pending.popleft()
+            replica = (0,) * metrics.outcome.ndim
+            _add(self._run, jax.tree.map(lambda x: np.asarray(x)[replica], metrics), timestamp)  # noqa: B023
+
+
+def _one_shard(x: Any) -> Any:
+    """Metrics are the same on every device, so one of this process's will do."""
+    if _checks.is_traced(x):
+        raise TypeError("`record` runs on the host. Return the metrics from jit and record those.")
+    return x.addressable_data(0) if isinstance(x, jax.Array) else x
+
+
+def _update(event: Event, vectors: Any) -> tuple[OptimizationStep, Event]:
+    loss = None if math.isnan(event.loss) else event.loss
+    rates, gradients, parameters, updates = vectors
+    record = OptimizationStep(
+        event.step, rates, gradients, parameters, updates, loss, event.timestamp
+    )
+    return record, event
+
+
+def _add(run: Run, metrics: Any, timestamp: float) -> None:
+    if run.updates and metrics.group_names != run.group_names:
+        raise ValueError(
+            f"This history has the groups {run.group_names}, but was given {metrics.group_names}. "
+            "Start a new History."
+        )
+    run.group_names = metrics.group_names
+    for name in _STATUS:
+        if (value := getattr(metrics, name)) is not None:
+            setattr(run, name, value.item())
+
+    outcome = Outcome(int(metrics.outcome))
+    applied = outcome == Outcome.APPLIED
+    if not applied and outcome not in (Outcome.NONFINITE, Outcome.SPIKE):
+        return
+    if metrics.step is not None:
+        step = int(metrics.step.step)
+    elif metrics.accumulation is not None:
+        step = int(metrics.accumulation.total_updates)
+    else:
+        step = run.last_step + applied
+    event = Event(
+        step=step,
+        outcome=outcome,
+        loss=float(metrics.loss),
+        weight=float(metrics.weight),
+        loss_scale=number(metrics.precision and metrics.precision.loss_scale),
+        noise_scale=number(metrics.noise_scale),
+        lifetime_weight=number(metrics.lifetime_weight),
+        timestamp=timestamp,
+    )
+    # A run that went back to an older checkpoint replaces what it had recorded since.
+    while run.updates and run.last_step > step - applied:
+        run.updates.pop()
+    while run.skips and run.skips[-1].step > step - applied:
+        run.skips.pop()
+    if not applied:
+        run.skips.append(event)
+    elif metrics.step is None:
+        run.updates.append(_update(event, np.empty((4, 0), np.float32)))
+    else:
+        run.updates.append(
+            _update(event, [getattr(metrics.step, f) for f in GROUP_COLUMNS.values()])
+        )

@@ -1,0 +1,110 @@
+"""Drawing a run."""
+
+import functools
+import io
+from collections.abc import Callable
+
+import numpy as np
+
+from optax_accum._states import Outcome
+from optax_accum.history._report import printable
+from optax_accum.history._run import Run
+
+try:
+    import matplotlib
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+except ImportError as error:
+    raise ImportError("Plots need Matplotlib. Run `pip install matplotlib`.") from error
+
+_NAMED_GROUPS = 20
+_SKIPS = {Outcome.NONFINITE: ("overflow", "tab:red"), Outcome.SPIKE: ("spike", "tab:purple")}
+
+
+class _Figure(Figure):
+    """Shows in a notebook without pyplot, whose global state a library should leave alone."""
+
+    def _repr_png_(self) -> bytes:
+        image = io.BytesIO()
+        self.savefig(image, format="png")
+        return image.getvalue()
+
+
+def plot(run: Run) -> Figure:
+    if not run.updates and not run.skips:
+        raise ValueError("There is nothing to plot yet. Call `record` until a window has closed.")
+    panels: dict[str, Callable[[Axes], None]] = {"Loss": functools.partial(_loss, run)}
+    scales = [*run.column("loss_scale"), *(skip.loss_scale for skip in run.skips)]
+    if np.isfinite(scales).any():
+        panels["Loss scale"] = functools.partial(_scale, run)
+    by_group = {
+        "Gradient norm": run.by_group("gradient_norms"),
+        "Parameter norm": run.by_group("parameter_norms"),
+        "Update norm / parameter norm": run.update_ratios(),
+        "Learning rate": run.by_group("learning_rates"),
+    }
+    for title, values in by_group.items():
+        if np.isfinite(values).any():
+            panels[title] = functools.partial(_groups, run, values, title != "Learning rate")
+
+    columns = min(2, len(panels))
+    rows = -(-len(panels) // columns)
+    figure = _Figure(figsize=(5 * columns + 1.5, 2.5 * rows + 0.5), dpi=110, layout="constrained")
+    for index, (title, draw) in enumerate(panels.items()):
+        axes = figure.add_subplot(rows, columns, index + 1, sharex=next(iter(figure.axes), None))
+        draw(axes)
+        axes.set_title(title, loc="left", fontsize=11)
+        axes.set_xlabel("update" if index >= len(panels) - columns else "")
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+    if panels.keys() & by_group.keys():
+        _legend(figure, run.group_names)
+    return figure
+
+
+def _loss(run: Run, axes: Axes) -> None:
+    axes.plot(run.column("step"), run.column("loss"), color="0.2", linewidth=1.2)
+    for outcome, (label, color) in _SKIPS.items():
+        at = [skip.step + 0.5 for skip in run.kept_skips() if skip.outcome == outcome]
+        if at:
+            where = axes.get_xaxis_transform()
+            axes.plot(
+                at, [0.97] * len(at), "x", color=color, transform=where, label=f"{label} skip"
+            )
+    if run.kept_skips():
+        axes.legend(frameon=False, loc="center right")
+
+
+def _scale(run: Run, axes: Axes) -> None:
+    skips = [skip for skip in run.kept_skips() if skip.outcome == Outcome.NONFINITE]
+    marks = [(skip.step + 0.5, skip.loss_scale) for skip in skips]
+    points = [*zip(run.column("step"), run.column("loss_scale")), *marks]
+    points.sort(key=lambda point: point[0])
+    axes.set_yscale("log", base=2)
+    if points:
+        axes.step(*zip(*points), where="post", color="0.2", linewidth=1.2)
+    if marks:
+        axes.plot(*zip(*marks), "x", color="tab:red")
+
+
+def _groups(run: Run, values: np.ndarray, log: bool, axes: Axes) -> None:
+    colors = matplotlib.colormaps["tab10"]
+    for index, column in enumerate(values.T):
+        style = {"color": colors(index % 10), "linestyle": "-" if index < 10 else "--"}
+        style = style if index < _NAMED_GROUPS else {"color": "0.8", "zorder": 1}
+        axes.plot(run.column("step"), column, linewidth=1.1, **style)  # type: ignore[arg-type]
+    if log and (values > 0).any():
+        axes.set_yscale("log", nonpositive="mask")
+
+
+def _legend(figure: Figure, names: tuple[str, ...]) -> None:
+    labels = [printable(name) for name in names[:_NAMED_GROUPS]]
+    if len(names) > _NAMED_GROUPS:
+        labels.append(f"{len(names) - _NAMED_GROUPS} more")
+    lines = figure.axes[-1].get_lines()[: len(labels)]
+    # The texts are set afterwards: Matplotlib hides a label that starts with _, and reads $ as math.
+    legend = figure.legend(lines, ["x"] * len(lines), loc="outside right upper", frameon=False)
+    for text, label in zip(legend.get_texts(), labels):
+        text.set(text=label, parse_math=False, usetex=False)

@@ -1,0 +1,74 @@
+"""What a `History` keeps, as plain host values."""
+
+import collections
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from optax_accum._states import OptimizationStep, Outcome
+
+
+class Event(NamedTuple):
+    """A call that closed a window or skipped. NaN stands for what the run does not have.
+
+    Attributes:
+        step: The updates applied so far, this one included.
+        outcome: What the call did.
+        loss: The window's loss.
+        weight: The window's weight.
+        loss_scale: The scale after the call.
+        noise_scale: The gradient noise scale.
+        lifetime_weight: All weight accepted so far.
+        timestamp: Monotonic seconds.
+    """
+
+    step: int
+    outcome: Outcome
+    loss: float
+    weight: float
+    loss_scale: float
+    noise_scale: float
+    lifetime_weight: float
+    timestamp: float
+
+
+@dataclasses.dataclass
+class Run:
+    """The most recent applied updates, each with its event, and the most recent skips."""
+
+    updates: collections.deque[tuple[OptimizationStep, Event]]
+    skips: collections.deque[Event]
+    group_names: tuple[str, ...] = ()
+    stalled: bool = False
+    total_rejected: int = 0
+    total_dropped: int = 0
+
+    @property
+    def last_step(self) -> int:
+        return self.updates[-1][0].step if self.updates else 0
+
+    def column(self, field: str) -> np.ndarray:
+        """A field of the updates' events."""
+        return np.array([getattr(event, field) for _, event in self.updates], float)
+
+    def by_group(self, field: str) -> np.ndarray:
+        """A vector of the updates' records, as `[updates, groups]`."""
+        rows = [getattr(record, field) for record, _ in self.updates]
+        return np.array(rows, float).reshape(len(rows), len(self.group_names))
+
+    def update_ratios(self) -> np.ndarray:
+        """Update norm over parameter norm; NaN where the parameters are all zero."""
+        updates, params = self.by_group("update_norms"), self.by_group("parameter_norms")
+        with np.errstate(invalid="ignore"):
+            return updates / np.where(params > 0, params, np.nan)
+
+    def kept_skips(self) -> list[Event]:
+        """The skips since the oldest update that is kept."""
+        first = self.updates[0][0].step if self.updates else 0
+        return [skip for skip in self.skips if skip.step >= first - 1]
+
+
+def number(value: Any) -> float:
+    return math.nan if value is None else float(value)
