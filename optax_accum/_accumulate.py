@@ -127,8 +127,8 @@ def flush(
     extra_args |= {"weight": 0, "flush": True, _inner.PRESENT: False}
     updates, new_state = tx.update(zeros, plain_state, plain_params, **extra_args)
     if jax.tree.structure(updates) == jax.tree.structure(plain_params):
-        updates = _rebox(updates, params)
-    return updates, _rebox(new_state, state)
+        updates = _trees.rebox(updates, params)
+    return updates, _trees.rebox(new_state, state)
 
 
 def _zero_gradients(state: optax.OptState, params: Tree) -> Tree:
@@ -141,7 +141,3 @@ def _zero_gradients(state: optax.OptState, params: Tree) -> Tree:
     if params is None:
         raise ValueError("`accumulate` sees only some of the parameters. Pass params to `flush`.")
     return jax.tree.map(lambda x: jnp.zeros_like(x) if hasattr(x, "dtype") else None, params)
-
-
-def _rebox(tree: Tree, like: Tree) -> Tree:
-    return jax.tree.structure(like).unflatten(jax.tree.leaves(tree))

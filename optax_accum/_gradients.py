@@ -126,8 +126,6 @@ def _current_scale(state: optax.OptState) -> jax.Array:
     if isinstance(first, LossScaleState):
         inner_scale = _current_scale(first.inner_state)
         return first.current_scale * inner_scale.astype(first.current_scale.dtype)
-    if scaler := _nesting.leading_scaler(first):
-        return scaler.current_scale
     scale = first.window.loss_scale
     for other in nodes[1:]:
         agree = other.window.loss_scale == scale

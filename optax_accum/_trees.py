@@ -74,6 +74,11 @@ def unbox(tree: Tree) -> Tree:
     return jax.tree.map(lambda x: x.get_value() if is_variable(x) else x, tree, is_leaf=is_variable)
 
 
+def rebox(tree: Tree, like: Tree) -> Tree:
+    """Undoes `unbox`."""
+    return jax.tree.structure(like).unflatten(jax.tree.leaves(tree))
+
+
 def path_name(path: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
 

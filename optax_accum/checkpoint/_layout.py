@@ -1,0 +1,185 @@
+"""Moving a state between its per-device form and one that does not depend on the devices."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+
+from optax_accum import _nesting, _trees, _window
+from optax_accum._states import AccumulateState
+from optax_accum._static import Static
+from optax_accum._trees import Tree
+
+
+def fold(tree: Tree) -> Tree:
+    """Adds up the per-device sums of `accumulate(axis_name=...)`, for saving.
+
+    The result is the state that the same `accumulate` without `axis_name` would have. If `tree`
+    comes from `pmap`, every leaf whose replicas are equal also loses its leading axis. A tree
+    without per-device sums is returned as it is. In a multi-process run, every process calls it.
+
+    Args:
+        tree: An optimizer state with all its devices' shares, or any tree that holds one.
+
+    Raises:
+        ValueError: If a share of an open window is missing, as after taking replica 0.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, optax, optax_accum as oa
+        >>> from optax_accum.checkpoint import fold
+        >>> tx = oa.accumulate(optax.sgd(0.1), 4, axis_name="data")
+        >>> add = lambda grad: tx.update(grad, tx.init(0.0), weight=1)[1]
+        >>> print(fold(jax.vmap(add, axis_name="data")(jnp.array([1.0, 3.0]))).buffer)
+        4.0
+    """
+    sample = replicated_scalar(tree)
+
+    def one_replica(leaf: Any) -> Any:
+        if sample is None or not isinstance(leaf, jax.Array | np.ndarray):
+            return leaf
+        if leaf.shape[: sample.ndim] != sample.shape or _devices(leaf) != _devices(sample):
+            return leaf
+        first = leaf[(0,) * sample.ndim]
+        same = (leaf == first) | ((leaf != leaf) & (first != first))
+        return first if same.all() else leaf
+
+    def fold_node(node: Any) -> Any:
+        if not isinstance(node, AccumulateState):
+            return one_replica(node)
+        if node.owners is None:
+            return jax.tree.map(one_replica, node)._replace(axes=Static(()))
+        rest = jax.tree.map(one_replica, node._replace(buffer=None, owners=None, axes=Static(())))
+        return rest._replace(buffer=_sum_of_shares(node))
+
+    return jax.tree.map(fold_node, tree, is_leaf=lambda node: isinstance(node, AccumulateState))
+
+
+def spread(folded: Tree, like: Tree) -> Tree:
+    """Undoes `fold` for the devices of `like`, however many they are.
+
+    Args:
+        folded: What `fold` returned.
+        like: The same tree as this run needs it, such as from `init_sharded`, or replicated for
+            `pmap`. Only its shapes and shardings are read, so it may be abstract.
+
+    Example:
+        >>> import jax.numpy as jnp, optax, optax_accum as oa
+        >>> from optax_accum.checkpoint import fold, spread
+        >>> state = oa.accumulate(optax.sgd(0.1), 4, axis_name="data").init(jnp.zeros(3))
+        >>> fold(state).buffer.shape, spread(fold(state), like=state).buffer.shape
+        ((3,), (1, 3))
+    """
+    sample = replicated_scalar(like)
+
+    def add_slots(node: AccumulateState, target: AccumulateState) -> AccumulateState:
+        if node.owners is not None:
+            raise ValueError("This state still has per-device sums. Call `fold` before saving it.")
+        if target.owners is None:
+            return node._replace(axes=target.axes)
+        # Each slot gets the whole sum, marked as such, and only the first device will count it.
+        owners = np.asarray(_window.whole_sum_owner())[0]
+        buffer, owners = jax.tree.map(_place, (node.buffer, owners), (target.buffer, target.owners))
+        return node._replace(axes=target.axes, buffer=buffer, owners=owners)
+
+    def place(path: jax.tree_util.KeyPath, leaf: Any, target: Any) -> Any:
+        if not isinstance(target, jax.Array | jax.ShapeDtypeStruct):
+            return leaf
+        if np.shape(leaf) not in (target.shape, target.shape[np.ndim(sample) :]):
+            raise ValueError(
+                f"{jax.tree_util.keystr(path)} has shape {np.shape(leaf)}, but {target.shape} in "
+                "`like`. Pass the state of the same model and optimizer."
+            )
+        return _place(leaf, target)
+
+    slotted = _nesting.map_outermost(add_slots, AccumulateState, folded, like)
+    return jax.tree.map_with_path(place, slotted, like)
+
+
+def without_slots(like: Tree) -> Tree:
+    """`like` with the abstract buffers that `fold` would give it."""
+
+    def drop_slots(node: AccumulateState) -> AccumulateState:
+        if node.owners is None:
+            return node
+        leading = jax.tree.leaves(node.owners)[0].ndim - 1
+
+        def shape(leaf: Any) -> jax.ShapeDtypeStruct:
+            sharding = _without_leading(sharding_of(leaf), leading)
+            return jax.ShapeDtypeStruct(leaf.shape[leading:], leaf.dtype, sharding=sharding)
+
+        return node._replace(buffer=jax.tree.map(shape, node.buffer), owners=None)
+
+    return _nesting.map_outermost(drop_slots, AccumulateState, like)
+
+
+def replicated_scalar(tree: Tree) -> Any:
+    """One of our scalars, if `pmap` has given it leading axes; else `None`."""
+    for node in _nesting.outermost(tree, AccumulateState):
+        scalar = _trees.unbox(node.window.total_weight)
+        if node.axes.content and scalar.ndim:
+            return scalar
+    return None
+
+
+def sharding_of(target: Any) -> Sharding | None:
+    """`None` for what jit is still free to move, such as the result of an eager `init`."""
+    if isinstance(target, jax.Array) and not target.committed:
+        return None
+    return getattr(target, "sharding", None)
+
+
+def to_host(x: Any) -> np.ndarray:
+    if isinstance(x, jax.Array) and not x.is_fully_addressable:
+        return multihost_utils.process_allgather(x, tiled=True)
+    return np.asarray(x)
+
+
+def _sum_of_shares(node: AccumulateState) -> Tree:
+    owners = to_host(_trees.unbox(node.owners))
+    slots, shares = owners.shape[:-1], sorted(map(tuple, owners.reshape(-1, 2).tolist()))
+    counted = np.zeros(slots, bool)
+    if not to_host(_trees.unbox(node.window.microbatches)).any():
+        pass  # The buffer of an empty window means nothing.
+    elif set(shares) == {(0, 1)}:
+        counted.flat[0] = True
+    elif shares == [(index, len(shares)) for index in range(len(shares))]:
+        counted[...] = True
+    else:
+        raise ValueError(
+            f"This open window was summed on {shares[0][1]} devices, but the state holds the "
+            f"shares of {sorted({index for index, _ in shares})} only. Pass the state with all "
+            "its replicas, and use optax_accum.state_specs(state) with shard_map."
+        )
+
+    def add(x: Any) -> jax.Array:
+        mask = counted.reshape(slots + (1,) * (x.ndim - len(slots)))
+        return jnp.where(mask, x, 0).sum(range(len(slots)))
+
+    return jax.tree.map(add, node.buffer)
+
+
+def _place(leaf: Any, target: Any) -> jax.Array:
+    sharding = sharding_of(target)
+    if sharding is None:
+        return jnp.broadcast_to(leaf, target.shape)
+    extra = len(target.shape) - np.ndim(leaf)
+    leaf = jax.device_put(leaf, _without_leading(sharding, extra))
+    if not extra:
+        return leaf
+    return jax.jit(functools.partial(jnp.broadcast_to, shape=target.shape), out_shardings=sharding)(
+        leaf
+    )
+
+
+def _without_leading(sharding: Sharding | None, count: int) -> Sharding | None:
+    if isinstance(sharding, NamedSharding):
+        return sharding.update(spec=PartitionSpec(*sharding.spec[count:]))
+    return sharding
+
+
+def _devices(leaf: Any) -> int:
+    return len(leaf.sharding.device_set) if isinstance(leaf, jax.Array) else 1
