@@ -74,7 +74,7 @@ def _loss(run: Run, axes: Axes) -> None:
                 at, [0.97] * len(at), "x", color=color, transform=where, label=f"{label} skip"
             )
     if run.kept_skips():
-        axes.legend(frameon=False, loc="center right")
+        axes.legend(loc="center right")
 
 
 def _scale(run: Run, axes: Axes) -> None:

@@ -1,0 +1,70 @@
+"""Benchmarks optax_accum against its peers on JAX's default device."""
+
+import argparse
+import json
+import os
+import pathlib
+import platform
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import optax
+
+from benchmarks import growth, optimizer_step, ragged, show, whole_step
+from benchmarks.measure import Json
+from benchmarks.transformer import Size
+
+# The transformer, and the leaves of 1024x1024 in the optimizer step.
+SIZES = {
+    "tiny": (Size(512, 32, 2), 1),
+    "27m": (Size(4096, 512, 8), 24),
+    "gpt2": (Size(50257, 768, 12), 118),
+}
+
+
+def suites(size: str, rounds: int) -> dict[str, Callable[[], Json]]:
+    (model, leaves), few, tiny = SIZES[size], max(1, rounds // 3), size == "tiny"
+    return {
+        "optimizer": partial(optimizer_step.run, leaves, 2 * rounds),
+        "scanned": partial(whole_step.run, model, True, 2, rounds, all_peers=True),
+        "unrolled": partial(whole_step.run, model, False, 2, rounds, all_peers=True),
+        "unrolled-8x64": partial(whole_step.run, model, False, 8, few, all_peers=False),
+        "unrolled-32x64": partial(whole_step.run, model, False, 32, few, all_peers=False),
+        "ragged": partial(ragged.run, model, few),
+        "parameters": partial(growth.with_parameters, (1, 2) if tiny else (24, 72, 240), few),
+        "microbatches": partial(growth.with_microbatches, model, (2, 16, 256), min(few, 3)),
+        "leaves": partial(growth.with_leaves, (2, 4) if tiny else (100, 300, 1000)),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=list(suites("tiny", 1)), help="default: all")
+    parser.add_argument("--size", choices=SIZES, default="27m", help="default: 27m")
+    parser.add_argument("--rounds", type=int, default=15, help="default: 15")
+    parser.add_argument("--out", type=pathlib.Path, default="build/benchmarks", metavar="DIR")
+    args = parser.parse_args()
+    if args.rounds < 1:
+        parser.error("--rounds must be 1 or more")
+    args.out.mkdir(parents=True, exist_ok=True)
+    # TF32 products would make the contenders' updates differ by more than the check allows.
+    jax.config.update("jax_default_matmul_precision", "float32")
+
+    machine = (
+        f"{jax.devices()[0].device_kind}, {os.cpu_count()} {platform.machine()} cores, "
+        f"jax {jax.__version__}, optax {optax.__version__}"
+    )
+    results: Json = {}
+    for name, suite in suites(args.size, args.rounds).items():
+        if name in (args.only or [name]):
+            results[name] = suite()
+            print(f"\n## {name}\n\n{show.table(results[name])}", flush=True)
+            document = {"machine": machine, "rounds": args.rounds, "results": results}
+            (args.out / "results.json").write_text(json.dumps(document, indent=1) + "\n")
+    show.plot(results, machine, args.out / "results.png")
+    print(f"\n{machine}. Results are in {args.out}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,106 @@
+"""Timing contenders against each other, and checking that they do the same work."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+Json = dict[str, Any]
+
+
+@dataclasses.dataclass
+class Contender:
+    """`window(params, state)` does one whole update, with the compiled `programs`."""
+
+    window: Callable[[Any, Any], tuple[Any, Any]]
+    init: Callable[[Any], Any]
+    programs: list[Any]
+    extra: Json = dataclasses.field(default_factory=dict)
+
+
+def optimizer() -> optax.GradientTransformation:
+    return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
+
+
+def compile_donating(fn: Callable[..., Any], *args: Any, donate: tuple[int, ...] = (0, 1)) -> Any:
+    return jax.jit(fn, donate_argnums=donate).lower(*args).compile()
+
+
+def size_in_bytes(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def quartiles(values: Any) -> Json:
+    return dict(zip(("q1", "median", "q3"), np.percentile(values, [25, 50, 75]).tolist()))
+
+
+def memory(contender: Contender, params: Any) -> Json:
+    """XLA's own figures for the hungriest program, in units of the parameters' bytes."""
+    stats = [program.memory_analysis() for program in contender.programs]
+    peaks = [
+        s.argument_size_in_bytes
+        + s.output_size_in_bytes
+        - s.alias_size_in_bytes
+        + s.temp_size_in_bytes
+        for s in stats
+    ]
+    unit = size_in_bytes(params)
+    return {"temporary": max(s.temp_size_in_bytes for s in stats) / unit, "peak": max(peaks) / unit}
+
+
+def race(contenders: dict[str, Contender], params: Any, rounds: int) -> Json:
+    """Times one window of each contender a round, in a new order each round.
+
+    `speedup[other]` is taken within each round, so that drift of the machine cancels.
+    """
+    runs, results, reference = {}, {}, None
+    for name, contender in contenders.items():
+        own = jax.tree.map(jnp.copy, params)
+        runs[name] = contender.window(own, contender.init(own))
+        # Adam's update hides the gradient's size, so its first moment is compared too.
+        first = (
+            optax.tree.sub(runs[name][0], params),
+            jax.tree.map(jnp.copy, _moment(runs[name][1])),
+        )
+        reference = reference or first
+        errors = [_distance(a, b) for a, b in zip(first, reference)]
+        if not (errors[0] < 1e-2 and errors[1] < 1e-4):
+            raise AssertionError(f"{name} makes another update: relative errors {errors}")
+        results[name] = {"update_error": errors[0], "gradient_error": errors[1]}
+        results[name] |= memory(contender, params) | contender.extra
+
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    rng = np.random.default_rng(0)
+    for _ in range(rounds):
+        for name in rng.permutation(list(contenders)):
+            start = time.perf_counter()
+            runs[name] = jax.block_until_ready(contenders[name].window(*runs[name]))
+            seconds[name].append(time.perf_counter() - start)
+    for name, own in seconds.items():
+        results[name]["seconds"] = quartiles(own)
+        results[name]["speedup"] = {k: quartiles(np.divide(t, own)) for k, t in seconds.items()}
+    return results
+
+
+def bandwidth(tree: Any, rounds: int = 30) -> float:
+    """Bytes a second moved by an in-place `a += b` on arrays like these."""
+    add = jax.jit(optax.tree.add, donate_argnums=0)
+    total, times = add(optax.tree.zeros_like(tree), tree), []
+    for _ in range(rounds):
+        start = time.perf_counter()
+        total = jax.block_until_ready(add(total, tree))
+        times.append(time.perf_counter() - start)
+    return 3 * size_in_bytes(tree) / float(np.median(times))
+
+
+def _moment(state: Any) -> Any:
+    return optax.tree.get(state, "mu")
+
+
+def _distance(a: Any, b: Any) -> float:
+    return float(optax.tree.norm(optax.tree.sub(a, b)) / optax.tree.norm(b))

@@ -1,0 +1,63 @@
+"""Results as text and as a plot."""
+
+import pathlib
+
+from matplotlib.figure import Figure
+
+from benchmarks.measure import Json
+
+
+def _spread(q: Json, scale: float = 1.0, digits: int = 2) -> str:
+    low, middle, high = (f"{q[name] * scale:.{digits}f}" for name in ("q1", "median", "q3"))
+    return f"{middle} ({low}-{high})"
+
+
+def table(result: Json) -> str:
+    """A Markdown table: medians, with the quartiles in brackets."""
+    if "contenders" not in result:
+        return _growth_table(result)
+    contenders = result["contenders"]
+    close_peer = "optax.microbatch" if "optax.microbatch" in contenders else "two programs"
+    peers = [peer for peer in ("MultiSteps", close_peer) if peer in contenders]
+    rows = [["", "ms a window", *(f"speed against {p}" for p in peers), "temporary", "peak"]]
+    rows.append(["---"] * len(rows[0]))
+    for name, r in contenders.items():
+        speeds = [_spread(r["speedup"][peer]) for peer in peers]
+        sizes = [f"{r[kind]:.2f} P" for kind in ("temporary", "peak")]
+        rows.append([name, _spread(r["seconds"], 1e3, 0), *speeds, *sizes])
+    facts = ", ".join(f"{name}: {x}" for name, x in result.items() if name != "contenders")
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows) + f"\n\n{facts}"
+
+
+def _growth_table(result: Json) -> str:
+    lines = ["| size | | compile s | ms a window | peak |", "| --- | --- | --- | --- | --- |"]
+    for size, contenders in result.items():
+        for name, r in contenders.items():
+            run = f"{_spread(r['seconds'], 1e3, 0)} | {r['peak']:.2f} P" if "peak" in r else " | "
+            lines.append(f"| {size} | {name} | {r['compile_seconds']:.1f} | {run} |")
+    return "\n".join(lines)
+
+
+def plot(results: Json, title: str, path: pathlib.Path) -> None:
+    races = {name: result for name, result in results.items() if "contenders" in result}
+    if not races:
+        return
+    heights = [len(result["contenders"]) + 1 for result in races.values()]
+    figure = Figure(figsize=(8, 1 + 0.3 * sum(heights) + 0.3 * len(races)), layout="constrained")
+    figure.suptitle(title, fontsize=10)
+    panels = figure.subplots(len(races), squeeze=False, height_ratios=heights)[:, 0]
+    for axes, (name, result) in zip(panels, races.items()):
+        times = sorted(result["contenders"].items(), key=lambda item: item[1]["seconds"]["median"])
+        for label, r in times:
+            low, middle, high = (1e3 * r["seconds"][q] for q in ("q1", "median", "q3"))
+            color = "tab:blue" if label.startswith(("accumulate", "make_step")) else "0.7"
+            axes.barh(label, middle, xerr=[[middle - low], [high - middle]], color=color)
+        if "bandwidth_limit_seconds" in result:
+            limit = 1e3 * result["bandwidth_limit_seconds"]
+            axes.axvline(limit, color="tab:red", linestyle="--", label="memory bandwidth limit")
+            axes.legend(loc="upper right")
+        axes.invert_yaxis()
+        axes.set_title(name, loc="left", fontsize=10)
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[-1].set_xlabel("ms a window: median and quartiles (shorter is better)")
+    figure.savefig(path, dpi=100)

@@ -1,0 +1,53 @@
+"""A plain decoder, with its layers scanned or unrolled."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+PAD = -1
+
+
+class Size(NamedTuple):
+    vocabulary: int
+    width: int
+    layers: int
+
+
+def init(size: Size, scanned: bool) -> dict[str, Any]:
+    width = size.width
+    shapes = {"qkv": (1, 3), "out": (1, 1), "up": (1, 4), "down": (4, 1)}
+    keys = jax.random.split(jax.random.key(0), 5)
+    layers: Any = {
+        name: 0.02 * jax.random.normal(key, (size.layers, rows * width, columns * width))
+        for key, (name, (rows, columns)) in zip(keys, shapes.items())
+    }
+    if not scanned:
+        layers = [{name: x[i] for name, x in layers.items()} for i in range(size.layers)]
+    return {"embed": 0.02 * jax.random.normal(keys[4], (size.vocabulary, width)), "layers": layers}
+
+
+def _block(x: jax.Array, layer: dict[str, jax.Array]) -> tuple[jax.Array, None]:
+    qkv = (jax.nn.standardize(x) @ layer["qkv"]).reshape(*x.shape[:2], -1, 32)
+    mixed = jax.nn.dot_product_attention(*jnp.split(qkv, 3, axis=2), is_causal=True)
+    x += mixed.reshape(x.shape) @ layer["out"]
+    return x + jax.nn.gelu(jax.nn.standardize(x) @ layer["up"]) @ layer["down"], None
+
+
+def summed_loss(params: dict[str, Any], rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The loss summed over the tokens of `rows[:, 1:]`, and their number."""
+    x, labels = params["embed"][jnp.maximum(rows[:, :-1], 0)], rows[:, 1:]
+    if isinstance(params["layers"], list):
+        for layer in params["layers"]:
+            x, _ = _block(x, layer)
+    else:
+        x, _ = jax.lax.scan(_block, x, params["layers"])
+    logits = jax.nn.standardize(x) @ params["embed"].T
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(labels, 0))
+    return jnp.sum(losses, where=labels != PAD), jnp.sum(labels != PAD)
+
+
+def mean_loss(params: dict[str, Any], rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+    total, tokens = summed_loss(params, rows)
+    return total / jnp.maximum(tokens, 1), tokens
