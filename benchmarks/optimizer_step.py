@@ -68,33 +68,36 @@ def looped(tx: Any, params: Any, data: list[tuple[Any, Any]], weighted: bool) ->
 
 
 def two_programs(
-    params: Any, data: list[tuple[Any, Any]], grad_fn: Any = None, divide_first: bool = False
+    params: Any, data: list[tuple[Any, Any]], grad_fn: Any = None, tuned: bool = False
 ) -> Contender:
-    """The baseline: one program adds, another applies, and the host chooses between them.
+    """The baseline: one program adds, another divides, applies and resets, and the host chooses.
 
-    `divide_first` saves it the division, for a loop that knows the window's weight beforehand.
+    `tuned` is for a loop that knows the window's weight beforehand. It divides each weight by that,
+    and has the first microbatch overwrite the sum, so that `apply` only reads it.
     """
     tx, total_weight = optimizer(), jnp.float32(sum(weight for _, weight in data))
-    if divide_first:
-        data = [(inputs, weight / total_weight) for inputs, weight in data]
+    data = [(inputs, weight / total_weight if tuned else weight) for inputs, weight in data]
 
-    def add(total: Any, params: Any, inputs: Any, weight: jax.Array) -> Any:
+    def add(total: Any, params: Any, inputs: Any, weight: jax.Array, first: bool) -> Any:
+        if tuned:
+            total = jax.tree.map(lambda x: jnp.where(first, 0, x), total)
         grads = inputs if grad_fn is None else grad_fn(params, inputs)
         return optax.tree.add_scale(total, weight, grads)
 
     def apply(params: Any, state: Any, total: Any, weight: jax.Array) -> tuple[Any, Any]:
-        mean = total if divide_first else optax.tree.scale(1 / weight, total)
+        mean = total if tuned else optax.tree.scale(1 / weight, total)
         updates, state = tx.update(mean, state, params)
-        return optax.apply_updates(params, updates), (state, optax.tree.zeros_like(total))
+        total = total if tuned else optax.tree.zeros_like(total)
+        return optax.apply_updates(params, updates), (state, total)
 
-    adder = compile_donating(add, params, params, *data[0], donate=(0,))
+    adder = compile_donating(add, params, params, *data[0], True, donate=(0,))
     state = jax.eval_shape(tx.init, params)
     applier = compile_donating(apply, params, state, params, total_weight, donate=(0, 1, 2))
 
     def window(params: Any, carried: Any) -> tuple[Any, Any]:
         state, total = carried
-        for inputs, weight in data:
-            total = adder(total, params, inputs, weight)
+        for index, (inputs, weight) in enumerate(data):
+            total = adder(total, params, inputs, weight, index == 0)
         return applier(params, state, total, total_weight)
 
     return Contender(window, lambda p: (tx.init(p), optax.tree.zeros_like(p)), [adder, applier])
@@ -107,7 +110,7 @@ def run(leaves: int, rounds: int, steps: int = 8) -> Json:
         "MultiSteps": looped(optax.MultiSteps(optimizer(), steps), params, data, False),
         "aggregating": looped(aggregated(steps), params, data, False),
         "two programs": two_programs(params, data),
-        "two programs, weight known": two_programs(params, data, divide_first=True),
+        "two programs, tuned": two_programs(params, data, tuned=True),
         "accumulate": looped(oa.accumulate(optimizer(), steps), params, data, True),
         "accumulate + scaler + norms": looped(oa.accumulate(full, steps), params, data, True),
     }

@@ -9,7 +9,7 @@ from benchmarks.measure import Json, race
 from benchmarks.whole_step import fused, our_loop, summed_in_one_call
 from optax_accum.demo._text import PAD, read_paragraphs
 
-WIDTHS = (32, 64, 128, 256)
+WIDTHS = (64, 128, 192, 256)
 
 
 def by_length(batch: np.ndarray, steps: int) -> list[np.ndarray]:
