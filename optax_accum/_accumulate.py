@@ -126,7 +126,7 @@ def flush(
     zeros = _zero_gradients(plain_state, _trees.trained(plain_params))
     extra_args |= {"weight": 0, "flush": True, _inner.PRESENT: False}
     updates, new_state = tx.update(zeros, plain_state, plain_params, **extra_args)
-    if jax.tree.structure(updates) == jax.tree.structure(plain_params):
+    if _trees.same_structure(updates, plain_params):
         updates = _trees.rebox(updates, params)
     return updates, _trees.rebox(new_state, state)
 

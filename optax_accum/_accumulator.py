@@ -219,8 +219,8 @@ class Accumulator:
     def _init_buffer(self, params: Tree) -> Tree:
         def zeros(param: Any) -> jax.Array:
             buffer = _trees.cast(jnp.zeros_like(param), self.dtype)
-            # Under jit on an Auto mesh, zeros that do not depend on `param` would be replicated.
-            if _checks.is_traced(param) and jax.typeof(param).sharding.mesh.auto_axes:
+            # Under jit, zeros that do not depend on `param` would not be placed like it.
+            if _checks.is_traced(param) and not jax.typeof(param).sharding.mesh.empty:
                 never = lax.optimization_barrier(False)
                 return jnp.where(never, _trees.cast(param, self.dtype), buffer)
             return buffer

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_accum._trees import Tree
+from optax_accum._trees import Tree, with_leaves
 
 Axes: TypeAlias = tuple[Hashable, ...]
 
@@ -30,8 +30,8 @@ def anywhere(flags: Tree, axes: Axes) -> Tree:
     """Whether each flag is set on any device."""
     if not axes:
         return flags
-    leaves, structure = jax.tree.flatten(flags)
-    return structure.unflatten(total(jnp.stack(leaves).astype(jnp.int32), axes) > 0)
+    counts = total(jnp.stack(jax.tree.leaves(flags)).astype(jnp.int32), axes)
+    return with_leaves(flags, counts > 0)
 
 
 def position(axes: Axes) -> jax.Array:

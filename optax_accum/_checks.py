@@ -87,7 +87,7 @@ def as_flag(flush: Any) -> jax.Array:
 
 def as_weight(weight: Any) -> jax.Array:
     """Returns a microbatch's weight as an array. Integers stay integers, and so stay exact."""
-    if isinstance(weight, int | np.integer) and abs(weight) > INT32_MAX:
+    if isinstance(weight, int | np.integer) and abs(int(weight)) > INT32_MAX:
         weight = float(weight)
     array = as_scalar("weight", weight, "Pass the microbatch's total, such as mask.sum().")
     if not is_traced(weight) and not 0 <= float(weight) < math.inf:

@@ -77,4 +77,4 @@ def _same_types(a: Tree, b: Tree) -> bool:
         avals = map(jax.typeof, jax.tree.leaves(tree))
         return [(t.shape, t.dtype, t.sharding.spec, t.manual_axis_type) for t in avals]
 
-    return jax.tree.structure(a) == jax.tree.structure(b) and types(a) == types(b)
+    return _trees.same_structure(a, b) and types(a) == types(b)

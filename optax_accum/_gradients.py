@@ -90,12 +90,11 @@ def value_and_grad(
 
 def split_floats(params: Tree) -> tuple[Tree, Callable[[Tree], Tree]]:
     """The leaves that have gradients, and a function that puts the others back among them."""
-    leaves, structure = jax.tree.flatten(params)
-    floats = structure.unflatten(x if _trees.is_inexact(x) else None for x in leaves)
+    floats = jax.tree.map(lambda x: x if _trees.is_inexact(x) else None, params)
 
     def rebuild(floats: Tree) -> Tree:
         new = iter(jax.tree.leaves(floats))
-        return structure.unflatten(next(new) if _trees.is_inexact(x) else x for x in leaves)
+        return jax.tree.map(lambda x: next(new) if _trees.is_inexact(x) else x, params)
 
     return floats, rebuild
 
@@ -104,11 +103,12 @@ def to_compute_dtype(floats: Tree, state: optax.OptState, keep_float32: Tree) ->
     scaler = _nesting.only(state, LossScaleState, "dynamic_loss_scale")
     if scaler is None:
         return floats
-    leaves, structure = jax.tree.flatten(floats)
-    kept = _trees.per_leaf_values("keep_float32", keep_float32, floats)
-    return structure.unflatten(
-        x if keep or jnp.iscomplexobj(x) else jnp.asarray(x).astype(scaler.compute_dtype.dtype)
-        for x, keep in zip(leaves, kept)
+    kept = _trees.with_leaves(floats, _trees.per_leaf_values("keep_float32", keep_float32, floats))
+    dtype = scaler.compute_dtype.dtype
+    return jax.tree.map(
+        lambda x, keep: x if keep or jnp.iscomplexobj(x) else jnp.asarray(x).astype(dtype),
+        floats,
+        kept,
     )
 
 

@@ -57,7 +57,7 @@ def describe_call(
     counts = _checks.is_valid_weight(weight) & (weight > 0)
     loss = 0 if value is None else as_loss(value, dtype)
     loss_sum, weight = _axes.total(jnp.where(counts, jnp.stack([loss * weight, weight]), 0), axes)
-    return LastCall(outcome, loss_sum, weight * (value is not None), weight)
+    return LastCall(outcome, loss_sum, jnp.where(value is None, 0, weight), weight)
 
 
 def check_sees_real_gradients(name: str, inner_state: optax.OptState) -> None:

@@ -67,8 +67,8 @@ def track_norms(
             order = label(_trees.trained(params))[1]
             _check_rates(learning_rates, order)
             size, names = len(order), Static(tuple(map(str, order)))
-        vectors = (jnp.zeros(size, jnp.float32) for _ in range(4))
-        record = OptimizationStep(zero(), *vectors, jnp.zeros((), jnp.float32))
+        rates, grads, weights, updates = (jnp.zeros(size, jnp.float32) for _ in range(4))
+        record = OptimizationStep(zero(), rates, grads, weights, updates, jnp.float32(0))
         return TrackNormsState(names, record, LastCall.empty(jnp.float32), inner_state)
 
     def update(

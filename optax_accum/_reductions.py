@@ -27,10 +27,10 @@ def reduce_aux(stacks: list[tuple[Tree, jax.Array]], reductions: Tree, axes: _ax
 
     values = jax.tree.map_with_path(join, *(values for values, _ in stacks))
     weights = jnp.concatenate([weights for _, weights in stacks])
-    leaves, structure = jax.tree.flatten(values)
     kinds = _trees.per_leaf_values("aux_reduction", reductions, values)
     check_reductions(kinds)
-    return structure.unflatten(_reduce(x, weights, kind, axes) for x, kind in zip(leaves, kinds))
+    reduced = (_reduce(x, weights, kind, axes) for x, kind in zip(jax.tree.leaves(values), kinds))
+    return _trees.with_leaves(values, reduced)
 
 
 def merge_model_state(model_state: Tree, weight: jax.Array, axes: _axes.Axes) -> Tree:

@@ -27,6 +27,7 @@ def scan_microbatches(
     total: Tree,
     stacks: list[Tree],
     model_state: Tree,
+    direct_add: bool,
 ) -> tuple[AccumulateState, Tree, Tree, list[tuple[Tree, jax.Array]]]:
     """Adds every microbatch of `stacks` to the window and to its sum, `total`.
 
@@ -39,7 +40,7 @@ def scan_microbatches(
     first = jax.tree.map(lambda x: x[0], stacks[0])
     jaxpr = loss.trace(params, first, jnp.int32(0), model_state).jaxpr
     refs = None
-    if _adds_directly(accumulator, state, params, jaxpr.jaxpr):
+    if direct_add and _adds_directly(accumulator, state, params, jaxpr.jaxpr):
         total = _trees.keep_if(state.window.microbatches > 0, total)
         refs, total = jax.tree.map(jax.new_ref, total), None
 
@@ -50,6 +51,7 @@ def scan_microbatches(
             value, rest = loss(params, *inputs, model_state)
             return scale_loss(value, state), (value, *rest)
 
+        backward: Any
         out, backward, (value, weight, aux, new_model_state) = jax.vjp(scaled, params, has_aux=True)
         micro = accumulator.describe(weight, value)
         if refs is None:

@@ -132,7 +132,7 @@ class AccumulateState(NamedTuple):
     window: WeightedAccumulationState
     buffer: Tree
     axes: Static
-    owners: jax.Array | None
+    owners: Tree
     dropped_in_window: jax.Array
     accumulation_steps: jax.Array
     totals: Totals

@@ -38,6 +38,7 @@ def make_step(
     aux_reduction: Tree = "mean",
     keep_float32: Tree | Callable[[Tree], Tree] = False,
     max_replays: int = 0,
+    direct_add: bool = True,
 ) -> Callable[..., tuple[Any, ...]]:
     """Makes `step(params, state, batch) -> (params, state, metrics)`, for you to jit.
 
@@ -62,6 +63,8 @@ def make_step(
         keep_float32: As in `value_and_grad`.
         max_replays: On overflow, how often to back off and run the window again in the same call.
             Each overflow counts in `total_skipped`, and the data counts once.
+        direct_add: Lets the backward pass of a model with a `lax.scan` add straight into the
+            buffer, which saves memory. Pass False to `vmap` the step of such a model.
 
     Example:
         >>> import jax, jax.numpy as jnp, optax, optax_accum as oa
@@ -115,6 +118,7 @@ def make_step(
                 run.total,
                 stacks,
                 run.model_state,
+                direct_add,
             )
             updates, total, state = accumulator.close(
                 state, _axes.total(total, axes), True, run.params, True, extra_args, reduced=True

@@ -1,6 +1,6 @@
 """Helpers for trees of parameters and gradients."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import jax
@@ -74,9 +74,18 @@ def unbox(tree: Tree) -> Tree:
     return jax.tree.map(lambda x: x.get_value() if is_variable(x) else x, tree, is_leaf=is_variable)
 
 
+def same_structure(a: Tree, b: Tree) -> bool:
+    structure: Any = jax.tree.structure(a)
+    return structure == jax.tree.structure(b)
+
+
+def with_leaves(like: Tree, leaves: Iterable[Any]) -> Tree:
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
+
+
 def rebox(tree: Tree, like: Tree) -> Tree:
     """Undoes `unbox`."""
-    return jax.tree.structure(like).unflatten(jax.tree.leaves(tree))
+    return with_leaves(like, jax.tree.leaves(tree))
 
 
 def path_name(path: jax.tree_util.KeyPath) -> str:

@@ -10,9 +10,15 @@ import numpy as np
 from orbax.checkpoint import v1 as ocp
 
 from optax_accum import _checks, _nesting, _trees
-from optax_accum._states import AccumulateState, LossScaleState
+from optax_accum._states import AccumulateState
 from optax_accum._trees import Tree
 from optax_accum.checkpoint import _layout, _leaves
+from optax_accum.checkpoint._windows import (
+    check_windows,
+    is_open,
+    unsaved_buffers,
+    with_buffers_for_open_windows,
+)
 
 FORMAT = 1
 
@@ -68,9 +74,9 @@ class Checkpointer:
                 "Save a later step, or use another directory."
             )
         tree = _layout.fold(_trees.unbox(tree))
-        _check_windows(tree, "Cannot save")
+        check_windows(tree, "Cannot save")
         tree = _nesting.map_outermost(
-            lambda node: node if _is_open(node) else node._replace(buffer=None),
+            lambda node: node if is_open(node) else node._replace(buffer=None),
             AccumulateState,
             tree,
         )
@@ -105,10 +111,10 @@ class Checkpointer:
             )
         step = int(step)
         entries = self._read_manifest(step)
-        target = _with_buffers_for_open_windows(target, entries)
+        target = with_buffers_for_open_windows(target, entries)
         like = _trees.unbox(target)
         folded = _layout.without_slots(like)
-        unsaved = _unsaved_buffers(folded, entries)
+        unsaved = unsaved_buffers(folded, entries)
         wanted = {n: x for n, x in _leaves.named_leaves(folded).items() if n not in unsaved}
         self._check_match(step, entries, wanted, np.ndim(_layout.replicated_scalar(like)))
 
@@ -122,7 +128,7 @@ class Checkpointer:
             }
         loaded |= {name: np.zeros(leaf.shape, leaf.dtype) for name, leaf in unsaved.items()}
         tree = jax.tree.map_with_path(lambda p, x: loaded.get(_leaves.name_of(p), x), folded)
-        _check_windows(tree, f"Cannot restore step {step}", frozenset(unsaved))
+        check_windows(tree, f"Cannot restore step {step}", frozenset(unsaved))
         return _trees.rebox(_layout.spread(tree, like), target)
 
     def wait(self) -> None:
@@ -184,65 +190,3 @@ class Checkpointer:
                 f"Step {step} in {self._directory} does not match the target. Build the target "
                 f"with the model and optimizer that were saved.{problems}"
             )
-
-
-def _named(tree: Tree, kind: Any) -> dict[str, Any]:
-    nodes = jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, kind))
-    return {_leaves.name_of(path).rstrip("/"): x for path, x in nodes if isinstance(x, kind)}
-
-
-def _under(prefix: str, names: Any) -> list[str]:
-    return [name for name in names if f"{name}/".startswith(f"{prefix}/")]
-
-
-def _is_open(node: AccumulateState) -> bool:
-    return bool(_layout.to_host(node.window.microbatches).any())
-
-
-def _unsaved_buffers(target: Tree, entries: dict[str, _leaves.Entry]) -> dict[str, Any]:
-    """The leaves of `target` that a checkpoint made at a window's boundary leaves out."""
-    leaves = _leaves.named_leaves(target)
-    buffers = [f"{name}/buffer" for name in _named(target, AccumulateState)]
-    return {n: leaves[n] for b in buffers if not _under(b, entries) for n in _under(b, leaves)}
-
-
-def _with_buffers_for_open_windows(target: Tree, entries: dict[str, _leaves.Entry]) -> Tree:
-    """Lends a buffer to a run with `accumulation_steps=1` that has a longer window to finish."""
-
-    def lend(path: jax.tree_util.KeyPath, node: Any) -> Any:
-        if not isinstance(node, AccumulateState) or node.has_buffer:
-            return node
-        if not _under(_leaves.name_of(path).rstrip("/") + "/buffer", entries):
-            return node
-        if node.axes.content:
-            raise ValueError(
-                "This checkpoint has an open window, and accumulation_steps=1 has no per-device "
-                "buffer for it. Pass accumulation_steps=lambda _: 1, which has one."
-            )
-        return node._replace(buffer=node.gradient_shapes())
-
-    return jax.tree.map_with_path(lend, target, is_leaf=lambda x: isinstance(x, AccumulateState))
-
-
-def _check_windows(tree: Tree, context: str, unsaved: frozenset[str] = frozenset()) -> None:
-    problems = []
-    scales = {
-        f"{n}/current_scale": x.current_scale for n, x in _named(tree, LossScaleState).items()
-    }
-    for name, node in _named(tree, AccumulateState).items():
-        scales[f"{name}/window/loss_scale"] = node.window.loss_scale
-        weight, count = map(_layout.to_host, (node.window.total_weight, node.window.microbatches))
-        valid = np.isfinite(weight) & (weight >= 0) & (count >= 0) & ((weight == 0) | (count > 0))
-        if not valid.all():
-            problems.append(f"{name}/window has total_weight {weight} with {count} microbatches")
-        if count.any() and _under(f"{name}/buffer", unsaved):
-            problems.append(f"{name}/window has {count} microbatches but no gradient buffer")
-    for name, scale in scales.items():
-        scale = _layout.to_host(scale)
-        if not (np.isfinite(scale) & (scale > 0)).all():
-            problems.append(f"{name} is {scale}, but a loss scale must be positive and finite")
-    if problems:
-        raise ValueError(
-            f"{context}: the optimizer state is inconsistent. {'; '.join(problems)}. No update "
-            "makes such a state, so go back to a checkpoint from before it was edited."
-        )

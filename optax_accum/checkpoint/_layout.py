@@ -75,6 +75,13 @@ def spread(folded: Tree, like: Tree) -> Tree:
     """
     sample = replicated_scalar(like)
 
+    def check(path: jax.tree_util.KeyPath, leaf: Any, target: Any, replicas: int = 0) -> None:
+        if np.shape(leaf) not in (target.shape, target.shape[replicas:]):
+            raise ValueError(
+                f"{jax.tree_util.keystr(path) or 'The leaf'} has shape {np.shape(leaf)}, but "
+                f"{target.shape} in `like`. Pass the state of the same model and optimizer."
+            )
+
     def add_slots(node: AccumulateState, target: AccumulateState) -> AccumulateState:
         if node.owners is not None:
             raise ValueError("This state still has per-device sums. Call `fold` before saving it.")
@@ -82,17 +89,14 @@ def spread(folded: Tree, like: Tree) -> Tree:
             return node._replace(axes=target.axes)
         # Each slot gets the whole sum, marked as such, and only the first device will count it.
         owners = np.asarray(_window.whole_sum_owner())[0]
+        jax.tree.map_with_path(check, node.buffer, without_slots(target).buffer)
         buffer, owners = jax.tree.map(_place, (node.buffer, owners), (target.buffer, target.owners))
         return node._replace(axes=target.axes, buffer=buffer, owners=owners)
 
     def place(path: jax.tree_util.KeyPath, leaf: Any, target: Any) -> Any:
         if not isinstance(target, jax.Array | jax.ShapeDtypeStruct):
             return leaf
-        if np.shape(leaf) not in (target.shape, target.shape[np.ndim(sample) :]):
-            raise ValueError(
-                f"{jax.tree_util.keystr(path)} has shape {np.shape(leaf)}, but {target.shape} in "
-                "`like`. Pass the state of the same model and optimizer."
-            )
+        check(path, leaf, target, np.ndim(sample))
         return _place(leaf, target)
 
     slotted = _nesting.map_outermost(add_slots, AccumulateState, folded, like)
@@ -164,8 +168,8 @@ def _sum_of_shares(node: AccumulateState) -> Tree:
 
 def _place(leaf: Any, target: Any) -> jax.Array:
     sharding = sharding_of(target)
-    if sharding is None:
-        return jnp.broadcast_to(leaf, target.shape)
+    if sharding is None:  # By way of the host, so that the result is as free to move as `target`.
+        return jnp.broadcast_to(jax.device_get(leaf), target.shape)
     extra = len(target.shape) - np.ndim(leaf)
     leaf = jax.device_put(leaf, _without_leading(sharding, extra))
     if not extra:

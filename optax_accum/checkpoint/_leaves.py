@@ -98,7 +98,8 @@ def decode(name: str, entry: Entry, array: Any, target: Any) -> Any:
     if not isinstance(target, _ARRAYS):
         return array.item()
     if _is_key(target):
-        return jax.random.wrap_key_data(array, dtype=target.dtype)
+        key_type: Any = target.dtype
+        return jax.random.wrap_key_data(array, dtype=key_type)
     return array[()] if isinstance(target, np.generic) else array
 
 

@@ -18,7 +18,8 @@ WINDOW, ROWS_PER_DEVICE, SAVE_EVERY = 4, 4, 50
 
 
 def init_params() -> Any:
-    return jax.jit(Transformer().init)(jax.random.key(0), np.zeros((1, 1), np.int32))["params"]
+    variables = jax.jit(Transformer().init)(jax.random.key(0), np.zeros((1, 1), np.int32))
+    return jax.tree.map(np.array, variables["params"])
 
 
 def train(
@@ -42,14 +43,14 @@ def train(
         return optax.apply_updates(params, changes), state, oa.metrics(state)
 
     mesh = jax.sharding.Mesh(jax.local_devices(), "data")
-    params = jax.device_put(params, jax.NamedSharding(mesh, jax.P()), may_alias=False)
+    params = jax.device_put(params, jax.NamedSharding(mesh, jax.P()))
     run = {"params": params, "state": oa.init_sharded(tx, params), "history": History()}
     run |= {"epoch": 0, "row": 0, "calls": 0}
     if checkpointer and checkpointer.latest_step is not None:
         run = checkpointer.restore(run)
         print(f"Resumed after microbatch {run['calls']}.")
 
-    size, done = ROWS_PER_DEVICE * mesh.size, int(oa.metrics(run["state"]).step.step)  # type: ignore[union-attr]
+    size, done = ROWS_PER_DEVICE * mesh.size, int(optax.tree.get(run["state"], "total_updates"))
     with tqdm(initial=done, total=max(done, updates), unit="update", mininterval=0.5) as bar:
         while bar.n < updates:
             order = np.random.default_rng(run["epoch"]).permutation(len(rows))

@@ -29,9 +29,12 @@ def diagnose(run: Run, report: Report, thresholds: Thresholds) -> Report:
     if report.enough_data:
         findings += [*_skips(run, report, thresholds), *_loss(run, report, thresholds)]
         steps = run.column("step").astype(int)
-        columns = zip(run.group_names, run.by_group("gradient_norms").T, run.update_ratios().T)
-        for group, norms, ratios in columns:
-            found = [*_norms(steps, norms, thresholds), *_ratios(steps, ratios, thresholds)]
+        columns = (run.by_group(f"{kind}_norms").T for kind in ("gradient", "update", "parameter"))
+        for group, norms, updates, params in zip(run.group_names, *columns):
+            found = [
+                *_norms(steps, norms, thresholds),
+                *_updates(steps, updates, params, thresholds),
+            ]
             findings += [dataclasses.replace(finding, group=group) for finding in found]
     findings.sort(key=lambda finding: _SEVERITIES.index(finding.severity))
     return dataclasses.replace(report, findings=tuple(findings))
@@ -196,15 +199,24 @@ def _norms(steps: np.ndarray, norms: np.ndarray, thresholds: Thresholds) -> Iter
             )
 
 
-def _ratios(steps: np.ndarray, ratios: np.ndarray, thresholds: Thresholds) -> Iterator[Finding]:
-    # Parameters that start at zero, as biases do, have a ratio of up to 1 / step at any rate.
+def _updates(
+    steps: np.ndarray, updates: np.ndarray, params: np.ndarray, thresholds: Thresholds
+) -> Iterator[Finding]:
+    # A rate that is far too high inflates the parameters, which would hide it. So updates are
+    # measured against the initial norm, unless that is next to nothing, as a bias's is.
+    from_start = steps[0] == 1 and params[0] > finite_median(updates)
+    reference = np.minimum(params, params[0]) if from_start else params
+    with np.errstate(invalid="ignore"):
+        ratios = updates / np.where(reference > 0, reference, np.nan)
+    # Parameters that start at zero have a ratio of up to 1 / step at any rate.
     high = ratios > np.maximum(thresholds.update_ratio, 2 / steps)
     if high.mean() >= 0.25 and high.sum() >= 5:
         yield Finding(
             "large_updates",
             "warning",
-            f"On {high.sum()} of {len(high)} steps, first at step {steps[high.argmax()]}, an update "
-            f"moved its parameters by about {finite_median(ratios[high]):.0%} of their norm.",
+            f"On {high.sum()} of {len(high)} steps, first at step {steps[high.argmax()]}, an "
+            f"update moved the group by about {finite_median(ratios[high]):.0%} of its "
+            f"{'initial ' * int(from_start)}norm.",
             "lower the learning rate, by 10 times to begin with.",
             step=int(steps[high.argmax()]),
         )

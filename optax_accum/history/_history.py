@@ -3,7 +3,6 @@
 import collections
 import io
 import json
-import math
 import os
 import time
 from collections.abc import Iterator
@@ -18,7 +17,7 @@ from optax_accum._metrics import GROUP_COLUMNS, Metrics
 from optax_accum._states import OptimizationStep, Outcome
 from optax_accum.history._findings import diagnose
 from optax_accum.history._report import Report, Thresholds, summarize
-from optax_accum.history._run import Event, Run, number
+from optax_accum.history._run import STATUS, Event, Run, add, as_update
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -26,7 +25,6 @@ if TYPE_CHECKING:
 _FORMAT = 1
 # Records wait on the device until they are this old, so that reading them waits for nothing.
 _LAG = 64
-_STATUS = ("stalled", "total_rejected", "total_dropped")
 
 _copy = jax.jit(lambda tree: jax.tree.map(jnp.copy, tree))
 
@@ -55,7 +53,9 @@ class History:
 
     def __init__(self, max_steps: int = 10_000) -> None:
         _checks.check_count("max_steps", max_steps)
-        self._run = Run(*(collections.deque(maxlen=int(max_steps)) for _ in range(2)))  # type: ignore[arg-type]
+        self._run = Run(
+            collections.deque(maxlen=int(max_steps)), collections.deque(maxlen=int(max_steps))
+        )
         self._pending: collections.deque[tuple[Metrics, float]] = collections.deque()
         self._clock_offset = 0.0
         self._resume_at: float | None = None
@@ -122,7 +122,7 @@ class History:
         """The whole history as a NumPy archive, which holds no pickle."""
         run, archive = self._current(), io.BytesIO()
         header = {"format": _FORMAT, "max_steps": run.updates.maxlen, "groups": run.group_names}
-        header |= {name: getattr(run, name) for name in _STATUS}
+        header |= {name: getattr(run, name) for name in STATUS}
         vectors = [run.by_group(field) for field in GROUP_COLUMNS.values()]
         np.savez(
             archive,
@@ -151,9 +151,9 @@ class History:
         history = cls(header["max_steps"])
         run, updates = history._run, events(arrays["updates"])
         run.group_names = tuple(header["groups"])
-        for name in _STATUS:
+        for name in STATUS:
             setattr(run, name, header[name])
-        run.updates.extend(map(_update, updates, arrays["vectors"]))
+        run.updates.extend(map(as_update, updates, arrays["vectors"]))
         run.skips.extend(events(arrays["skips"]))
         history._resume_at = max((x.timestamp for x in (*updates, *run.skips)), default=None)
         return history
@@ -166,7 +166,7 @@ class History:
         for _ in range(count):
             metrics, timestamp = self._pending.popleft()
             replica = (0,) * metrics.outcome.ndim
-            _add(self._run, jax.tree.map(lambda x: np.asarray(x)[replica], metrics), timestamp)  # noqa: B023
+            add(self._run, jax.tree.map(lambda x: np.asarray(x)[replica], metrics), timestamp)  # noqa: B023
 
 
 def _one_shard(x: Any) -> Any:
@@ -174,58 +174,3 @@ def _one_shard(x: Any) -> Any:
     if _checks.is_traced(x):
         raise TypeError("`record` runs on the host. Return the metrics from jit and record those.")
     return x.addressable_data(0) if isinstance(x, jax.Array) else x
-
-
-def _update(event: Event, vectors: Any) -> tuple[OptimizationStep, Event]:
-    loss = None if math.isnan(event.loss) else event.loss
-    rates, gradients, parameters, updates = vectors
-    record = OptimizationStep(
-        event.step, rates, gradients, parameters, updates, loss, event.timestamp
-    )
-    return record, event
-
-
-def _add(run: Run, metrics: Any, timestamp: float) -> None:
-    if run.updates and metrics.group_names != run.group_names:
-        raise ValueError(
-            f"This history has the groups {run.group_names}, but was given {metrics.group_names}. "
-            "Start a new History."
-        )
-    run.group_names = metrics.group_names
-    for name in _STATUS:
-        if (value := getattr(metrics, name)) is not None:
-            setattr(run, name, value.item())
-
-    outcome = Outcome(int(metrics.outcome))
-    applied = outcome == Outcome.APPLIED
-    if not applied and outcome not in (Outcome.NONFINITE, Outcome.SPIKE):
-        return
-    if metrics.step is not None:
-        step = int(metrics.step.step)
-    elif metrics.accumulation is not None:
-        step = int(metrics.accumulation.total_updates)
-    else:
-        step = run.last_step + applied
-    event = Event(
-        step=step,
-        outcome=outcome,
-        loss=float(metrics.loss),
-        weight=float(metrics.weight),
-        loss_scale=number(metrics.precision and metrics.precision.loss_scale),
-        noise_scale=number(metrics.noise_scale),
-        lifetime_weight=number(metrics.lifetime_weight),
-        timestamp=timestamp,
-    )
-    # A run that went back to an older checkpoint replaces what it had recorded since.
-    while run.updates and run.last_step > step - applied:
-        run.updates.pop()
-    while run.skips and run.skips[-1].step > step - applied:
-        run.skips.pop()
-    if not applied:
-        run.skips.append(event)
-    elif metrics.step is None:
-        run.updates.append(_update(event, np.empty((4, 0), np.float32)))
-    else:
-        run.updates.append(
-            _update(event, [getattr(metrics.step, f) for f in GROUP_COLUMNS.values()])
-        )

@@ -3,6 +3,7 @@
 import functools
 import io
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -92,9 +93,12 @@ def _scale(run: Run, axes: Axes) -> None:
 def _groups(run: Run, values: np.ndarray, log: bool, axes: Axes) -> None:
     colors = matplotlib.colormaps["tab10"]
     for index, column in enumerate(values.T):
-        style = {"color": colors(index % 10), "linestyle": "-" if index < 10 else "--"}
+        style: dict[str, Any] = {
+            "color": colors(index % 10),
+            "linestyle": "-" if index < 10 else "--",
+        }
         style = style if index < _NAMED_GROUPS else {"color": "0.8", "zorder": 1}
-        axes.plot(run.column("step"), column, linewidth=1.1, **style)  # type: ignore[arg-type]
+        axes.plot(run.column("step"), column, linewidth=1.1, **style)
     if log and (values > 0).any():
         axes.set_yscale("log", nonpositive="mask")
 
@@ -104,7 +108,7 @@ def _legend(figure: Figure, names: tuple[str, ...]) -> None:
     if len(names) > _NAMED_GROUPS:
         labels.append(f"{len(names) - _NAMED_GROUPS} more")
     lines = figure.axes[-1].get_lines()[: len(labels)]
-    # The texts are set afterwards: Matplotlib hides a label that starts with _, and reads $ as math.
+    # The texts come afterwards: Matplotlib hides a label that starts with _, and reads $ as math.
     legend = figure.legend(lines, ["x"] * len(lines), loc="outside right upper", frameon=False)
     for text, label in zip(legend.get_texts(), labels):
         text.set(text=label, parse_math=False, usetex=False)

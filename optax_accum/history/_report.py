@@ -21,7 +21,7 @@ class Thresholds:
         explosion: A gradient norm above this is an explosion.
         vanishing: A gradient norm below this has vanished.
         spike_factor: A norm this many times the median of the steps before it is a spike.
-        update_ratio: A median update-to-parameter ratio above this is too high.
+        update_ratio: An update is large if it moves a group by this share of its norm.
         divergence: The smoothed loss has diverged if it is this share above its best.
         skip_rate: A share of skipped windows above this is too high.
         plateau_steps: This many updates without improvement are a plateau.
@@ -226,9 +226,9 @@ def summarize(run: Run, thresholds: Thresholds) -> Report:
         plateau_length=_plateau(steps, losses, thresholds) if enough else None,
         trend=_trend(recent(steps), recent(losses), thresholds) if enough else None,
         weight_per_second=_throughput(run),
-        loss_scale=latest and _known(latest.loss_scale),  # type: ignore[arg-type]
-        noise_scale=latest and _known(latest.noise_scale),  # type: ignore[arg-type]
-        groups={name: _group(*rest, thresholds) for name, *rest in columns if run.updates},  # type: ignore[call-arg]
+        loss_scale=_known(latest.loss_scale) if latest else None,
+        noise_scale=_known(latest.noise_scale) if latest else None,
+        groups={name: _group(g, r, thresholds) for name, g, r in columns if run.updates},
         enough_data=len(run.updates) >= thresholds.min_steps,
     )
 

@@ -7,7 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from optax_accum._metrics import GROUP_COLUMNS
 from optax_accum._states import OptimizationStep, Outcome
+
+# The fields of `Metrics` of which only the latest value is kept.
+STATUS = ("stalled", "total_rejected", "total_dropped")
 
 
 class Event(NamedTuple):
@@ -70,5 +74,61 @@ class Run:
         return [skip for skip in self.skips if skip.step >= first - 1]
 
 
-def number(value: Any) -> float:
+def _number(value: Any) -> float:
     return math.nan if value is None else float(value)
+
+
+def as_update(event: Event, vectors: Any) -> tuple[OptimizationStep, Event]:
+    loss = None if math.isnan(event.loss) else event.loss
+    rates, gradients, parameters, updates = vectors
+    record = OptimizationStep(
+        event.step, rates, gradients, parameters, updates, loss, event.timestamp
+    )
+    return record, event
+
+
+def add(run: Run, metrics: Any, timestamp: float) -> None:
+    """Adds the `Metrics` of one call, which are on the host."""
+    if run.updates and metrics.group_names != run.group_names:
+        raise ValueError(
+            f"This history has the groups {run.group_names}, but was given {metrics.group_names}. "
+            "Start a new History."
+        )
+    run.group_names = metrics.group_names
+    for name in STATUS:
+        if (value := getattr(metrics, name)) is not None:
+            setattr(run, name, value.item())
+
+    outcome = Outcome(int(metrics.outcome))
+    applied = outcome == Outcome.APPLIED
+    if not applied and outcome not in (Outcome.NONFINITE, Outcome.SPIKE):
+        return
+    if metrics.step is not None:
+        step = int(metrics.step.step)
+    elif metrics.accumulation is not None:
+        step = int(metrics.accumulation.total_updates)
+    else:
+        step = run.last_step + applied
+    event = Event(
+        step=step,
+        outcome=outcome,
+        loss=float(metrics.loss),
+        weight=float(metrics.weight),
+        loss_scale=_number(metrics.precision and metrics.precision.loss_scale),
+        noise_scale=_number(metrics.noise_scale),
+        lifetime_weight=_number(metrics.lifetime_weight),
+        timestamp=timestamp,
+    )
+    # A run that went back to an older checkpoint replaces what it had recorded since.
+    while run.updates and run.last_step > step - applied:
+        run.updates.pop()
+    while run.skips and run.skips[-1].step > step - applied:
+        run.skips.pop()
+    if not applied:
+        run.skips.append(event)
+    elif metrics.step is None:
+        run.updates.append(as_update(event, np.empty((4, 0), np.float32)))
+    else:
+        run.updates.append(
+            as_update(event, [getattr(metrics.step, f) for f in GROUP_COLUMNS.values()])
+        )

@@ -1,0 +1,72 @@
+"""What a checkpoint must know about the windows in a tree."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from optax_accum._states import AccumulateState, LossScaleState
+from optax_accum._trees import Tree
+from optax_accum.checkpoint import _layout, _leaves
+
+
+def _named(tree: Tree, kind: Any) -> dict[str, Any]:
+    nodes = jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, kind))
+    return {_leaves.name_of(path).rstrip("/"): x for path, x in nodes if isinstance(x, kind)}
+
+
+def _under(prefix: str, names: Any) -> list[str]:
+    return [name for name in names if f"{name}/".startswith(f"{prefix}/")]
+
+
+def is_open(node: AccumulateState) -> bool:
+    return bool(_layout.to_host(node.window.microbatches).any())
+
+
+def unsaved_buffers(target: Tree, entries: dict[str, _leaves.Entry]) -> dict[str, Any]:
+    """The leaves of `target` that a checkpoint made at a window's boundary leaves out."""
+    leaves = _leaves.named_leaves(target)
+    buffers = [f"{name}/buffer" for name in _named(target, AccumulateState)]
+    return {n: leaves[n] for b in buffers if not _under(b, entries) for n in _under(b, leaves)}
+
+
+def with_buffers_for_open_windows(target: Tree, entries: dict[str, _leaves.Entry]) -> Tree:
+    """Lends a buffer to a run with `accumulation_steps=1` that has a longer window to finish."""
+
+    def lend(path: jax.tree_util.KeyPath, node: Any) -> Any:
+        if not isinstance(node, AccumulateState) or node.has_buffer:
+            return node
+        if not _under(_leaves.name_of(path).rstrip("/") + "/buffer", entries):
+            return node
+        if node.axes.content:
+            raise ValueError(
+                "This checkpoint has an open window, and accumulation_steps=1 has no per-device "
+                "buffer for it. Pass accumulation_steps=lambda _: 1, which has one."
+            )
+        return node._replace(buffer=node.gradient_shapes())
+
+    return jax.tree.map_with_path(lend, target, is_leaf=lambda x: isinstance(x, AccumulateState))
+
+
+def check_windows(tree: Tree, context: str, unsaved: frozenset[str] = frozenset()) -> None:
+    problems = []
+    scales = {
+        f"{n}/current_scale": x.current_scale for n, x in _named(tree, LossScaleState).items()
+    }
+    for name, node in _named(tree, AccumulateState).items():
+        scales[f"{name}/window/loss_scale"] = node.window.loss_scale
+        weight, count = map(_layout.to_host, (node.window.total_weight, node.window.microbatches))
+        valid = np.isfinite(weight) & (weight >= 0) & (count >= 0) & ((weight == 0) | (count > 0))
+        if not valid.all():
+            problems.append(f"{name}/window has total_weight {weight} with {count} microbatches")
+        if count.any() and _under(f"{name}/buffer", unsaved):
+            problems.append(f"{name}/window has {count} microbatches but no gradient buffer")
+    for name, scale in scales.items():
+        scale = _layout.to_host(scale)
+        if not (np.isfinite(scale) & (scale > 0)).all():
+            problems.append(f"{name} is {scale}, but a loss scale must be positive and finite")
+    if problems:
+        raise ValueError(
+            f"{context}: the optimizer state is inconsistent. {'; '.join(problems)}. No update "
+            "makes such a state, so go back to a checkpoint from before it was edited."
+        )
