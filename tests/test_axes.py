@@ -36,7 +36,7 @@ def scaler(inner=MEAN, scale=1.0, **options):
 
 
 def on_two_devices(mode, tx, calls):
-    """Feeds `(gradients, weights[, flushes])`, one of each a device. Returns updates and metrics."""
+    """Feeds `(gradients, weights[, flushes])`, one a device. Returns updates and metrics."""
 
     def call(state, grad, weight, flush):
         grad, weight, flush = (x.reshape(()) for x in (grad, weight, flush))

@@ -1,0 +1,72 @@
+"""Real processes that are killed, restarted and joined."""
+
+import signal
+import socket
+
+import jax
+import numpy as np
+import pytest
+from helpers import (
+    ROOT,
+    assert_close,
+    finish,
+    full_batch,
+    make_batch,
+    make_params,
+    micro_step,
+    momentum,
+    start_python,
+)
+
+import optax_accum as oa
+from optax_accum.checkpoint import Checkpointer
+from optax_accum.history import History
+
+PROGRAMS = ROOT / "tests/programs"
+
+
+def test_a_run_killed_again_and_again_ends_bit_identical(tmp_path):
+    def train(name, *kill):
+        process = start_python(PROGRAMS / "train.py", tmp_path / name, *kill)
+        lines = finish(process, -signal.SIGKILL if kill else 0).splitlines()
+        return dict(line.split() for line in lines)
+
+    # Windows have three microbatches. The fifth overflows, and the sixth is the skip.
+    kills = [(1, "after"), (2, "after"), (3, "after"), (5, "after"), (6, "after")]
+    kills += [(8, "mid-save"), (11, "at once")]
+    starts = [int(train("killed", *kill)["start"]) for kill in kills]
+    killed, calm = train("killed"), train("calm")
+    assert starts[:6] == [0, 1, 2, 3, 5, 6]
+    assert starts[6] in (7, 8)
+    assert int(killed["start"]) >= 10
+    assert (killed["digest"], killed["skips"]) == (calm["digest"], "1")
+
+
+def test_two_processes_save_in_mid_window_and_one_resumes(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    pair = [
+        start_python(PROGRAMS / "two_processes.py", port, i, tmp_path, devices=2) for i in (0, 1)
+    ]
+    try:
+        sums = [float(finish(process).splitlines()[-1]) for process in pair]
+    finally:
+        for process in pair:
+            process.kill()
+
+    tx, start = oa.accumulate(momentum(), 2), make_params()
+    target = {
+        "params": start,
+        "state": tx.init(start),
+        "key": jax.random.key(0),
+        "history": History(),
+    }
+    with Checkpointer(tmp_path) as checkpointer:
+        run = checkpointer.restore(target)
+    parts = [make_batch(4, seed, lengths=[9, 1, 2, 0]) for seed in range(4)]
+    params, _ = jax.jit(micro_step(tx))(run["params"], run["state"], parts[3])
+    batches = [jax.tree.map(lambda *x: np.concatenate(x), *parts[i : i + 2]) for i in (0, 2)]
+    assert_close(params, full_batch(momentum(), start, batches), start=start)
+    assert sums == [pytest.approx(float(params["head"].sum()), abs=1e-5)] * 2
+    assert (run["key"], len(run["history"])) == (jax.random.key(7), 1)

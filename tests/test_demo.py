@@ -1,0 +1,54 @@
+import re
+import sys
+
+import numpy as np
+import pytest
+from helpers import finish, start_python
+
+from optax_accum.demo.__main__ import load, main
+
+TEXT = "\n\n".join(f"Paragraph {n}:\n" + "naïve words " * (n % 9) ** 2 for n in range(30))
+
+
+def test_it_trains_on_two_devices_resumes_and_plots(tmp_path):
+    (tmp_path / "text").write_text(TEXT, encoding="utf-8")
+    command = ["-m", "optax_accum.demo", "text", "--checkpoint-dir", "saved", "--updates"]
+    finish(start_python(*command, 3, devices=2, cwd=tmp_path))
+    out = finish(start_python(*command, 25, "--plot", "run.png", cwd=tmp_path))
+    assert "Resumed after microbatch" in out
+    assert re.search(r"updates +25,", out)
+    before, after = map(float, re.search(r"([\d.]+) before, ([\d.]+) after", out).groups())
+    ours, theirs = map(float, re.findall(r"(?:optax_accum|MultiSteps) +(\S+)", out))
+    assert after < before / 2
+    assert ours < 1e-5 < 1e-2 < theirs
+    assert (tmp_path / "run.png").stat().st_size > 10_000
+
+
+def test_crlf_and_a_bom_change_nothing_and_no_text_is_lost(tmp_path):
+    (tmp_path / "clean").write_bytes(TEXT.encode())
+    (tmp_path / "windows").write_bytes(TEXT.replace("\n", "\r\n").encode("utf-8-sig"))
+    rows = load(tmp_path / "clean")
+    np.testing.assert_array_equal(load(tmp_path / "windows"), rows)
+    assert (rows == ord("w")).sum() == TEXT.count("w")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "No such file"),
+        (b"", "is empty"),
+        (b" \r\n\r\n", "is empty"),
+        (b"Hello.", "only one"),
+        (TEXT.encode("latin-1"), "not UTF-8"),
+        (TEXT.encode("utf-16"), "not UTF-8"),
+        ("a\n\nb".encode("utf-16-le"), "NUL bytes"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_a_bad_file_gets_one_line(tmp_path, monkeypatch, content, message):
+    if content is not None:
+        (tmp_path / "text").write_bytes(content)
+    monkeypatch.setattr(sys, "argv", ["demo", str(tmp_path / "text")])
+    with pytest.raises(SystemExit, match=message) as stop:
+        main()
+    assert "\n" not in stop.value.code
