@@ -1,0 +1,50 @@
+# Each target sets up what it needs in $(VENV). PYTHON must be 3.11 or later.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# Pass OUT=notebooks to rewrite the committed notebooks.
+OUT ?= build/notebooks
+
+.PHONY: demo test lint notebooks benchmarks api install-check
+
+demo: $(VENV)/.plot
+	$(BIN)/python -m optax_accum.demo $(ARGS)
+
+test: $(VENV)/.test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
+
+lint: $(VENV)/.lint $(VENV)/.plot
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+notebooks: $(VENV)/.notebooks
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter nbconvert --to notebook --execute \
+		--ExecutePreprocessor.record_timing=False --output-dir $(OUT) notebooks/*.ipynb
+
+benchmarks: $(VENV)/.plot
+	$(BIN)/python -m benchmarks $(ARGS)
+
+api: $(VENV)/.plot
+	$(BIN)/python docs/build_api.py
+
+# Runs the demo outside the checkout, installed from a wheel and from the committed HEAD.
+install-check: $(VENV)/.plot
+	set -e; tmp=$$(mktemp -d); trap 'rm -rf "$$tmp"' EXIT; \
+	$(BIN)/pip wheel -q --no-deps -w "$$tmp" .; \
+	$(BIN)/pip install -q --no-deps --target "$$tmp/wheel" "$$tmp"/*.whl; \
+	$(BIN)/pip install -q --no-deps --target "$$tmp/git" "git+file://$(CURDIR)"; \
+	for source in wheel git; do \
+		test -f "$$tmp/$$source/optax_accum/py.typed"; \
+		(cd "$$tmp/$$source" && "$(abspath $(BIN))/python" -m optax_accum.demo --updates 2); \
+	done
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "Python 3.11 or later is needed. Pass one: make PYTHON=python3.11"; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+# A stamp for each installed extra.
+$(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e ".[$*]"
+	@touch $@
