@@ -22,20 +22,27 @@ from optax_accum.history._run import Run
 _SEVERITIES = ("critical", "warning", "info")
 # The steps whose median norm a spike is measured against.
 _LOOKBACK = 15
+_RECOVER = "go back to an earlier checkpoint, with skip_spikes or a lower learning rate."
 
 
 def diagnose(run: Run, report: Report, thresholds: Thresholds) -> Report:
-    findings = [*_stall(run, thresholds), *_lost_microbatches(run), *_nonfinite_updates(run)]
+    findings = [*_stall(run, thresholds), *_lost_microbatches(run), *_nonfinite(run)]
     if report.enough_data:
         findings += [*_skips(run, report, thresholds), *_loss(run, report, thresholds)]
         steps = run.column("step").astype(int)
-        columns = (run.by_group(f"{kind}_norms").T for kind in ("gradient", "update", "parameter"))
-        for group, norms, updates, params in zip(run.group_names, *columns):
-            found = [
-                *_norms(steps, norms, thresholds),
-                *_updates(steps, updates, params, thresholds),
-            ]
+        updates, sizes = run.by_group("update_norms"), run.by_group("parameter_norms")
+        if (
+            run.initial_norms is not None
+        ):  # Too high a rate inflates the norms, which would hide it.
+            sizes = np.minimum(sizes, run.initial_norms)
+        columns = zip(run.group_names, run.by_group("gradient_norms").T, updates.T, sizes.T)
+        for group, norms, moves, size in columns:
+            found = [*_norms(steps, norms, thresholds), *_updates(steps, moves, size, thresholds)]
             findings += [dataclasses.replace(finding, group=group) for finding in found]
+        if updates.size and not recent(updates).any():
+            evidence = "Every recent update was zero, in every group."
+            advice = "check the learning rate and its schedule, and what is frozen."
+            findings.append(Finding("no_updates", "warning", evidence, advice))
     findings.sort(key=lambda finding: _SEVERITIES.index(finding.severity))
     return dataclasses.replace(report, findings=tuple(findings))
 
@@ -48,7 +55,15 @@ def _some(steps: list[int]) -> str:
 
 def _stall(run: Run, thresholds: Thresholds) -> Iterator[Finding]:
     streak = [skip for skip in run.skips if skip.step == run.last_step]
-    if run.stalled and streak:
+    if run.empty_streak >= thresholds.min_steps:
+        yield Finding(
+            "stall",
+            "critical",
+            f"The last {run.empty_streak} windows had no weight.",
+            "check the mask behind `weight`. With drop_nonfinite, check the data for NaN.",
+            step=run.last_step + 1,
+        )
+    elif run.stalled and streak:
         yield Finding(
             "stall",
             "critical",
@@ -86,18 +101,23 @@ def _lost_microbatches(run: Run) -> Iterator[Finding]:
         )
 
 
-def _nonfinite_updates(run: Run) -> Iterator[Finding]:
+def _nonfinite(run: Run) -> Iterator[Finding]:
     for group, norms in zip(run.group_names, run.by_group("update_norms").T):
         if not np.isfinite(norms).all():
             step = run.updates[int(np.isfinite(norms).argmin())][0].step
             yield Finding(
                 "nonfinite_update",
                 "critical",
-                f"An update that was not finite reached the parameters at step {step}.",
-                "restore an earlier checkpoint, and wrap the optimizer in skip_spikes.",
+                f"An update whose norm was not finite reached the parameters at step {step}.",
+                _RECOVER,
                 group,
                 step,
             )
+    # A missing loss is NaN too, so only a run that once had one is judged.
+    steps = finite_losses(run)[0]
+    if steps.size and run.last_step - steps[-1] >= 3:
+        evidence = f"The loss has not been finite since step {steps[-1] + 1}."
+        yield Finding("nonfinite_loss", "critical", evidence, _RECOVER, step=int(steps[-1]) + 1)
 
 
 def _skips(run: Run, report: Report, thresholds: Thresholds) -> Iterator[Finding]:
@@ -168,8 +188,8 @@ def _norms(steps: np.ndarray, norms: np.ndarray, thresholds: Thresholds) -> Iter
             "warning",
             f"Its gradient norm was below {thresholds.vanishing:g} on {low.sum()} of {len(low)} "
             f"steps, first at step {steps[low.argmax()]}.",
-            "unless it is frozen on purpose, look for dead or saturated activations, a "
-            "stop_gradient, or float16 underflow.",
+            "unless it is frozen or the loss has converged, look for dead or saturated "
+            "activations, a stop_gradient, or float16 underflow.",
             step=int(steps[low.argmax()]),
         )
     if recent(high).mean() >= 0.25:
@@ -194,29 +214,26 @@ def _norms(steps: np.ndarray, norms: np.ndarray, thresholds: Thresholds) -> Iter
                 "warning",
                 f"Its gradient norm jumped at {_some(at)}, first from {usual[first]:.3g} to "
                 f"{now[first]:.3g}, and the update was applied.",
-                "look at the data that was read there, and wrap the optimizer in skip_spikes.",
+                "look at the data that was read there. After its warm-up, skip_spikes skips these.",
                 step=at[0],
             )
 
 
 def _updates(
-    steps: np.ndarray, updates: np.ndarray, params: np.ndarray, thresholds: Thresholds
+    steps: np.ndarray, updates: np.ndarray, sizes: np.ndarray, thresholds: Thresholds
 ) -> Iterator[Finding]:
-    # A rate that is far too high inflates the parameters, which would hide it. So updates are
-    # measured against the initial norm, unless that is next to nothing, as a bias's is.
-    from_start = steps[0] == 1 and params[0] > finite_median(updates)
-    reference = np.minimum(params, params[0]) if from_start else params
-    with np.errstate(invalid="ignore"):
-        ratios = updates / np.where(reference > 0, reference, np.nan)
-    # Parameters that start at zero have a ratio of up to 1 / step at any rate.
-    high = ratios > np.maximum(thresholds.update_ratio, 2 / steps)
-    if high.mean() >= 0.25 and high.sum() >= 5:
+    # Of a group that starts at next to nothing, as a bias does, any update is a large share.
+    if not sizes[0] > finite_median(updates):
+        return
+    with np.errstate(divide="ignore", invalid="ignore"):
+        ratios = updates / sizes
+    high = ratios > thresholds.update_ratio
+    if high.mean() >= 0.25 and high.sum() >= 10:
         yield Finding(
             "large_updates",
             "warning",
             f"On {high.sum()} of {len(high)} steps, first at step {steps[high.argmax()]}, an "
-            f"update moved the group by about {finite_median(ratios[high]):.0%} of its "
-            f"{'initial ' * int(from_start)}norm.",
+            f"update moved the group by about {finite_median(ratios[high]):.0%} of its size.",
             "lower the learning rate, by 10 times to begin with.",
             step=int(steps[high.argmax()]),
         )

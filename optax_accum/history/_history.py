@@ -3,6 +3,7 @@
 import collections
 import io
 import json
+import operator
 import os
 import time
 from collections.abc import Iterator
@@ -61,7 +62,7 @@ class History:
         self._resume_at: float | None = None
 
     def record(self, metrics: Metrics) -> None:
-        """Takes the metrics of one call, without waiting for the device. Call it after each."""
+        """Takes the metrics of each call, or of a `lax.scan` of calls, without waiting for them."""
         if not isinstance(metrics, Metrics):
             raise TypeError(f"Expected optax_accum.metrics(state), got a {type(metrics).__name__}.")
         now = time.monotonic()
@@ -165,8 +166,17 @@ class History:
     def _read(self, count: int) -> None:
         for _ in range(count):
             metrics, timestamp = self._pending.popleft()
-            replica = (0,) * metrics.outcome.ndim
-            add(self._run, jax.tree.map(lambda x: np.asarray(x)[replica], metrics), timestamp)  # noqa: B023
+            for call in _calls(jax.tree.map(np.asarray, metrics)):
+                add(self._run, call, timestamp)
+
+
+def _calls(metrics: Metrics) -> list[Metrics]:
+    """Takes off leading axes. Equal rows are replicas of one call, and others come from a scan."""
+    if not metrics.outcome.ndim:
+        return [metrics]
+    equal = all(len({row.tobytes() for row in x}) == 1 for x in jax.tree.leaves(metrics))
+    rows = range(1 if equal else len(metrics.outcome))
+    return [call for i in rows for call in _calls(jax.tree.map(operator.itemgetter(i), metrics))]
 
 
 def _one_shard(x: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from optax_accum._states import Outcome
-from optax_accum.history._report import printable
+from optax_accum.history._report import finite_losses, printable
 from optax_accum.history._run import Run
 
 try:
@@ -20,7 +20,7 @@ except ImportError as error:
     raise ImportError("Plots need Matplotlib. Run `pip install matplotlib`.") from error
 
 _NAMED_GROUPS = 20
-_SKIPS = {Outcome.NONFINITE: ("overflow", "tab:red"), Outcome.SPIKE: ("spike", "tab:purple")}
+_SKIPS = {Outcome.NONFINITE: ("non-finite", "tab:red"), Outcome.SPIKE: ("spike", "tab:purple")}
 
 
 class _Figure(Figure):
@@ -67,6 +67,11 @@ def plot(run: Run) -> Figure:
 
 def _loss(run: Run, axes: Axes) -> None:
     axes.plot(run.column("step"), run.column("loss"), color="0.2", linewidth=1.2)
+    steps, losses = finite_losses(run)
+    if losses.size and 0 < 100 * losses.min() < losses.max():
+        axes.set_yscale("log")
+    if losses.size and steps[-1] < run.last_step:
+        axes.axvspan(steps[-1], run.last_step, color="tab:red", alpha=0.1, label="no finite loss")
     for outcome, (label, color) in _SKIPS.items():
         at = [skip.step + 0.5 for skip in run.kept_skips() if skip.outcome == outcome]
         if at:
@@ -74,8 +79,8 @@ def _loss(run: Run, axes: Axes) -> None:
             axes.plot(
                 at, [0.97] * len(at), "x", color=color, transform=where, label=f"{label} skip"
             )
-    if run.kept_skips():
-        axes.legend(loc="center right")
+    if axes.get_legend_handles_labels()[0]:
+        axes.legend(loc="lower right", bbox_to_anchor=(1, 0.96), ncols=3, frameon=False, fontsize=8)
 
 
 def _scale(run: Run, axes: Axes) -> None:

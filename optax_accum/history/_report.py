@@ -100,7 +100,7 @@ class Report:
         best_loss: The lowest loss of one update.
         best_step: That update.
         plateau_length: The updates since the smoothed loss last improved.
-        trend: `"falling"`, `"flat"` or `"rising"`: the slope of the recent loss against its noise.
+        trend: `"falling"`, `"flat"` or `"rising"`: where the recent loss is going.
         weight_per_second: The throughput, without the time before the first update.
         loss_scale: The latest scale.
         noise_scale: The latest gradient noise scale.
@@ -139,10 +139,12 @@ class Report:
         lines = [f"{name:<12} {_show(x, 6)}" for name, x in facts.items() if x is not None]
         if self.groups:
             lines += ["", *_table(self.groups)]
-        for finding in self.findings:
-            where = "" if finding.group is None else f" in {printable(finding.group)}"
-            lines += ["", f"{finding.severity.upper()}: {finding.kind.replace('_', ' ')}{where}"]
-            for text in (finding.evidence, f"Try: {finding.advice}"):
+        for kind in dict.fromkeys(finding.kind for finding in self.findings):
+            first, *others = (finding for finding in self.findings if finding.kind == kind)
+            where = "" if first.group is None else f" in {printable(first.group)}"
+            lines += ["", f"{first.severity.upper()}: {kind.replace('_', ' ')}{where}"]
+            also = ", ".join(printable(str(finding.group)) for finding in others)
+            for text in (first.evidence, also and f"Also in {also}.", f"Try: {first.advice}"):
                 lines += textwrap.wrap(text, 88, initial_indent="  ", subsequent_indent="  ")
         if not self.findings:
             lines += ["", "No findings." if self.enough_data else "Too few updates for advice."]
@@ -261,11 +263,14 @@ def _plateau(steps: np.ndarray, losses: np.ndarray, thresholds: Thresholds) -> i
 
 
 def _trend(steps: np.ndarray, losses: np.ndarray, thresholds: Thresholds) -> str:
-    x, y = steps - steps.mean(), losses - losses.mean()
-    slope = x @ y / (x @ x)
-    error = math.sqrt(((y - slope * x) ** 2).sum() / (len(x) - 2) / (x @ x))
-    least = thresholds.min_improvement * abs(losses.mean()) / (steps[-1] - steps[0])
-    return "flat" if abs(slope) <= max(3 * error, least) else "rising" if slope > 0 else "falling"
+    """By rank correlation, so that no single loss outweighs the others."""
+    early, late = map(np.median, np.array_split(losses, 2))
+    if abs(late - early) <= thresholds.min_improvement * abs(early):
+        return "flat"
+    correlation = np.corrcoef(steps, np.searchsorted(np.sort(losses), losses))[0, 1]
+    if abs(correlation) * math.sqrt(len(losses) - 1) < 2.8:
+        return "flat"
+    return "rising" if correlation > 0 else "falling"
 
 
 def _throughput(run: Run) -> float | None:

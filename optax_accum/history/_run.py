@@ -11,7 +11,9 @@ from optax_accum._metrics import GROUP_COLUMNS
 from optax_accum._states import OptimizationStep, Outcome
 
 # The fields of `Metrics` of which only the latest value is kept.
-STATUS = ("stalled", "total_rejected", "total_dropped")
+_LATEST = ("stalled", "total_rejected", "total_dropped")
+# What a `Run` stores beside its events.
+STATUS = (*_LATEST, "empty_streak", "initial_norms")
 
 
 class Event(NamedTuple):
@@ -48,6 +50,8 @@ class Run:
     stalled: bool = False
     total_rejected: int = 0
     total_dropped: int = 0
+    empty_streak: int = 0
+    initial_norms: list[float] | None = None
 
     @property
     def last_step(self) -> int:
@@ -95,13 +99,16 @@ def add(run: Run, metrics: Any, timestamp: float) -> None:
             "Start a new History."
         )
     run.group_names = metrics.group_names
-    for name in STATUS:
+    for name in _LATEST:
         if (value := getattr(metrics, name)) is not None:
             setattr(run, name, value.item())
 
     outcome = Outcome(int(metrics.outcome))
     applied = outcome == Outcome.APPLIED
-    if not applied and outcome not in (Outcome.NONFINITE, Outcome.SPIKE):
+    if outcome == Outcome.ACCUMULATING:
+        return
+    run.empty_streak = run.empty_streak + 1 if outcome == Outcome.EMPTY else 0
+    if outcome == Outcome.EMPTY:
         return
     if metrics.step is not None:
         step = int(metrics.step.step)
@@ -124,6 +131,8 @@ def add(run: Run, metrics: Any, timestamp: float) -> None:
         run.updates.pop()
     while run.skips and run.skips[-1].step > step - applied:
         run.skips.pop()
+    if applied and step == 1 and metrics.step is not None:
+        run.initial_norms = metrics.step.parameter_norms.tolist()
     if not applied:
         run.skips.append(event)
     elif metrics.step is None:

@@ -134,3 +134,14 @@ def test_the_plot_has_its_panels_and_names_stay_text(tmp_path):
     texts = [text.get_text() for text in figure.legends[0].get_texts()]
     assert texts == ["$\\oops{$", "'<b>\\x1b[2J'", "_hidden"]
     assert "\x1b" not in str(history.report())
+
+
+def test_the_stacked_metrics_of_a_scan_are_so_many_calls():
+    tx, history = full(), History()
+
+    def call(state, loss):
+        _, state = tx.update(1.0, state, 1.0, weight=1, value=loss)
+        return state, oa.metrics(state)
+
+    history.record(jax.lax.scan(call, tx.init(1.0), jnp.arange(6.0))[1])
+    assert [step.loss for step in history.steps] == [0.5, 2.5, 4.5]

@@ -19,12 +19,21 @@ class Net(nn.Module):
         return nn.Dense(4, name="head")(hidden + nn.relu(nn.Dense(32, name="side")(x)))
 
 
-def train(seed=0, rate=3e-3, edit=None, poison=None, guard=lambda tx: tx, config=None, updates=150):
+def train(
+    seed=0,
+    rate=3e-3,
+    edit=None,
+    poison=None,
+    guard=lambda tx: tx,
+    config=None,
+    updates=150,
+    depth=1,
+):
     rng, history = np.random.default_rng(seed), History()
     teacher = rng.normal(size=(8, 4))
     params = Net().init(jax.random.key(seed), jnp.ones(8))["params"]
     params = edit(params) if edit else params
-    inner = guard(oa.track_norms(optax.adam(rate), lambda p: oa.by_path(p, 1)))
+    inner = guard(oa.track_norms(optax.adam(rate), lambda p: oa.by_path(p, depth)))
     tx = oa.accumulate(oa.dynamic_loss_scale(inner, config or oa.LossScaleConfig(256.0)), 2)
 
     def loss_fn(params, x, y):
@@ -150,3 +159,15 @@ def test_findings_about_what_was_lost():
 def test_bad_thresholds_are_refused():
     with pytest.raises(ValueError, match="explosion=nan"):
         Thresholds(explosion=NAN)
+
+
+def test_a_run_that_has_died_quietly_is_noticed():
+    history = scripted([1.0] * 5 + [NAN] * 5)
+    assert [(f.kind, f.step) for f in history.report().findings] == [("nonfinite_loss", 6)]
+    assert history.plot().axes[0].get_xlim()[1] >= 10
+    assert kinds(scripted([1.0] * 25, weights=[0.0] * 25).report()) == {"stall"}
+    assert kinds(train(rate=0.0, updates=30).report()) == {"no_updates"}
+
+
+def test_biases_that_start_at_zero_are_not_large_updates():
+    assert train(depth=None).report().findings == ()
