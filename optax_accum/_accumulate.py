@@ -110,7 +110,7 @@ def flush(
         state: Its state. The `opt_state` of an `nnx.Optimizer` comes back wrapped as it came.
         params: The parameters. Needed if the optimizer needs them, or if `accumulate` sees only
             some of them, as under `optax.partition`.
-        **extra_args: Passed on to the inner optimizer.
+        **extra_args: Passed on to the inner optimizer, whose `value` is the window's mean loss.
 
     Returns:
         The updates and the new state, as `tx.update` does.
@@ -134,7 +134,10 @@ def flush(
 def _zero_gradients(state: optax.OptState, params: Tree) -> Tree:
     accumulators = _nesting.outermost(state, AccumulateState)
     if not accumulators:
-        raise ValueError("There is no window to flush: this state does not come from `accumulate`.")
+        raise ValueError(
+            "There is no window to flush: the state does not come from `accumulate`. "
+            "The call is flush(tx, state, params)."
+        )
     shapes = _trees.unbox(accumulators[0].gradient_shapes())
     if not _nesting.outermost(shapes, optax.MaskedNode) and len(accumulators) == 1:
         return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)

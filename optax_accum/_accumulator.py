@@ -101,7 +101,7 @@ class Accumulator:
             raise TypeError(
                 "`update` needs weight=, the number of tokens or samples in this microbatch. With "
                 "Flax's TrainState, use optax_accum.linen.TrainState, which forwards it. To count "
-                "each microbatch as 1, pass weighted=False to `accumulate`."
+                "each microbatch as 1, or inside another `accumulate`, pass weighted=False."
             )
         weight = _checks.as_weight(weight if self.weighted else 1)
         if value is None:
@@ -196,8 +196,7 @@ class Accumulator:
         return updates, total, state
 
     def check_state(self, state: Any) -> None:
-        if not isinstance(state, AccumulateState):
-            raise TypeError(f"Expected the state from `tx.init`, got a {type(state).__name__}.")
+        _inner.check_state("accumulate", state, AccumulateState)
         made = (state.window.dtype.dtype, state.axes.content, state.noise is not None)
         if made != (self.dtype, self.axes, self.noise_decay is not None):
             raise ValueError(

@@ -72,6 +72,14 @@ def vary(tree: Tree, axes: Axes) -> Tree:
     return jax.tree.map(lambda x: add_varying(x, checked), tree) if checked else tree
 
 
+def check_own_loss(loss: jax.Array, axes: Axes) -> None:
+    if not _checked(axes) <= varying_axes(loss):
+        raise ValueError(
+            f"The loss is already reduced over {axes}, which would scale its gradient wrongly. "
+            "Return each device's own loss and weight, with no psum or pmean."
+        )
+
+
 def check_not_summed(grads: Tree, axes: Axes) -> None:
     checked = _checked(axes)
     for path, leaf in jax.tree.leaves_with_path(grads) if checked else ():

@@ -6,7 +6,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from flax import nnx
 from jax.typing import ArrayLike
 
 from optax_accum import _axes, _checks, _nesting, _trees
@@ -30,7 +32,12 @@ def scale_loss(loss: ArrayLike, state: optax.OptState) -> jax.Array:
         >>> print(oa.scale_loss(0.5, state))
         32768.0
     """
-    loss, scale = jnp.asarray(loss), _current_scale(_trees.unbox(state))
+    scale = _current_scale(_trees.unbox(state))
+    if not isinstance(loss, jax.Array | np.ndarray | np.number | int | float):
+        raise TypeError(
+            f"Expected scale_loss(loss, state), but the loss is a {type(loss).__name__}."
+        )
+    loss = jnp.asarray(loss)
     if loss.dtype == jnp.float16:
         warnings.warn(
             "The loss is float16, so its gradient overflows at any scale from 65536 up. Cast the "
@@ -70,6 +77,7 @@ def value_and_grad(
         9.0 48.0
     """
     state = _trees.unbox(state)
+    axes = _nesting.accumulation_axes(state)
 
     def wrapped(params: Tree, *args: Any, **kwargs: Any) -> tuple[Any, Tree]:
         floats, rebuild = split_floats(params)
@@ -78,10 +86,15 @@ def value_and_grad(
             out = fun(rebuild(to_compute_dtype(floats, state, keep_float32)), *args, **kwargs)
             if has_aux != (isinstance(out, tuple | list) and len(out) == 2):
                 expected = "a pair (loss, aux)" if has_aux else "the loss alone"
-                raise TypeError(f"With has_aux={has_aux}, the function must return {expected}.")
-            return scale_loss(out[0] if has_aux else out, state), out
+                raise TypeError(
+                    f"With has_aux={has_aux}, the function must return {expected}. "
+                    f"Change it, or pass has_aux={not has_aux}."
+                )
+            loss = scale_loss(out[0] if has_aux else out, state)
+            _axes.check_own_loss(loss, axes)
+            return loss, out
 
-        floats = _axes.vary(floats, _nesting.accumulation_axes(state))
+        floats = _axes.vary(floats, axes)
         grads, out = jax.grad(scaled, has_aux=True)(floats)
         return out, grads
 
@@ -90,20 +103,32 @@ def value_and_grad(
 
 def split_floats(params: Tree) -> tuple[Tree, Callable[[Tree], Tree]]:
     """The leaves that have gradients, and a function that puts the others back among them."""
-    floats = jax.tree.map(lambda x: x if _trees.is_inexact(x) else None, params)
+    if isinstance(params, nnx.Module) and nnx.state(params, nnx.Not(nnx.Param)):
+        raise TypeError(
+            "This NNX module has state besides its parameters, such as dropout's random stream, "
+            "whose changes would be lost here. Use nnx.grad with optax_accum.scale_loss."
+        )
+    # Among arrays a Python float is a setting, such as the rate of Equinox's Dropout.
+    has_arrays = any(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(params))
+
+    def has_gradient(leaf: Any) -> bool:
+        return _trees.is_inexact(leaf) and hasattr(leaf, "dtype") == has_arrays
 
     def rebuild(floats: Tree) -> Tree:
         new = iter(jax.tree.leaves(floats))
-        return jax.tree.map(lambda x: next(new) if _trees.is_inexact(x) else x, params)
+        return jax.tree.map(lambda x: next(new) if has_gradient(x) else x, params)
 
-    return floats, rebuild
+    return jax.tree.map(lambda x: x if has_gradient(x) else None, params), rebuild
 
 
 def to_compute_dtype(floats: Tree, state: optax.OptState, keep_float32: Tree) -> Tree:
     scaler = _nesting.only(state, LossScaleState, "dynamic_loss_scale")
     if scaler is None:
         return floats
-    kept = _trees.with_leaves(floats, _trees.per_leaf_values("keep_float32", keep_float32, floats))
+    flags = _trees.per_leaf_values("keep_float32", keep_float32, floats)
+    if not all(isinstance(flag, bool | np.bool_) for flag in flags):
+        raise ValueError("`keep_float32` must hold booleans: True for each part that is not cast.")
+    kept = _trees.with_leaves(floats, flags)
     dtype = scaler.compute_dtype.dtype
     return jax.tree.map(
         lambda x, keep: x if keep or jnp.iscomplexobj(x) else jnp.asarray(x).astype(dtype),
@@ -114,6 +139,10 @@ def to_compute_dtype(floats: Tree, state: optax.OptState, keep_float32: Tree) ->
 
 def _current_scale(state: optax.OptState) -> jax.Array:
     """The product of the scales that `state` removes on the way to the optimizer."""
+    if state is None or isinstance(state, optax.GradientTransformation):
+        raise TypeError(
+            f"The scale is in the state from `tx.init`, but got {type(state).__name__}."
+        )
     nodes = _nesting.outermost(state, (AccumulateState, LossScaleState))
     if not nodes:
         return jnp.ones((), jnp.float32)
@@ -124,7 +153,7 @@ def _current_scale(state: optax.OptState) -> jax.Array:
         )
     first = nodes[0]
     if isinstance(first, LossScaleState):
-        inner_scale = _current_scale(first.inner_state)
+        inner_scale = _current_scale([first.inner_state])
         return first.current_scale * inner_scale.astype(first.current_scale.dtype)
     scale = first.window.loss_scale
     for other in nodes[1:]:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_accum import _axes, _checks, _nesting
+from optax_accum import _axes, _checks, _nesting, _trees
 from optax_accum._states import AccumulateState, LastCall, LossScaleState
 from optax_accum._trees import Tree
 
@@ -39,9 +39,19 @@ def as_inner(inner: Any) -> optax.GradientTransformationExtraArgs:
 
     def update(grads: Tree, state: Tree, params: Tree = None, **extra: Any) -> tuple[Tree, Tree]:
         extra = {name: arg for name, arg in extra.items() if name not in unwanted}
+        if params is not None and not isinstance(params, optax.LookaheadParams):
+            params = _trees.with_gradients(params, grads)
         return inner.update(grads, state, params, **extra)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def check_state(name: str, state: Any, kind: type) -> None:
+    if not isinstance(state, kind):
+        raise TypeError(
+            f"`{name}` got a {type(state).__name__} for its state. Pass the state that this very "
+            "transformation's `init` made, and call `init` again after adding a wrapper."
+        )
 
 
 def as_loss(value: Any, dtype: Any) -> jax.Array:

@@ -138,6 +138,7 @@ def dynamic_loss_scale(
     def update(
         updates: Tree, state: LossScaleState, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, LossScaleState]:
+        _inner.check_state("dynamic_loss_scale", state, LossScaleState)
         _inner.check_no_line_search(updates, extra_args)
         around = bool(_nesting.outermost(state.inner_state, AccumulateState))
         if params is not None and not around:

@@ -1,6 +1,5 @@
 """Norms and learning rates by parameter group."""
 
-import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
@@ -48,6 +47,10 @@ def track_norms(
     """
     inner = _inner.as_inner(inner)
     groups = "all" if groups is None else groups
+    if isinstance(groups, float):
+        raise TypeError(
+            f"groups={groups} is not a label. For a rate, pass learning_rates={groups}."
+        )
 
     def label(tree: Tree) -> tuple[list[Hashable], list[Hashable]]:
         """Each leaf's group, and the sorted groups."""
@@ -74,6 +77,7 @@ def track_norms(
     def update(
         updates: Tree, state: TrackNormsState, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, TrackNormsState]:
+        _inner.check_state("track_norms", state, TrackNormsState)
         grads = updates
         labels, order = label(grads)
 
@@ -108,7 +112,8 @@ def by_path(params: Tree, depth: int | None = None) -> Tree:
 
     Args:
         params: The parameters.
-        depth: Keeps only this many levels, for one group a layer. By default, one group a leaf.
+        depth: Keeps only this many levels, as in `groups=lambda p: by_path(p, depth=1)`. By
+            default, one group a leaf.
 
     Example:
         >>> import optax_accum as oa
@@ -129,7 +134,9 @@ def _check_rates(rates: Any, order: list[Hashable]) -> None:
         if group not in order:
             raise ValueError(f"learning_rates names the group {group!r}. Use one of {order}.")
         if rate is not None and not callable(rate):
-            _checks.check_number("learning_rates", rate, above=-math.inf)
+            _checks.as_scalar(
+                "learning_rates", rate, "Pass a number, a schedule or a dict of them."
+            )
 
 
 def _rate(rates: Any, group: Hashable, step: jax.Array, inner_state: optax.OptState) -> jax.Array:

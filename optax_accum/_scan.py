@@ -1,7 +1,9 @@
 """Scanning a loss over microbatches, into the open window."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.extend
@@ -12,11 +14,9 @@ from optax_accum import _axes, _nesting, _trees, _window
 from optax_accum._accumulator import Accumulator
 from optax_accum._gate import conform
 from optax_accum._gradients import scale_loss
+from optax_accum._loss_fn import Loss
 from optax_accum._states import AccumulateState
 from optax_accum._trees import Tree
-
-# (params, microbatch, index, model_state) -> (loss, (weight, aux, model_state))
-Loss: TypeAlias = Callable[[Tree, Tree, jax.Array, Tree], tuple[jax.Array, tuple[Any, Tree, Tree]]]
 
 
 def scan_microbatches(
@@ -34,21 +34,46 @@ def scan_microbatches(
     Returns:
         The state, the sum, the model state, and each stack's auxiliary values and weights.
     """
-    axes = accumulator.axes
-    params, total, model_state = _axes.vary((params, total, model_state), axes)
-    loss = jax.jit(loss, inline=True)  # For one trace, shared with `_adds_directly`.
+    params, total, model_state = _axes.vary((params, total, model_state), accumulator.axes)
+    loss = jax.jit(loss, inline=True)  # So that the model is traced once.
     first = jax.tree.map(lambda x: x[0], stacks[0])
-    jaxpr = loss.trace(params, first, jnp.int32(0), model_state).jaxpr
+    jaxpr = loss.trace(params, first, jnp.int32(0), model_state).jaxpr.jaxpr
+    arguments = params, state._replace(inner_state=None), total, stacks, model_state
+
+    def scan(direct: bool) -> Any:
+        # Under its own jit, an attempt that fails leaves nothing in the caller's trace.
+        wrapped = _copying_sliced(loss, jaxpr) if direct else loss
+        run = jax.jit(functools.partial(_scan, accumulator, wrapped, direct), inline=True)
+        books, *rest = run(*arguments)
+        return books._replace(inner_state=state.inner_state), *rest
+
+    if direct_add and _adds_directly(accumulator, state, params, jaxpr):
+        # JAX's refs lack rules for some transformations. An error of the model's comes again below.
+        with contextlib.suppress(NotImplementedError, TypeError):
+            return scan(direct=True)
+    return scan(direct=False)
+
+
+def _scan(
+    accumulator: Accumulator,
+    loss: Loss,
+    direct: bool,
+    params: Tree,
+    state: AccumulateState,
+    total: Tree,
+    stacks: list[Tree],
+    model_state: Tree,
+) -> Any:
     refs = None
-    if direct_add and _adds_directly(accumulator, state, params, jaxpr.jaxpr):
+    if direct:
         total = _trees.keep_if(state.window.microbatches > 0, total)
         refs, total = jax.tree.map(jax.new_ref, total), None
 
     def add_microbatch(carry: Any, inputs: Any) -> tuple[Any, Any]:
-        books, total, model_state = carry
+        (books, total, model_state), (microbatch, index) = carry, inputs
 
         def scaled(params: Tree) -> tuple[jax.Array, Any]:
-            value, rest = loss(params, *inputs, model_state)
+            value, rest = loss(params, microbatch, index, model_state)
             return scale_loss(value, state), (value, *rest)
 
         backward: Any
@@ -70,7 +95,7 @@ def scan_microbatches(
         weight = jnp.where(verdict.add, micro.weight.astype(accumulator.dtype), 0)
         return (books, total, model_state), (aux, weight)
 
-    carry, outputs, start = (state._replace(inner_state=None), total, model_state), [], 0
+    carry, outputs, start = (state, total, model_state), [], 0
     for stack in stacks:
         stop = start + len(jax.tree.leaves(stack)[0])
         indices = jnp.arange(start, stop, dtype=jnp.int32)
@@ -80,7 +105,19 @@ def scan_microbatches(
     books, total, model_state = carry
     if refs is not None:
         total = jax.tree.map(jax.freeze, refs)
-    return books._replace(inner_state=state.inner_state), total, model_state, outputs
+    return books, total, model_state, outputs
+
+
+def _copying_sliced(loss: Loss, jaxpr: Any) -> Loss:
+    """JAX 0.10 cannot add the gradient of `positions[:n]` to a ref, but it can that of a copy."""
+    sliced = {id(eqn.invars[0]) for eqn in jaxpr.eqns if eqn.primitive.name == "slice"}
+
+    def wrapped(params: Tree, *rest: Any) -> Any:
+        pairs = zip(jax.tree.leaves(params), jaxpr.invars)
+        leaves = (jnp.copy(leaf) if id(var) in sliced else leaf for leaf, var in pairs)
+        return loss(_trees.with_leaves(params, leaves), *rest)
+
+    return wrapped
 
 
 def _adds_directly(

@@ -77,6 +77,7 @@ def skip_spikes(
     def update(
         updates: Tree, state: SkipSpikesState, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, SkipSpikesState]:
+        _inner.check_state("skip_spikes", state, SkipSpikesState)
         norm = jnp.sqrt(_trees.squared_norm(updates))
         finite = jnp.isfinite(norm)
         allowed = finite if max_norm is None else norm <= max_norm

@@ -12,8 +12,9 @@ from jax import lax
 from optax_accum import _axes, _checks, _gate, _nesting, _reductions, _trees, _window
 from optax_accum._accumulator import Accumulator, store_sum, stored_sum
 from optax_accum._gradients import split_floats, to_compute_dtype
+from optax_accum._loss_fn import adapt, check_keywords
 from optax_accum._metrics import metrics
-from optax_accum._scan import Loss, scan_microbatches
+from optax_accum._scan import scan_microbatches
 from optax_accum._split import split
 from optax_accum._states import AccumulateState, Outcome
 from optax_accum._trees import Tree
@@ -64,7 +65,7 @@ def make_step(
         max_replays: On overflow, how often to back off and run the window again in the same call.
             Each overflow counts in `total_skipped`, and the data counts once.
         direct_add: Lets the backward pass of a model with a `lax.scan` add straight into the
-            buffer, which saves memory. Pass False to `vmap` the step of such a model.
+            buffer, which saves memory. Pass False to `vmap` or differentiate a jitted step.
 
     Example:
         >>> import jax, jax.numpy as jnp, optax, optax_accum as oa
@@ -103,13 +104,14 @@ def make_step(
         **extra_args: Any,
     ) -> tuple[Any, ...]:
         accumulator.check_state(state)
+        check_keywords(loss_fn, extra_args)
         floats, rebuild = split_floats(params)
         _trees.check_gradients(_trees.trained(floats), state.gradient_shapes())
         stacks = split(jax.tree.map(jnp.asarray, batch), steps, microbatch_size)
 
         def run_window(run: _Run) -> _Run:
             compute = to_compute_dtype(run.params, run.state, keep_float32)
-            loss = _adapt(loss_fn, has_aux, key, axes, lambda p: rebuild(_with(compute, p)))
+            loss = adapt(loss_fn, has_aux, key, axes, lambda p: rebuild(_with(compute, p)))
             state, total, model_state, outputs = scan_microbatches(
                 accumulator,
                 loss,
@@ -149,37 +151,6 @@ def make_step(
 def _with(params: Tree, trained: Tree) -> Tree:
     """`params` with its trained part replaced."""
     return params._replace(fast=trained) if isinstance(params, optax.LookaheadParams) else trained
-
-
-def _adapt(
-    loss_fn: Callable[..., Any],
-    has_aux: bool,
-    key: jax.Array | None,
-    axes: _axes.Axes,
-    rebuild: Callable[[Tree], Tree],
-) -> Loss:
-    """Gives every form of the user's loss one signature."""
-    if key is not None and axes:
-        key = jax.random.fold_in(key, _axes.position(axes)[0])
-
-    def loss(params: Tree, microbatch: Tree, index: jax.Array, model_state: Tree) -> Any:
-        stateful = model_state is not None
-        keywords = {"model_state": model_state} if stateful else {}
-        if key is not None:
-            keywords["key"] = jax.random.fold_in(key, index)
-        out = loss_fn(rebuild(params), microbatch, **keywords)
-        names = ["loss", "weight"] + ["aux"] * has_aux + ["model_state"] * stateful
-        if not isinstance(out, tuple | list) or len(out) != len(names):
-            raise TypeError(f"With has_aux={has_aux}, loss_fn must return ({', '.join(names)}).")
-        named = dict(zip(names, out))
-        value = _checks.as_scalar("loss", named["loss"], "Reduce it over the microbatch.")
-        return value, (
-            _checks.as_weight(named["weight"]),
-            named.get("aux"),
-            named.get("model_state"),
-        )
-
-    return loss
 
 
 def _take_sum(state: AccumulateState, floats: Tree) -> tuple[AccumulateState, Tree]:

@@ -123,17 +123,20 @@ def check_gradients(grads: Tree, like: Tree) -> None:
             for path, leaf in jax.tree.leaves_with_path(unbox(tree))
         }
 
-    given, expected = describe(grads), describe(like)
-    problems = [
+    if problems := differences(describe(grads), describe(like)):
+        raise ValueError(
+            "The gradients do not match the parameters. Differentiate with respect to the tree "
+            f"that was passed to `init`, and keep integer arrays out of it.{problems}"
+        )
+
+
+def differences(given: dict[str, str], expected: dict[str, str]) -> str:
+    """A line for each path that the two describe differently."""
+    return "".join(
         f"\n  {path}: expected {expected.get(path, 'nothing')}, got {given.get(path, 'nothing')}"
         for path in expected | given
         if given.get(path) != expected.get(path)
-    ]
-    if problems:
-        raise ValueError(
-            "The gradients do not match the parameters. Differentiate with respect to the tree "
-            "that was passed to `init`." + "".join(problems)
-        )
+    )
 
 
 def with_gradients(params: Tree, grads: Tree) -> Tree:

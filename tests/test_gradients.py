@@ -72,6 +72,14 @@ def test_misuse_is_named():
         oa.value_and_grad(mean_loss, state)(params, batch)
     with pytest.raises(ValueError, match="`keep_float32` does not fit"):
         oa.value_and_grad(mean_loss, state, has_aux=True, keep_float32={"x": True})(params, batch)
+    with pytest.raises(ValueError, match="must hold booleans"):
+        oa.value_and_grad(mean_loss, state, has_aux=True, keep_float32="head")(params, batch)
+    with pytest.raises(TypeError, match="is in the state from"):
+        oa.scale_loss(1.0, oa.dynamic_loss_scale(SGD))
+    with pytest.raises(TypeError, match="the loss is a tuple"):
+        oa.scale_loss((1.0, 3), state)
+    with pytest.raises(TypeError, match="after adding a wrapper"):
+        oa.dynamic_loss_scale(SGD).update(params, SGD.init(params))
     beside = optax.chain(oa.dynamic_loss_scale(optax.identity()), oa.accumulate(SGD, 2))
     with pytest.raises(ValueError, match="Nest them"):
         oa.scale_loss(1.0, beside.init(params))

@@ -116,7 +116,7 @@ def test_rates_are_the_third_updates_and_never_guessed(inner, rates, expected):
         ({"groups": {"nose": "a"}}, "`groups` does not fit"),
         ({"groups": {"body": 1, "head": "a"}}, "labels that sort"),
         ({"groups": LABELS, "learning_rates": {"top": 0.1}}, "names the group 'top'"),
-        ({"learning_rates": [0.1, 0.2]}, "learning_rates="),
+        ({"learning_rates": [0.1, 0.2]}, "a schedule or a dict"),
     ],
 )
 def test_bad_arguments_are_refused_at_init(arguments, message):

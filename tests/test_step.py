@@ -88,15 +88,16 @@ def layered_loss(params, batch):
 
 
 @pytest.mark.parametrize("loss_fn", [layered_loss, jax.checkpoint(layered_loss)])
-@pytest.mark.parametrize("where", ["one device", "auto", "explicit", "vmap"])
+@pytest.mark.parametrize("where", ["one device", "auto", "explicit", "vmap", "vmap of jit"])
 def test_scanned_layers_give_the_full_gradient_despite_nan_padding(loss_fn, where):
     params = 0.3 * jax.random.normal(jax.random.key(0), (3, 8, 8))
     batch = make_batch(12, lengths=[9, 0, 1] * 4)
     expected = params - jax.grad(layered_loss, has_aux=True)(params, batch)[0]
     tx = oa.accumulate(SGD, 3, loss_scale=4.0)
-    step = oa.make_step(loss_fn, tx, direct_add=where != "vmap")
+    step = oa.make_step(loss_fn, tx, direct_add=where != "vmap of jit")
     state = tx.init(params)._replace(buffer=params * INF)
-    if where == "vmap":
+    if "vmap" in where:
+        step = jax.jit(step) if "jit" in where else step
         result = jax.vmap(step, (None, None, 0))(params, state, take(batch, None))[0][0]
     elif where == "one device":
         result = jax.jit(step)(params, state, batch)[0]
@@ -107,15 +108,36 @@ def test_scanned_layers_give_the_full_gradient_despite_nan_padding(loss_fn, wher
     assert_close(result, expected, start=params)
 
 
+@pytest.mark.parametrize("pick", [lambda w: w, lambda w: w[:8], lambda w: w[::-1] + w[3]])
+def test_sliced_and_shared_parameters_of_a_scanned_model(pick):
+    def loss_fn(params, batch):
+        x = batch["x"] + params["positions"][:9] + params["positions"][2::2][:9]
+        x, _ = jax.lax.scan(lambda x, w: (jnp.tanh(x @ pick(w)), None), x, params["layers"])
+        return layered_loss(params["layers"], batch | {"x": x})
+
+    key, batch = jax.random.key(0), make_batch(6)
+    params = {
+        "positions": jax.random.normal(key, (20, 8)),
+        "layers": jax.random.normal(key, (3, 8, 8)),
+    }
+    result = run(oa.accumulate(optax.identity(), 3), batch, loss_fn, params)[0]
+    expected, _ = jax.grad(loss_fn, has_aux=True)(params, batch)
+    assert_close(optax.tree.sub(result, params), expected, 1e-4)
+
+
 def test_scanned_layers_need_no_second_gradient():
+    def loss_fn(params, batch):
+        return layered_loss(params[0], batch | {"x": batch["x"] + params[1][:1]})
+
     params, batch = (
         jnp.zeros((24, 256, 256)),
         {"x": jnp.ones((4, 1, 256)), "mask": jnp.ones((4, 1))},
     )
     tx = oa.accumulate(SGD, 4)
-    step = jax.jit(oa.make_step(layered_loss, tx), donate_argnums=(0, 1))
+    params = params, jnp.zeros((4, 256))
+    step = jax.jit(oa.make_step(loss_fn, tx), donate_argnums=(0, 1))
     memory = step.lower(params, tx.init(params), batch).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < 0.5 * params.nbytes
+    assert memory.temp_size_in_bytes < 0.5 * params[0].nbytes
 
 
 @pytest.mark.parametrize("loss_fn", [mean_loss, layered_loss])
@@ -288,3 +310,32 @@ def test_bad_arguments_are_refused(tx, options, message):
 def test_unequal_rows_are_named():
     with pytest.raises(ValueError, match=r"batch\['x'\] has 4, batch\['y'\] has 3"):
         run(oa.accumulate(SGD, 2), make_batch(4) | {"y": np.ones(3)})
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "keywords", "message"),
+    [
+        (lambda p, x: (len(x), p), {}, r"must return \(loss, weight\)"),
+        (lambda p, x, rng=None: (p, 1), {"rng": 1}, "does not take rng="),
+        (lambda p, x: (p, 1), {"weight": 1}, "does not take weight="),
+        (lambda p, x, key: (p, 1), {"key": {"dropout": 1}}, "Pass one key"),
+        (lambda p, x, model_state: (p, 1, {"n": 0.5}), {"model_state": {"n": 0}}, "got float"),
+        (lambda p, x, model_state: (p, 1, {"m": 0}), {"model_state": {"n": 0}}, r"\['m'\]"),
+    ],
+)
+def test_a_loss_or_keyword_that_would_be_misread_is_refused(loss_fn, keywords, message):
+    tx = oa.accumulate(SGD, 2)
+    with pytest.raises((TypeError, ValueError), match=message):
+        oa.make_step(loss_fn, tx)(0.0, tx.init(0.0), jnp.ones(4), **keywords)
+
+
+def test_a_loss_that_is_reduced_over_devices_twice_or_never_is_refused():
+    def trace(axis_name, reduce):
+        tx = oa.accumulate(SGD, 2, axis_name=axis_name)
+        step = oa.make_step(lambda p, x: (reduce((p * x).mean()), len(x)), tx)
+        mapped(step, make_mesh((2,)))(0.0, tx.init(0.0), jnp.ones(4))
+
+    with pytest.raises(ValueError, match="already reduced"):
+        trace("data", lambda loss: jax.lax.pmean(loss, "data"))
+    with pytest.raises(ValueError, match="as axis_name"):
+        trace(None, lambda loss: loss)

@@ -59,6 +59,7 @@ def main() -> None:
     held_out, rows = np.split(rows, [np.clip(len(rows) // 10, 1, 128)])
     lengths = (rows[:, 1:] != PAD).sum(axis=1)
     print(f"Training on {len(rows)} paragraphs of {lengths.min()} to {lengths.max()} bytes.")
+    print("The first update waits for the model to compile.", flush=True)
 
     first = init_params()
     with contextlib.ExitStack() as stack:

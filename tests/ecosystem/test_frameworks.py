@@ -196,3 +196,17 @@ def test_equinox(tmp_path, style):
     start, static = eqx.partition(fresh(0)[0], eqx.is_array)
     expected = reference(lambda p, x: forward(eqx.combine(p, static), x), start)
     assert_close(eqx.filter(model, eqx.is_array), expected, 1e-2, start=start)
+
+
+def test_equinox_dropout_and_masks_take_the_whole_model():
+    model = {"w": jnp.ones(2), "dropout": eqx.nn.Dropout(0.5, inference=True), "f": jnp.square}
+    decay = optax.add_decayed_weights(1.0, lambda p: jax.tree.map(lambda _: True, p))
+    tx = oa.accumulate(decay, 1)
+    state = tx.init(eqx.filter(model, eqx.is_inexact_array))
+    _, grads = oa.value_and_grad(lambda m: m["f"](m["dropout"](m["w"])).sum(), state)(model)
+    assert tx.update(grads, state, model, weight=1)[0]["w"].tolist() == [3, 3]
+
+
+def test_an_nnx_module_whose_state_would_be_lost_is_refused():
+    with pytest.raises(TypeError, match="scale_loss"):
+        oa.value_and_grad(lambda m: 0.0, ())(nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
