@@ -30,10 +30,10 @@ def suites(size: str, rounds: int) -> dict[str, Callable[[], Json]]:
         "scanned": partial(whole_step.run, model, True, 2, rounds, all_peers=True),
         "unrolled": partial(whole_step.run, model, False, 2, rounds, all_peers=True),
         "unrolled-8x64": partial(whole_step.run, model, False, 8, few, all_peers=False),
-        "unrolled-32x64": partial(whole_step.run, model, False, 32, few, all_peers=False),
+        "unrolled-16x64": partial(whole_step.run, model, False, 16, few, all_peers=False),
         "ragged": partial(ragged.run, model, few),
         "parameters": partial(growth.with_parameters, (1, 2) if tiny else (24, 72, 240), few),
-        "microbatches": partial(growth.with_microbatches, model, (2, 16, 256), min(few, 3)),
+        "microbatches": partial(growth.with_microbatches, model, (2, 16, 256), min(few, 2)),
         "leaves": partial(growth.with_leaves, (2, 4) if tiny else (100, 300, 1000)),
     }
 
@@ -42,7 +42,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(suites("tiny", 1)), help="default: all")
     parser.add_argument("--size", choices=SIZES, default="27m", help="default: 27m")
-    parser.add_argument("--rounds", type=int, default=15, help="default: 15")
+    parser.add_argument("--rounds", type=int, default=9, help="default: 9")
     parser.add_argument("--out", type=pathlib.Path, default="build/benchmarks", metavar="DIR")
     args = parser.parse_args()
     if args.rounds < 1:

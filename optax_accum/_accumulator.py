@@ -205,8 +205,8 @@ class Accumulator:
             )
         if state.window.total_weight.ndim:
             raise ValueError(
-                "This state has a leading axis of devices. Call `update` inside the pmap, or take "
-                "the axis off with optax_accum.checkpoint.fold."
+                "This state has a leading axis of devices. Call `update` and `flush` inside the "
+                "pmap, or take the axis off with optax_accum.checkpoint.fold."
             )
 
     @property

@@ -45,8 +45,9 @@ def _check_bound(axes: Axes) -> None:
         lax.axis_size(axes)
     except NameError:
         raise ValueError(
-            f"axis_name names {axes}, but no enclosing pmap or shard_map has such an axis. Under "
-            "plain jit leave axis_name out: the gradients of a sharded batch are already global."
+            f"axis_name names {axes}, but no enclosing pmap or shard_map has such an axis. Call "
+            "`update` and `flush` inside it. Or, under plain jit, "
+            "leave axis_name out: the gradients of a sharded batch are already global."
         ) from None
 
 

@@ -257,7 +257,13 @@ def test_model_state_is_merged_over_devices_by_weight():
 def test_parameters_are_cast_once_a_window():
     tx, params = oa.accumulate(oa.dynamic_loss_scale(SGD), 4), make_params()
     jaxpr = jax.make_jaxpr(oa.make_step(mean_loss, tx))(params, tx.init(params), make_batch(8))
-    (scan,) = [eqn for eqn in jaxpr.eqns if eqn.primitive.name == "scan"]
+
+    def scans(jaxpr):
+        for eqn in jaxpr.eqns:
+            yield from [eqn] if eqn.primitive.name == "scan" else ()
+            yield from scans(eqn.params["jaxpr"]) if eqn.primitive.name == "jit" else ()
+
+    (scan,) = scans(jaxpr)
     assert "f16[8,12]" in str(scan)
     assert not re.search(r"f16\[8,12\] = convert_element_type", str(scan))
 

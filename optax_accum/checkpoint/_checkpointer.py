@@ -111,6 +111,8 @@ class Checkpointer:
             )
         step = int(step)
         entries = self._read_manifest(step)
+        for name, leaf in _leaves.named_leaves(target).items():
+            _leaves.describe(name, leaf)  # Raises on what is no value, such as a bare sharding.
         target = with_buffers_for_open_windows(target, entries)
         like = _trees.unbox(target)
         folded = _layout.without_slots(like)

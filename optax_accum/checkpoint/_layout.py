@@ -94,9 +94,11 @@ def spread(folded: Tree, like: Tree) -> Tree:
         return node._replace(axes=target.axes, buffer=buffer, owners=owners)
 
     def place(path: jax.tree_util.KeyPath, leaf: Any, target: Any) -> Any:
-        if not isinstance(target, jax.Array | jax.ShapeDtypeStruct):
+        if not isinstance(target, jax.Array | jax.ShapeDtypeStruct | np.ndarray):
             return leaf
         check(path, leaf, target, np.ndim(sample))
+        if isinstance(target, np.ndarray):
+            return np.broadcast_to(leaf, target.shape).copy()
         return _place(leaf, target)
 
     slotted = _nesting.map_outermost(add_slots, AccumulateState, folded, like)

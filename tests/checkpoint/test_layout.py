@@ -97,6 +97,26 @@ def test_fold_and_spread_serve_any_manager(tmp_path, kind):
     assert_finishes(restored, next_step, kind)
 
 
+def test_the_target_may_be_numpy_or_abstract(tmp_path):
+    run, step = set_up("pmap", 4)
+    target, next_step = set_up("pmap", 2)
+    with Checkpointer(tmp_path) as ckpt:
+        ckpt.save(0, step(*run, FIRST))
+        assert_finishes(ckpt.restore(jax.device_get(target)), next_step, "pmap")
+
+        target, next_step = set_up("shard_map", 2)
+        tx = oa.accumulate(
+            oa.dynamic_loss_scale(momentum(), compute_dtype="f4"), 2, axis_name="data"
+        )
+        params = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), target[0]
+        )
+        state = jax.eval_shape(lambda: oa.init_sharded(tx, params))
+        assert_finishes(ckpt.restore((params, state)), next_step, "shard_map")
+        with pytest.raises(TypeError, match="is a NamedSharding"):
+            ckpt.restore((params, oa.state_shardings(tx, params)))
+
+
 def test_replica_zero_alone_is_refused():
     run, step = set_up("pmap", 4)
     with pytest.raises(ValueError, match=r"summed on 4 devices.*\[0\] only"):
