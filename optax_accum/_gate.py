@@ -43,10 +43,12 @@ def update_if(
     carrier = grads if in_place else zeros(update_types)
 
     if is_traced(condition):
-        carrier, state = lax.cond(
+        # The condition comes back as a result. Otherwise XLA recomputes it, from one norm a leaf,
+        # in the kernel of every leaf, and compile time turns quadratic.
+        condition, (carrier, state) = lax.cond(
             condition,
-            lambda carrier, state: traced_step(carrier if in_place else grads, state),
-            lambda carrier, state: (carrier, state),
+            lambda carrier, state: (True, traced_step(carrier if in_place else grads, state)),
+            lambda carrier, state: (False, (carrier, state)),
             carrier,
             state,
         )
