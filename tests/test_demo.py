@@ -24,11 +24,13 @@ def test_it_trains_on_two_devices_resumes_and_plots(tmp_path):
     assert (tmp_path / "run.png").stat().st_size > 10_000
 
 
-def test_crlf_and_a_bom_change_nothing_and_no_text_is_lost(tmp_path):
+def test_crlf_a_bom_and_decomposed_accents_change_nothing_and_no_text_is_lost(tmp_path):
     (tmp_path / "clean").write_bytes(TEXT.encode())
     (tmp_path / "windows").write_bytes(TEXT.replace("\n", "\r\n").encode("utf-8-sig"))
     rows = load(tmp_path / "clean")
     np.testing.assert_array_equal(load(tmp_path / "windows"), rows)
+    (tmp_path / "decomposed").write_bytes(TEXT.replace("ï", "i\u0308").encode())
+    np.testing.assert_array_equal(load(tmp_path / "decomposed"), rows)
     assert (rows == ord("w")).sum() == TEXT.count("w")
 
 

@@ -2,6 +2,7 @@
 
 import pathlib
 import re
+import unicodedata
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -14,6 +15,7 @@ START = 256
 def read_paragraphs(path: pathlib.Path | None) -> np.ndarray:
     """Returns `[paragraphs, LENGTH + 1]` tokens: a start token, the bytes, then padding."""
     text = "\n\n".join(topics.values()) if path is None else path.read_text(encoding="utf-8-sig")
+    text = unicodedata.normalize("NFC", text)
     paragraphs = dict.fromkeys(" ".join(p.split()).encode() for p in re.split(r"\n\s*\n", text))
     # A long paragraph goes on in the next row, so that no text is lost.
     rows = [p[i : i + LENGTH] for p in paragraphs for i in range(0, len(p), LENGTH)]
