@@ -161,8 +161,12 @@ def _take_sum(state: AccumulateState, floats: Tree) -> tuple[AccumulateState, Tr
     elif state.has_buffer:
         total = stored_sum(state)
     else:
-        total = _trees.cast(optax.tree.zeros_like(_trees.trained(floats)), state.window.dtype.dtype)
+        total = _zero_sum(state, floats)
     return state._replace(buffer=None, owners=None), total
+
+
+def _zero_sum(state: AccumulateState, floats: Tree) -> Tree:
+    return _trees.cast(optax.tree.zeros_like(_trees.trained(floats)), state.window.dtype.dtype)
 
 
 def _check_can_replay(accumulator: Accumulator, state: AccumulateState) -> None:
@@ -199,6 +203,5 @@ def _replay(
     first = first._replace(aux=_gate.zeros(attempt.eval_shape(first).aux))
     run, replays = lax.while_loop(again, body, (first, jnp.int32(-1)))
     if axes:  # The loop carries each device's own sum, but the state goes out replicated.
-        zeros = optax.tree.zeros_like(_trees.trained(run.params))
-        run = run._replace(total=_trees.cast(zeros, run.state.window.dtype.dtype))
+        run = run._replace(total=_zero_sum(run.state, run.params))
     return run, replays
