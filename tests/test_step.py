@@ -345,3 +345,22 @@ def test_a_loss_that_is_reduced_over_devices_twice_or_never_is_refused():
         trace("data", lambda loss: jax.lax.pmean(loss, "data"))
     with pytest.raises(ValueError, match="as axis_name"):
         trace(None, lambda loss: loss)
+
+
+def test_data_parallel_with_fsdp_gives_the_full_batch_update():
+    tx, mesh = oa.accumulate(momentum(), 2, axis_name="data"), make_mesh((2, 2), ("data", "fsdp"))
+    params, batch = (
+        place(make_params(), mesh, "fsdp"),
+        make_batch(8, lengths=[9, 9, 1, 2, 1, 0, 0, 0]),
+    )
+    state = oa.init_sharded(tx, params)
+    specs = (jax.P(), oa.state_specs(state))
+    step = jax.shard_map(
+        oa.make_step(mean_loss, tx),
+        mesh=mesh,
+        axis_names={"data"},
+        in_specs=(*specs, jax.P("data")),
+        out_specs=(*specs, jax.P()),
+    )
+    result = jax.jit(step)(params, state, place(batch, mesh, ("data", "fsdp")))[0]
+    assert_close(result, full_batch(momentum(), make_params(), [batch]), start=make_params())
