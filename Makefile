@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Pass OUT=notebooks to rewrite the committed notebooks.
 OUT ?= build/notebooks
 
-.PHONY: demo test lint notebooks benchmarks api install-check
+.PHONY: demo test lint notebooks benchmarks accelerators api install-check
 
 demo: $(VENV)/.plot
 	$(BIN)/python -m optax_accum.demo $(ARGS)
@@ -24,6 +24,11 @@ notebooks: $(VENV)/.notebooks
 
 benchmarks: $(VENV)/.plot
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# The two compilers take 1.5 GB and load plugins into JAX, so they get an environment of their own.
+accelerators:
+	$(MAKE) $(VENV)-accelerators/.accelerators VENV=$(VENV)-accelerators
+	$(VENV)-accelerators/bin/python -m benchmarks.accelerators $(ARGS)
 
 api: $(VENV)/.plot
 	$(BIN)/python docs/build_api.py

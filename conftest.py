@@ -1,4 +1,26 @@
+"""The tests run on JAX's default backend. On a CPU they get 8 devices."""
+
+import os
+
+# Each worker would otherwise reserve most of a GPU's memory.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# The tests' programs are tiny, so nearly all their time is LLVM's. XLA's own passes still run.
+os.environ["XLA_FLAGS"] = " ".join(
+    [
+        "--xla_backend_optimization_level=0",
+        "--xla_llvm_disable_expensive_passes=true",
+        os.environ.get("XLA_FLAGS", ""),
+    ]
+)
+# Workers, child processes and later runs share what is compiled.
+os.environ.setdefault(
+    "JAX_COMPILATION_CACHE_DIR", os.path.join(os.path.dirname(__file__), ".jax_cache")
+)
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+
 import jax
 
-jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
+# An accelerator's default products round to TF32 or bfloat16, far beyond the tests' tolerances.
+if jax.default_backend() != "cpu":
+    jax.config.update("jax_default_matmul_precision", "float32")

@@ -16,7 +16,7 @@ def with_parameters(leaf_counts: tuple[int, ...], rounds: int) -> Json:
     for leaves in leaf_counts:
         params = random_tree(0, leaves)
         ours = looped(oa.accumulate(optimizer(), 8), params, microbatches(leaves, 8), True)
-        results[optax.tree.size(params)] = race({"accumulate": ours}, params, rounds)
+        results[optax.tree.size(params)] = race({"apply_gradients": ours}, params, rounds)
     return results
 
 
@@ -37,10 +37,12 @@ def with_leaves(counts: tuple[int, ...]) -> Json:
         params, data = random_tree(0, leaves, 32), microbatches(leaves, 8, 32)
         peers = {
             "MultiSteps": optax.MultiSteps(optimizer(), 8),
-            "accumulate": oa.accumulate(optimizer(), 8),
-            "accumulate + scaler + norms": oa.accumulate(
+            "apply_gradients": oa.accumulate(optimizer(), 8),
+            "apply_gradients + scaler + norms": oa.accumulate(
                 oa.dynamic_loss_scale(oa.track_norms(optimizer())), 8
             ),
+            "apply_gradients, scaler around": oa.dynamic_loss_scale(oa.accumulate(optimizer(), 8)),
+            "apply_gradients + drop_nonfinite": oa.accumulate(optimizer(), 8, drop_nonfinite=True),
         }
         results[leaves] = {}
         for name, tx in peers.items():

@@ -39,18 +39,16 @@ def quartiles(values: Any) -> Json:
     return dict(zip(("q1", "median", "q3"), np.percentile(values, [25, 50, 75]).tolist()))
 
 
+def peak_bytes(program: Any) -> int:
+    """Arguments, results and temporaries on one device, by XLA's own account."""
+    s = program.memory_analysis()
+    results = s.output_size_in_bytes - s.alias_size_in_bytes
+    return s.argument_size_in_bytes + results + s.temp_size_in_bytes
+
+
 def memory(contender: Contender, params: Any) -> Json:
-    """XLA's own figures for the hungriest program, in units of the parameters' bytes."""
-    stats = [program.memory_analysis() for program in contender.programs]
-    peaks = [
-        s.argument_size_in_bytes
-        + s.output_size_in_bytes
-        - s.alias_size_in_bytes
-        + s.temp_size_in_bytes
-        for s in stats
-    ]
-    unit = size_in_bytes(params)
-    return {"temporary": max(s.temp_size_in_bytes for s in stats) / unit, "peak": max(peaks) / unit}
+    """The peak of the hungriest program, in units of the parameters' bytes."""
+    return {"peak": max(map(peak_bytes, contender.programs)) / size_in_bytes(params)}
 
 
 def race(contenders: dict[str, Contender], params: Any, rounds: int) -> Json:

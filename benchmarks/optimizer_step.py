@@ -1,4 +1,4 @@
-"""The optimizer step alone: the gradients are given, and `update` and `apply_updates` are timed."""
+"""The optimizer step alone: the gradients are given."""
 
 import time
 from typing import Any
@@ -39,7 +39,9 @@ def aggregated(steps: int) -> optax.GradientTransformation:
     )
 
 
-def looped(tx: Any, params: Any, data: list[tuple[Any, Any]], weighted: bool) -> Contender:
+def looped(
+    tx: Any, params: Any, data: list[tuple[Any, Any]], weighted: bool, apply: bool = True
+) -> Contender:
     """One donating program, called for each microbatch.
 
     A peer that takes no weight has each gradient multiplied by its share of the window, which is
@@ -50,6 +52,8 @@ def looped(tx: Any, params: Any, data: list[tuple[Any, Any]], weighted: bool) ->
     def step(params: Any, state: Any, grads: Any, weight: jax.Array) -> tuple[Any, Any]:
         if weighted:
             grads = optax.tree.scale(oa.scale_loss(1.0, state), grads)
+            if apply:
+                return oa.apply_gradients(tx, grads, state, params, weight=weight)
             updates, state = tx.update(grads, state, params, weight=weight)
         else:
             updates, state = tx.update(optax.tree.scale(weight / mean_weight, grads), state, params)
@@ -111,8 +115,9 @@ def run(leaves: int, rounds: int, steps: int = 8) -> Json:
         "aggregating": looped(aggregated(steps), params, data, False),
         "two programs": two_programs(params, data),
         "two programs, tuned": two_programs(params, data, tuned=True),
-        "accumulate": looped(oa.accumulate(optimizer(), steps), params, data, True),
-        "accumulate + scaler + norms": looped(oa.accumulate(full, steps), params, data, True),
+        "tx.update": looped(oa.accumulate(optimizer(), steps), params, data, True, apply=False),
+        "apply_gradients": looped(oa.accumulate(optimizer(), steps), params, data, True),
+        "apply_gradients + scaler + norms": looped(oa.accumulate(full, steps), params, data, True),
     }
     results, speed = race(contenders, params, rounds), bandwidth(params)
     # The least traffic: copy the first gradient (2), add the others (3 each), then read the sum,

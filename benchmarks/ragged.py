@@ -25,7 +25,7 @@ def run(size: transformer.Size, rounds: int, steps: int = 8) -> Json:
     contenders = {
         "optax.microbatch": summed_in_one_call(params, jnp.asarray(batch), steps, by_hand=False),
         "make_step": fused(params, jnp.asarray(batch), steps),
-        "accumulate, by length": our_loop(params, [jnp.asarray(part) for part in parts]),
+        "apply_gradients, by length": our_loop(params, [jnp.asarray(part) for part in parts]),
     }
     return {
         "parameters": optax.tree.size(params),

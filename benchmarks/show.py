@@ -19,14 +19,23 @@ def table(result: Json) -> str:
     contenders = result["contenders"]
     close_peer = "optax.microbatch" if "optax.microbatch" in contenders else "two programs"
     peers = [peer for peer in ("MultiSteps", close_peer) if peer in contenders]
-    rows = [["", "ms a window", *(f"speed against {p}" for p in peers), "temporary", "peak"]]
+    rows = [["", "ms a window", *(f"speed against {p}" for p in peers), "peak"]]
     rows.append(["---"] * len(rows[0]))
     for name, r in contenders.items():
         speeds = [_spread(r["speedup"][peer]) for peer in peers]
-        sizes = [f"{r[kind]:.2f} P" for kind in ("temporary", "peak")]
-        rows.append([name, _spread(r["seconds"], 1e3, 0), *speeds, *sizes])
+        rows.append([name, _spread(r["seconds"], 1e3, 1), *speeds, f"{r['peak']:.2f} P"])
     facts = ", ".join(f"{name}: {x}" for name, x in result.items() if name != "contenders")
     return "\n".join(f"| {' | '.join(row)} |" for row in rows) + f"\n\n{facts}"
+
+
+def counts(by_compiler: Json) -> str:
+    """A Markdown table of counts, with the compilers' columns side by side."""
+    first = next(iter(by_compiler.values()))
+    columns = [(name, figure) for figure in next(iter(first.values())) for name in by_compiler]
+    rows = [["", *(f"{figure}, {name}" for name, figure in columns)], ["---"] * (1 + len(columns))]
+    for row in first:
+        rows.append([row, *(f"{by_compiler[n][row][figure]:.2f}" for n, figure in columns)])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def _growth_table(result: Json) -> str:
@@ -50,7 +59,11 @@ def plot(results: Json, title: str, path: pathlib.Path) -> None:
         times = sorted(result["contenders"].items(), key=lambda item: item[1]["seconds"]["median"])
         for label, r in times:
             low, middle, high = (1e3 * r["seconds"][q] for q in ("q1", "median", "q3"))
-            color = "tab:blue" if label.startswith(("accumulate", "make_step")) else "0.7"
+            color = (
+                "tab:blue"
+                if label.startswith(("apply_gradients", "tx.update", "make_step"))
+                else "0.7"
+            )
             axes.barh(label, middle, xerr=[[middle - low], [high - middle]], color=color)
         if "bandwidth_limit_seconds" in result:
             limit = 1e3 * result["bandwidth_limit_seconds"]

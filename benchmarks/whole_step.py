@@ -77,8 +77,7 @@ def our_loop(params: Any, parts: list[jax.Array]) -> Contender:
 
     def step(params: Any, state: Any, rows: jax.Array, _: jax.Array) -> tuple[Any, Any]:
         (loss, tokens), grads = oa.value_and_grad(mean_loss, state, has_aux=True)(params, rows)
-        updates, state = tx.update(grads, state, params, weight=tokens, value=loss)
-        return optax.apply_updates(params, updates), state
+        return oa.apply_gradients(tx, grads, state, params, weight=tokens, value=loss)
 
     return call_each(step, tx.init, params, parts)
 
@@ -118,7 +117,7 @@ def run(
     contenders = {
         "MultiSteps": peer_loop(optax.MultiSteps(optimizer(), steps), params, parts),
         "optax.microbatch": summed_in_one_call(params, batch, steps, by_hand=False),
-        "accumulate": our_loop(params, parts),
+        "apply_gradients": our_loop(params, parts),
         "make_step": fused(params, batch, steps),
     }
     if all_peers:

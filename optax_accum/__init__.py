@@ -1,6 +1,7 @@
 """Exact token-weighted gradient accumulation and dynamic loss scaling for Optax."""
 
 from optax_accum._accumulate import accumulate, flush
+from optax_accum._apply import apply_gradients
 from optax_accum._gradients import scale_loss, value_and_grad
 from optax_accum._loss_scale import LossScaleConfig, dynamic_loss_scale
 from optax_accum._metrics import (
@@ -25,6 +26,7 @@ __all__ = [
     "Outcome",
     "WeightedAccumulationState",
     "accumulate",
+    "apply_gradients",
     "by_path",
     "dynamic_loss_scale",
     "flush",

@@ -70,7 +70,7 @@ def accumulate(
         0.0
         -4.0
     """
-    inner = _inner.as_inner(inner)
+    wrapped = _inner.Inner(inner)
     if accumulation_steps is None and target_weight is None:
         raise ValueError("Nothing would close a window. Pass accumulation_steps or target_weight.")
     if callable(accumulation_steps):
@@ -84,7 +84,7 @@ def accumulate(
     _checks.check_scale("loss_scale", loss_scale)
     _checks.check_number("noise_decay", noise_decay, below=1)
     accumulator = Accumulator(
-        inner=inner,
+        inner=wrapped,
         steps=accumulation_steps,
         target_weight=target_weight,
         reduction=reduction,

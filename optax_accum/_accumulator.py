@@ -9,8 +9,9 @@ import optax
 from jax import lax
 
 from optax_accum import _axes, _checks, _inner, _nesting, _noise, _trees, _window
+from optax_accum._control import computed_once
 from optax_accum._counters import count, empty_tally, zero
-from optax_accum._gate import update_if
+from optax_accum._gate import Wrapper, step_if
 from optax_accum._states import (
     AccumulateState,
     LastCall,
@@ -25,10 +26,10 @@ from optax_accum._trees import Tree
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Accumulator:
+class Accumulator(Wrapper):
     """The checked arguments of `accumulate`, and the rules that follow from them."""
 
-    inner: optax.GradientTransformationExtraArgs
+    inner: _inner.Inner
     steps: Any
     target_weight: Any
     reduction: str
@@ -64,17 +65,16 @@ class Accumulator:
         )
         return store_sum(state, buffer)
 
-    def update(
+    def run(
         self,
-        updates: Tree,
+        grads: Tree,
         state: AccumulateState,
-        params: Tree = None,
-        *,
-        weight: Any = None,
-        value: Any = None,
-        flush: Any = False,
-        **extra_args: Any,
+        params: Tree,
+        extra_args: dict[str, Any],
+        apply: bool,
     ) -> tuple[Tree, AccumulateState]:
+        weight, value = extra_args.pop("weight", None), extra_args.pop("value", None)
+        flush = extra_args.pop("flush", False)
         present = extra_args.pop(_inner.PRESENT, True)
         self.check_state(state)
         if not state.has_buffer and not self._needs_no_buffer:
@@ -82,18 +82,22 @@ class Accumulator:
                 "This state was made for accumulation_steps=1 and has no gradient buffer. Call "
                 "`init` again, or carry the state over with optax_accum.checkpoint.Checkpointer."
             )
-        _trees.check_gradients(updates, state.gradient_shapes())
-        _inner.check_no_line_search(updates, extra_args)
+        _trees.check_gradients(grads, state.gradient_shapes())
+        _inner.check_no_line_search(grads, extra_args)
         if present is not False:
-            _axes.check_not_summed(updates, self.axes)
+            _axes.check_not_summed(grads, self.axes)
 
         micro = self.describe(weight, value)._replace(present=present, flush=_checks.as_flag(flush))
-        state, total, verdict = self.add(state, stored_sum(state), updates, micro)
+        state, total, verdict = self.admit(state, grads, micro)
+        if state.has_buffer:
+            total = optax.tree.add(_trees.keep_if(verdict.keep, stored_sum(state)), total)
         closing = self._is_full(state) | verdict.flush
         # A bare flush has no loss of its own, but its window may.
         with_value = value is not None or present is False
-        updates, total, state = self.close(state, total, closing, params, with_value, extra_args)
-        return updates, store_sum(state, total)
+        result, total, state = self.close(
+            state, total, closing, params, with_value, extra_args, apply
+        )
+        return result, store_sum(state, total)
 
     def describe(self, weight: Any, value: Any) -> _window.Microbatch:
         """Checks a microbatch's weight and loss."""
@@ -113,21 +117,21 @@ class Accumulator:
         return jnp.asarray(weight if self.reduction == "mean" else 1).astype(self.dtype)
 
     @jax.named_scope("accumulate")
-    def add(
-        self, state: AccumulateState, total: Tree, grads: Tree, micro: _window.Microbatch
+    def admit(
+        self, state: AccumulateState, grads: Tree, micro: _window.Microbatch
     ) -> tuple[AccumulateState, Tree, _window.Verdict]:
-        """Adds a microbatch to `total`, this device's sum, which is `None` without a buffer."""
+        """Counts a microbatch in, and returns what it adds to this device's sum."""
         grads = _trees.multiply(_trees.cast(grads, self.dtype), self.factor(micro.weight))
         if self.drop_nonfinite:
-            micro = micro._replace(finite=_trees.all_finite(grads))
+            micro = micro._replace(finite=computed_once(_trees.all_finite(grads)))
         if state.noise is not None:
             weight = jnp.where(micro.weight > 0, micro.weight, 1).astype(self.dtype)
             mean = _divide(grads, weight, state.window.loss_scale)
             micro = micro._replace(weighted_square=weight * _trees.squared_norm(mean, self.dtype))
         state, verdict = _window.admit(state, micro)
-        grads = _trees.keep_if(verdict.add, grads)
-        if total is not None:
-            grads = optax.tree.add(_trees.keep_if(verdict.keep, total), grads)
+        # Not `keep_if`: an all-reduce is lifted out of a loop only past a constant zero. This one
+        # is negative so that it is not shared with the model's.
+        grads = jax.tree.map(lambda x: jnp.where(verdict.add, x, jnp.full_like(x, -0.0)), grads)
         return state, grads, verdict
 
     @jax.named_scope("close_window")
@@ -139,12 +143,13 @@ class Accumulator:
         params: Tree,
         with_value: bool,
         extra_args: dict[str, Any],
+        apply: bool,
         reduced: bool = False,
     ) -> tuple[Tree, Tree, AccumulateState]:
         """If `closing`, steps the inner optimizer on the mean and starts a new window.
 
-        `reduced` says that `total` is already summed over the devices. Returns the updates, what
-        is left of `total`, and the state.
+        `reduced` says that `total` is complete, and already summed over the devices. Returns the
+        updates or with `apply` the new parameters, what is left of `total`, and the state.
         """
         window, scaler = state.window, _nesting.leading_scaler(state)
         if with_value:
@@ -152,23 +157,23 @@ class Accumulator:
         if scaler:
             extra_args = {**extra_args, _inner.DROPPED: state.dropped_in_window}
 
-        def step(mean: Tree, carried: tuple[Tree, Tree]) -> tuple[Tree, Tree]:
+        def step(mean: Tree, carried: tuple[Tree, Tree], params: Tree) -> tuple[Tree, Tree]:
             inner_state, square = carried
-            mean = mean if reduced else _axes.total(mean, self.axes)
+            mean = _divide(mean, *divisors) if reduced else _axes.total(mean, self.axes)
             if state.noise is not None:
                 square = _trees.squared_norm(mean, self.dtype)
-            updates, inner_state = self.inner.update(mean, inner_state, params, **extra_args)
+            updates, inner_state = self.inner.run(mean, inner_state, params, extra_args, apply)
             return updates, (inner_state, square)
 
         # If every microbatch was dropped, the scaler gets 0 / 0, and so skips and backs off.
         stepping = closing & ((window.total_weight > 0) | (state.dropped_in_window & bool(scaler)))
-        # Out here the division fuses with the sum and is done in place. In the gate it would cost
-        # a temporary the size of the parameters. Dividing an open window by 1 changes no bit.
-        divisors = (jnp.where(stepping, x, 1) for x in (window.total_weight, window.loss_scale))
-        total = _divide(total, *divisors)
+        # The division is free where it fuses: with the last addition out here, or for a complete
+        # sum with the optimizer. Dividing an open window by 1 changes no bit.
+        divisors = [jnp.where(stepping, x, 1) for x in (window.total_weight, window.loss_scale)]
+        total = total if reduced else _divide(total, *divisors)
         square = None if state.noise is None else jnp.zeros((), self.dtype)
-        updates, total, (inner_state, square) = update_if(
-            stepping, step, total, (state.inner_state, square)
+        updates, total, (inner_state, square) = step_if(
+            stepping, step, total, (state.inner_state, square), params, apply
         )
 
         outcome = choose(

@@ -1,77 +1,100 @@
-"""The gate: runs an inner optimizer only if it should, and copies no buffer."""
+"""The gate: what runs an inner optimizer on some calls, and leaves everything alone on the rest."""
 
+import abc
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
+import optax
 
-from optax_accum import _axes, _trees
+from optax_accum import _trees
 from optax_accum._checks import is_traced
+from optax_accum._control import conform, run_if, zeros
 from optax_accum._trees import Tree
 
+# (gradients, state, params) -> (the updates or the new parameters, state)
+Step = Callable[[Tree, Tree, Tree], tuple[Tree, Tree]]
 
-def update_if(
-    condition: jax.Array,
-    update: Callable[[Tree, Tree], tuple[Tree, Tree]],
+
+class Wrapper(abc.ABC):
+    """One of our transformations. Besides making updates, it can apply them behind its gate."""
+
+    def update(
+        self, updates: Tree, state: Any, params: Tree = None, **extra_args: Any
+    ) -> tuple[Tree, Any]:
+        return self.run(updates, state, params, extra_args, apply=False)
+
+    @abc.abstractmethod
+    def run(
+        self, grads: Tree, state: Any, params: Tree, extra_args: dict[str, Any], apply: bool
+    ) -> tuple[Tree, Any]:
+        """Returns the updates, or with `apply` the new parameters, and the new state."""
+
+
+def wrapper_of(update: Any) -> Wrapper | None:
+    """The wrapper whose `update` this is, if it is one of ours."""
+    wrapper = getattr(update, "__self__", None)
+    return wrapper if isinstance(wrapper, Wrapper) else None
+
+
+def run_update(
+    update: Callable[..., tuple[Tree, Tree]],
     grads: Tree,
     state: Tree,
-) -> tuple[Tree, Tree, Tree]:
-    """Runs `update(grads, state)` if `condition` holds; else gives zeros and the same state.
+    params: Tree,
+    extra_args: dict[str, Any],
+    apply: bool,
+) -> tuple[Tree, Tree]:
+    """`Wrapper.run` for the `update` of any transformation."""
+    if wrapper := wrapper_of(update):
+        return wrapper.run(grads, state, params, dict(extra_args), apply)
+    updates, state = update(grads, state, params, **extra_args)
+    if apply:
+        return optax.apply_updates(_trees.with_updates(params, updates), updates), state
+    return updates, state
 
-    The obvious `lax.cond`, whose other branch makes zeros, has XLA copy the optimizer's state on
-    every call. Here the other branch is the identity, so every buffer is aliased. The taken branch
-    writes its updates over the gradients, and the zeros are selected outside, where they fuse into
-    `optax.apply_updates`.
+
+def step_if(
+    condition: jax.Array, step: Step, grads: Tree, state: Tree, params: Tree, apply: bool
+) -> tuple[Tree, Tree, Tree]:
+    """Runs `step` if `condition` holds, in place.
 
     Returns:
-        The updates; the gradients' buffer, which is intact if `condition` was false and is
-        otherwise meaningless; and the state, with the dtypes that it had.
+        What `step` gave, or else zeros for updates and the same parameters; the gradients' buffer,
+        which is intact if `condition` was false and is otherwise meaningless; and the state, with
+        the dtypes that it had.
     """
 
-    def step(grads: Tree, state: Tree) -> tuple[Tree, Tree]:
-        updates, new_state = update(grads, state)
-        return updates, jax.tree.map(conform, new_state, state)
+    # jit's cache lets one trace serve both `eval_shape` and the gate.
+    @jax.jit
+    def conforming(grads: Tree, state: Tree, moving: Tree) -> tuple[Tree, Tree]:
+        result, new_state = step(grads, state, moving if apply else params)
+        result = jax.tree.map(conform, result, moving) if apply else result
+        return result, jax.tree.map(conform, new_state, state)
 
-    # jit's cache lets one trace serve both `eval_shape` and the branch.
-    traced_step = jax.jit(step, inline=True)
-    update_types, state_types = traced_step.eval_shape(grads, state)
-    state = jax.tree.map(conform, state, state_types)
-    in_place = _same_types(update_types, grads)
-    # Updates of another type, such as lookahead's, need a buffer of their own.
-    carrier = grads if in_place else zeros(update_types)
+    if not is_traced(condition) and condition:
+        result, state = conforming.__wrapped__(grads, state, params)
+        return result, grads, state
 
-    if is_traced(condition):
-        # The condition comes back as a result. Otherwise XLA recomputes it, from one norm a leaf,
-        # in the kernel of every leaf, and compile time turns quadratic.
-        condition, (carrier, state) = lax.cond(
-            condition,
-            lambda carrier, state: (True, traced_step(carrier if in_place else grads, state)),
-            lambda carrier, state: (False, (carrier, state)),
-            carrier,
-            state,
+    types = conforming.eval_shape(grads, state, params if apply else None)
+    state = jax.tree.map(conform, state, types[1])
+    if apply:
+        params = jax.tree.map(conform, params, types[0])
+        _, (params, state) = run_if(
+            condition, lambda c: conforming(grads, c[1], c[0]), (params, state)
         )
-    elif condition:  # An eager `lax.cond` would compile on every call.
-        carrier, state = step(grads, state)
-    if in_place:
-        return _trees.keep_if(condition, carrier), carrier, state
-    return carrier, grads, state
-
-
-def conform(x: Any, like: Any) -> Any:
-    """Gives `x` the dtype, explicit sharding and varying axes of `like`, as branches require."""
-    wanted = jax.typeof(like)
-    if jax.typeof(x).dtype != wanted.dtype:
-        x = jnp.asarray(x).astype(wanted.dtype)
-    if jax.typeof(x).sharding.spec != wanted.sharding.spec and jnp.shape(x) == wanted.shape:
-        x = jax.sharding.reshard(x, wanted.sharding)
-    return _axes.add_varying(x, _axes.varying_axes(like))
-
-
-def zeros(types: Tree) -> Tree:
-    """Zeros of the types that `jax.eval_shape` gave."""
-    return jax.tree.map(lambda like: conform(jnp.zeros(like.shape, like.dtype), like), types)
+        return params, grads, state
+    if _same_types(types[0], grads):
+        # The updates overwrite the gradients, and the zeros fuse into `optax.apply_updates`.
+        condition, (grads, state) = run_if(
+            condition, lambda c: conforming(*c, None), (grads, state)
+        )
+        return _trees.keep_if(condition, grads), grads, state
+    # Updates of another type, such as lookahead's, need a buffer of their own.
+    _, (updates, state) = run_if(
+        condition, lambda c: conforming(grads, c[1], None), (zeros(types[0]), state)
+    )
+    return updates, grads, state
 
 
 def _same_types(a: Tree, b: Tree) -> bool:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from optax_accum import _axes, _checks, _nesting, _trees
+from optax_accum._gate import run_update
 from optax_accum._states import AccumulateState, LastCall, LossScaleState
 from optax_accum._trees import Tree
 
@@ -17,33 +18,35 @@ PRESENT = "_microbatch_present"
 DROPPED = "_window_dropped_overflow"
 
 
-def as_inner(inner: Any) -> optax.GradientTransformationExtraArgs:
-    """Lets `inner` take our keywords, and gives its state types that survive an update."""
-    if not (hasattr(inner, "init") and hasattr(inner, "update")):
-        raise TypeError(
-            f"inner={inner!r} is not a gradient transformation. "
-            "Pass the optimizer first, such as optax.adamw(3e-4)."
-        )
-    inner = optax.with_extra_args_support(inner)
-    accepted = inspect.signature(inner.update).parameters
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in accepted.values())
-    # SAM, for one, raises on a keyword that it does not know.
-    unwanted = set() if takes_any else {"value", "weight", "flush"} - set(accepted)
+class Inner:
+    """The transformation inside a wrapper. It takes our keywords, whatever it knows of them."""
 
-    def init(params: Tree) -> optax.OptState:
+    def __init__(self, inner: Any) -> None:
+        if not (hasattr(inner, "init") and hasattr(inner, "update")):
+            raise TypeError(
+                f"inner={inner!r} is not a gradient transformation. "
+                "Pass the optimizer first, such as optax.adamw(3e-4)."
+            )
+        self._tx = optax.with_extra_args_support(inner)
+        accepted = inspect.signature(self._tx.update).parameters
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in accepted.values())
+        # SAM, for one, raises on a keyword that it does not know.
+        self._unwanted = set() if takes_any else {"value", "weight", "flush"} - set(accepted)
+
+    def init(self, params: Tree) -> optax.OptState:
         # A weakly typed leaf would come back strong, and cost a second trace.
         return jax.tree.map(
             lambda x: jnp.asarray(x, jnp.result_type(x)) if jax.typeof(x).weak_type else x,
-            inner.init(params),
+            self._tx.init(params),
         )
 
-    def update(grads: Tree, state: Tree, params: Tree = None, **extra: Any) -> tuple[Tree, Tree]:
-        extra = {name: arg for name, arg in extra.items() if name not in unwanted}
-        if params is not None and not isinstance(params, optax.LookaheadParams):
-            params = _trees.with_gradients(params, grads)
-        return inner.update(grads, state, params, **extra)
-
-    return optax.GradientTransformationExtraArgs(init, update)
+    def run(
+        self, grads: Tree, state: Tree, params: Tree, extra_args: dict[str, Any], apply: bool
+    ) -> tuple[Tree, Tree]:
+        """Returns the updates, or with `apply` the new parameters, and the new state."""
+        extra_args = {name: x for name, x in extra_args.items() if name not in self._unwanted}
+        params = _trees.with_updates(params, grads)
+        return run_update(self._tx.update, grads, state, params, extra_args, apply)
 
 
 def check_state(name: str, state: Any, kind: type) -> None:

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from optax_accum import _axes, _checks, _inner, _nesting, _trees
 from optax_accum._counters import count, zero
-from optax_accum._gate import update_if
+from optax_accum._gate import Wrapper, step_if
 from optax_accum._states import AccumulateState, LastCall, LossScaleState, Outcome, choose
 from optax_accum._static import DType
 from optax_accum._trees import Tree
@@ -108,14 +108,24 @@ def dynamic_loss_scale(
         0.0 4.0
         -3.0 4.0
     """
-    inner = _inner.as_inner(inner)
+    wrapped = _inner.Inner(inner)
     if not isinstance(config, LossScaleConfig):
         raise TypeError(f"config={config!r} is refused. Pass a LossScaleConfig(init_scale=...).")
     floats = ("float16", "bfloat16", "float32", "float64")
     compute = DType(_checks.as_dtype("compute_dtype", compute_dtype, floats))
+    scaler = _Scaler(wrapped, config, compute, _axes.as_axes(axis_name))
+    return optax.GradientTransformationExtraArgs(scaler.init, scaler.update)
 
-    def init(params: Tree) -> LossScaleState:
-        inner_state = inner.init(_trees.widen(params))
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Scaler(Wrapper):
+    inner: _inner.Inner
+    config: LossScaleConfig
+    compute_dtype: DType
+    axes: _axes.Axes
+
+    def init(self, params: Tree) -> LossScaleState:
+        inner_state = self.inner.init(_trees.widen(params))
         if _nesting.outermost(inner_state, LossScaleState):
             raise ValueError("One `dynamic_loss_scale` is inside another. Keep only one of them.")
         windows = [node.window for node in _nesting.outermost(inner_state, AccumulateState)]
@@ -123,8 +133,8 @@ def dynamic_loss_scale(
         is_double = any(jnp.finfo(jnp.result_type(leaf)).bits == 64 for leaf in leaves)
         dtype = jnp.float64 if is_double else jnp.float32
         return LossScaleState(
-            compute_dtype=compute,
-            current_scale=jnp.array(config.init_scale, dtype),
+            compute_dtype=self.compute_dtype,
+            current_scale=jnp.array(self.config.init_scale, dtype),
             good_streak=zero(),
             overflow_streak=zero(),
             floor_streak=zero(),
@@ -135,8 +145,13 @@ def dynamic_loss_scale(
         )
 
     @jax.named_scope("dynamic_loss_scale")
-    def update(
-        updates: Tree, state: LossScaleState, params: Tree = None, **extra_args: Any
+    def run(
+        self,
+        updates: Tree,
+        state: LossScaleState,
+        params: Tree,
+        extra_args: dict[str, Any],
+        apply: bool,
     ) -> tuple[Tree, LossScaleState]:
         _inner.check_state("dynamic_loss_scale", state, LossScaleState)
         _inner.check_no_line_search(updates, extra_args)
@@ -144,7 +159,7 @@ def dynamic_loss_scale(
         if params is not None and not around:
             _trees.check_gradients(updates, _trees.with_gradients(params, updates))
         # Devices that share a window must take the same branch, or its all-reduce would hang.
-        axes = _axes.as_axes(axis_name) + _nesting.accumulation_axes(state.inner_state)
+        axes = self.axes + _nesting.accumulation_axes(state.inner_state)
         axes, dtype = tuple(dict.fromkeys(axes)), state.current_scale.dtype
 
         grads = _trees.widen(updates, dtype)
@@ -160,14 +175,13 @@ def dynamic_loss_scale(
         if around:  # A window also counts its empty microbatches, and honours any flush.
             stepping = ~overflow | flush
             extra_args.setdefault(_inner.PRESENT, ~overflow)
-        if around or "weight" in extra_args:
-            grads = _trees.keep_if(finite, grads)
-        updates, _, inner_state = update_if(
-            stepping,
-            lambda grads, inner_state: inner.update(grads, inner_state, params, **extra_args),
-            grads,
-            state.inner_state,
-        )
+
+        def step(grads: Tree, inner_state: Tree, params: Tree) -> tuple[Tree, Tree]:
+            if around or "weight" in extra_args:
+                grads = _trees.keep_if(finite, grads)
+            return self.inner.run(grads, inner_state, params, extra_args, apply)
+
+        updates, _, inner_state = step_if(stepping, step, grads, state.inner_state, params, apply)
 
         outcome = choose(
             (stepping, _nesting.outcome_of(inner_state)),
@@ -175,15 +189,13 @@ def dynamic_loss_scale(
             otherwise=Outcome.EMPTY,
         )
         rest = state._replace(inner_state=None)
-        rest = optax.tree.where(counts, _adjust_scale(rest, overflow, dropped, config), rest)
+        rest = optax.tree.where(counts, _adjust_scale(rest, overflow, dropped, self.config), rest)
         return updates, rest._replace(
             skipped=overflow,
             total_skipped=count(state.total_skipped, overflow),
             last_call=_inner.describe_call(outcome, extra_args, dtype, axes),
             inner_state=inner_state,
         )
-
-    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def _matters(extra_args: dict[str, Any], dtype: Any) -> jax.Array:

@@ -1,5 +1,6 @@
 """Norms and learning rates by parameter group."""
 
+import dataclasses
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ import optax
 
 from optax_accum import _checks, _inner, _nesting, _trees
 from optax_accum._counters import count, zero
+from optax_accum._gate import Wrapper
 from optax_accum._states import LastCall, OptimizationStep, Outcome, TrackNormsState
 from optax_accum._static import Static, is_placeholder
 from optax_accum._trees import Tree
@@ -45,66 +47,91 @@ def track_norms(
         >>> print(m.group_names, m.step.gradient_norms, m.step.update_norms)
         ('body', 'head') [5. 2.] [2.5 1. ]
     """
-    inner = _inner.as_inner(inner)
+    wrapped = _inner.Inner(inner)
     groups = "all" if groups is None else groups
     if isinstance(groups, float):
         raise TypeError(
             f"groups={groups} is not a label. For a rate, pass learning_rates={groups}."
         )
+    tracker = _Tracker(wrapped, groups, learning_rates)
+    return optax.GradientTransformationExtraArgs(tracker.init, tracker.update)
 
-    def label(tree: Tree) -> tuple[list[Hashable], list[Hashable]]:
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Tracker(Wrapper):
+    inner: _inner.Inner
+    groups: Tree
+    learning_rates: Any
+
+    def _label(self, tree: Tree) -> tuple[list[Hashable], list[Hashable]]:
         """Each leaf's group, and the sorted groups."""
-        labels = _trees.per_leaf_values("groups", groups, tree)
+        labels = _trees.per_leaf_values("groups", self.groups, tree)
         try:
             return labels, sorted(set(labels))
         except TypeError:
             raise ValueError("`groups` must hold labels that sort, such as strings.") from None
 
-    def init(params: Tree) -> TrackNormsState:
-        inner_state = inner.init(params)
+    def init(self, params: Tree) -> TrackNormsState:
+        inner_state = self.inner.init(params)
         _inner.check_sees_real_gradients("track_norms", inner_state)
         names: Any
         if is_placeholder(params):
-            size, names = 0, Static((groups,)) if isinstance(groups, str) else zero()
+            size, names = 0, Static((self.groups,)) if isinstance(self.groups, str) else zero()
         else:
-            order = label(_trees.trained(params))[1]
-            _check_rates(learning_rates, order)
+            order = self._label(_trees.trained(params))[1]
+            _check_rates(self.learning_rates, order)
             size, names = len(order), Static(tuple(map(str, order)))
         rates, grads, weights, updates = (jnp.zeros(size, jnp.float32) for _ in range(4))
         record = OptimizationStep(zero(), rates, grads, weights, updates, jnp.float32(0))
         return TrackNormsState(names, record, LastCall.empty(jnp.float32), inner_state)
 
-    def update(
-        updates: Tree, state: TrackNormsState, params: Tree = None, **extra_args: Any
+    def run(
+        self,
+        grads: Tree,
+        state: TrackNormsState,
+        params: Tree,
+        extra_args: dict[str, Any],
+        apply: bool,
     ) -> tuple[Tree, TrackNormsState]:
         _inner.check_state("track_norms", state, TrackNormsState)
-        grads = updates
-        labels, order = label(grads)
+        labels, order = self._label(grads)
 
         @jax.named_scope("track_norms")
-        def norms(tree: Tree) -> jax.Array:
+        def squares(tree: Tree) -> list[jax.Array]:
             if tree is None:
-                return jnp.full(len(order), jnp.nan, jnp.float32)
-            members: dict[Hashable, list[Any]] = {group: [] for group in order}
-            for group, leaf in zip(labels, jax.tree.leaves(_trees.with_gradients(tree, grads))):
-                members[group].append(leaf)
-            return jnp.sqrt(jnp.array([_trees.squared_norm(part) for part in members.values()]))
+                return [jnp.float32(jnp.nan)] * len(labels)
+            return list(
+                map(_trees.squared_norm, jax.tree.leaves(_trees.with_gradients(tree, grads)))
+            )
 
-        updates, inner_state = inner.update(grads, state.inner_state, params, **extra_args)
+        def norms(squares: list[jax.Array]) -> jax.Array:
+            members: dict[Hashable, list[jax.Array]] = {group: [] for group in order}
+            for group, square in zip(labels, squares):
+                members[group].append(square)
+            return jnp.sqrt(jnp.array([jnp.array(part).sum() for part in members.values()]))
+
+        updates, inner_state = self.inner.run(
+            grads, state.inner_state, params, extra_args, apply=False
+        )
+        of_params, of_updates = squares(params), squares(updates)
+        if apply and _trees.same_structure(updates, grads):
+            leaves = map(_after, jax.tree.leaves(updates), of_params, of_updates)
+            updates = _trees.with_leaves(updates, leaves)
         call = _inner.describe_call(_nesting.outcome_of(inner_state), extra_args, jnp.float32)
-        rates = [_rate(learning_rates, group, state.record.step, inner_state) for group in order]
+        rates = [
+            _rate(self.learning_rates, group, state.record.step, inner_state) for group in order
+        ]
         record = OptimizationStep(
             step=count(state.record.step),
             learning_rates=jnp.array(rates, jnp.float32),
-            gradient_norms=norms(grads),
-            parameter_norms=norms(params),
-            update_norms=norms(updates),
+            gradient_norms=norms(squares(grads)),
+            parameter_norms=norms(of_params),
+            update_norms=norms(of_updates),
             loss=call.mean_loss(),
         )
         record = optax.tree.where(call.outcome == Outcome.APPLIED, record, state.record)
-        return updates, TrackNormsState(state.group_names, record, call, inner_state)
-
-    return optax.GradientTransformationExtraArgs(init, update)
+        result = optax.apply_updates(params, updates) if apply else updates
+        return result, TrackNormsState(state.group_names, record, call, inner_state)
 
 
 def by_path(params: Tree, depth: int | None = None) -> Tree:
@@ -126,6 +153,12 @@ def by_path(params: Tree, depth: int | None = None) -> Tree:
     return jax.tree.map_with_path(
         lambda path, _: _trees.path_name(path[:depth]) or "all", _trees.unbox(params)
     )
+
+
+def _after(update: jax.Array, parameter_square: jax.Array, update_square: jax.Array) -> jax.Array:
+    """`update`, once its norms are known. Else XLA copies the parameter to take them later."""
+    never = (parameter_square < 0) | (update_square < 0)
+    return jnp.where(never, never.astype(jnp.result_type(update)), update)
 
 
 def _check_rates(rates: Any, order: list[Hashable]) -> None:

@@ -1,5 +1,7 @@
 """Skipping gradients that are not finite, or far larger than the recent ones."""
 
+import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -8,7 +10,7 @@ import optax
 
 from optax_accum import _checks, _inner, _nesting, _trees
 from optax_accum._counters import count, zero
-from optax_accum._gate import update_if
+from optax_accum._gate import Wrapper, step_if
 from optax_accum._states import LastCall, Outcome, SkipSpikesState, choose
 from optax_accum._trees import Tree
 
@@ -52,16 +54,28 @@ def skip_spikes(
         0.0 SPIKE
         -1.25 APPLIED
     """
-    inner = _inner.as_inner(inner)
+    wrapped = _inner.Inner(inner)
     _checks.check_number("threshold", threshold)
     _checks.check_count("warmup_steps", warmup_steps)
     _checks.check_number("decay", decay, below=1)
     _checks.check_count("patience", patience)
     if max_norm is not None:
         _checks.check_number("max_norm", max_norm)
+    guard = _Guard(wrapped, threshold, warmup_steps, max_norm, decay, patience)
+    return optax.GradientTransformationExtraArgs(guard.init, guard.update)
 
-    def init(params: Tree) -> SkipSpikesState:
-        inner_state = inner.init(params)
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Guard(Wrapper):
+    inner: _inner.Inner
+    threshold: float
+    warmup_steps: int
+    max_norm: float | None
+    decay: float
+    patience: int
+
+    def init(self, params: Tree) -> SkipSpikesState:
+        inner_state = self.inner.init(params)
         _inner.check_sees_real_gradients("skip_spikes", inner_state)
         return SkipSpikesState(
             norm_mean=jnp.zeros((), jnp.float32),
@@ -74,30 +88,35 @@ def skip_spikes(
         )
 
     @jax.named_scope("skip_spikes")
-    def update(
-        updates: Tree, state: SkipSpikesState, params: Tree = None, **extra_args: Any
+    def run(
+        self,
+        updates: Tree,
+        state: SkipSpikesState,
+        params: Tree,
+        extra_args: dict[str, Any],
+        apply: bool,
     ) -> tuple[Tree, SkipSpikesState]:
         _inner.check_state("skip_spikes", state, SkipSpikesState)
         norm = jnp.sqrt(_trees.squared_norm(updates))
         finite = jnp.isfinite(norm)
-        allowed = finite if max_norm is None else norm <= max_norm
+        allowed = finite if self.max_norm is None else norm <= self.max_norm
         deviation = jnp.maximum(state.norm_deviation, _MIN_DEVIATION * state.norm_mean)
-        high = (state.norms_seen >= warmup_steps) & (norm > state.norm_mean + threshold * deviation)
-        accepted = allowed & (~high | (state.spike_streak >= patience))
-
-        updates, _, inner_state = update_if(
-            accepted,
-            lambda grads, inner_state: inner.update(grads, inner_state, params, **extra_args),
-            updates,
-            state.inner_state,
+        high = (state.norms_seen >= self.warmup_steps) & (
+            norm > state.norm_mean + self.threshold * deviation
         )
+        accepted = allowed & (~high | (state.spike_streak >= self.patience))
+
+        step = functools.partial(self.inner.run, extra_args=extra_args, apply=apply)
+        updates, _, inner_state = step_if(accepted, step, updates, state.inner_state, params, apply)
 
         outcome = choose(
             (accepted, _nesting.outcome_of(inner_state)),
             (finite, Outcome.SPIKE),
             otherwise=Outcome.NONFINITE,
         )
-        statistics = optax.tree.where(high, _relevel(state, norm), _average_in(state, norm, decay))
+        statistics = optax.tree.where(
+            high, _relevel(state, norm), _average_in(state, norm, self.decay)
+        )
         mean, deviation = optax.tree.where(
             accepted, statistics, (state.norm_mean, state.norm_deviation)
         )
@@ -110,8 +129,6 @@ def skip_spikes(
             last_call=_inner.describe_call(outcome, extra_args, jnp.float32),
             inner_state=inner_state,
         )
-
-    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def _average_in(state: SkipSpikesState, norm: jax.Array, decay: Any) -> tuple[jax.Array, jax.Array]:

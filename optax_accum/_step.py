@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from optax_accum import _axes, _checks, _gate, _nesting, _reductions, _trees, _window
+from optax_accum import _axes, _checks, _control, _nesting, _reductions, _trees, _window
 from optax_accum._accumulator import Accumulator, store_sum, stored_sum
+from optax_accum._gate import wrapper_of
 from optax_accum._gradients import split_floats, to_compute_dtype
 from optax_accum._loss_fn import adapt, check_keywords
 from optax_accum._metrics import metrics
@@ -64,8 +65,7 @@ def make_step(
         keep_float32: As in `value_and_grad`.
         max_replays: On overflow, how often to back off and run the window again in the same call.
             Each overflow counts in `total_skipped`, and the data counts once.
-        direct_add: Lets the backward pass of a model with a `lax.scan` add straight into the
-            buffer, which saves memory. Pass False to `vmap` or differentiate a jitted step.
+        direct_add: Has no effect, and is accepted so that programs which pass it keep working.
 
     Example:
         >>> import jax, jax.numpy as jnp, optax, optax_accum as oa
@@ -76,7 +76,7 @@ def make_step(
         >>> print(params, m.weight)
         -3.0 3.0
     """
-    accumulator = getattr(getattr(tx, "update", None), "__self__", None)
+    accumulator = wrapper_of(getattr(tx, "update", None))
     if not isinstance(accumulator, Accumulator):
         raise TypeError(
             "`make_step` needs `accumulate` as the outermost wrapper of tx. Move the rest inside "
@@ -120,10 +120,16 @@ def make_step(
                 run.total,
                 stacks,
                 run.model_state,
-                direct_add,
             )
-            updates, total, state = accumulator.close(
-                state, _axes.total(total, axes), True, run.params, True, extra_args, reduced=True
+            params, total, state = accumulator.close(
+                state,
+                _axes.total(total, axes),
+                True,
+                run.params,
+                True,
+                extra_args,
+                apply=True,
+                reduced=True,
             )
             own_weight = jnp.concatenate([weights for _, weights in outputs]).sum()
             model_state = jax.tree.map(
@@ -132,7 +138,7 @@ def make_step(
                 run.model_state,
             )
             aux = _reductions.reduce_aux(outputs, aux_reduction, axes)
-            return _Run(optax.apply_updates(run.params, updates), state, total, model_state, aux)
+            return _Run(params, state, total, model_state, aux)
 
         run = _Run(floats, *_take_sum(state, floats), jax.tree.map(jnp.asarray, model_state))
         if max_replays:
@@ -200,7 +206,7 @@ def _replay(
         return attempt(carry[0]._replace(aux=None)), carry[1] + 1
 
     first = start._replace(total=_axes.vary(start.total, axes))
-    first = first._replace(aux=_gate.zeros(attempt.eval_shape(first).aux))
+    first = first._replace(aux=_control.zeros(attempt.eval_shape(first).aux))
     run, replays = lax.while_loop(again, body, (first, jnp.int32(-1)))
     if axes:  # The loop carries each device's own sum, but the state goes out replicated.
         run = run._replace(total=_zero_sum(run.state, run.params))

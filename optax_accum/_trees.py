@@ -45,12 +45,18 @@ def multiply(tree: Tree, factor: jax.Array) -> Tree:
 
 def keep_if(condition: Any, tree: Tree) -> Tree:
     """Returns `tree` or zeros. `where`, not a product: 0 * NaN would keep the NaN."""
-    return jax.tree.map(lambda x: jnp.where(condition, x, jnp.zeros_like(x)), tree)
+    # Where it is chosen, the condition is 0. A constant 0 would be shared with the model's by an
+    # H100's compiler, and become a real array that is copied for each microbatch.
+    return jax.tree.map(
+        lambda x: jnp.where(condition, x, jnp.asarray(condition).astype(jnp.result_type(x))), tree
+    )
 
 
 def all_finite(tree: Tree) -> jax.Array:
-    # x - x is 0 or NaN, so its sum cannot overflow. On CPU it needs no temporary; `isfinite` does.
-    return jnp.array([jnp.isfinite(jnp.sum(x - x)) for x in jax.tree.leaves(tree)], bool).all()
+    # Shrunk like this, finite numbers have a finite sum. On a CPU that needs no temporary, as an
+    # elementwise `isfinite` does, and unlike x - x it is not folded away by fast math.
+    sums = [jnp.sum(x * 2.0**-64) for x in jax.tree.leaves(widen(tree))]
+    return jnp.array([jnp.isfinite(x) for x in sums], bool).all()
 
 
 def squared_norm(tree: Tree, dtype: Any = np.float32) -> jax.Array:
@@ -148,3 +154,8 @@ def with_gradients(params: Tree, grads: Tree) -> Tree:
         if leaf is None
     }
     return jax.tree.map_with_path(lambda path, x: None if path in absent else x, params)
+
+
+def with_updates(params: Tree, grads: Tree) -> Tree:
+    """The part of `params` that an optimizer moves, which includes lookahead's slow weights."""
+    return params if isinstance(params, optax.LookaheadParams) else with_gradients(params, grads)

@@ -1,7 +1,5 @@
 """A Flax Linen `TrainState` for our transformations."""
 
-import functools
-from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -10,7 +8,7 @@ import optax
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 
-from optax_accum import _accumulate, _counters, _nesting
+from optax_accum import _accumulate, _apply, _counters, _nesting
 from optax_accum._states import Outcome
 
 __all__ = ["TrainState"]
@@ -49,22 +47,31 @@ class TrainState(train_state.TrainState):
         flush: jax.typing.ArrayLike | None = None,
         **kwargs: Any,
     ) -> Self:
-        """Passes one microbatch to `tx.update`. As in Flax, other keywords replace fields."""
+        """Passes one microbatch to the optimizer. As in Flax, other keywords replace fields."""
         given = {"weight": weight, "value": value, "flush": flush}
-        update = functools.partial(
-            optax.with_extra_args_support(self.tx).update,
-            **{name: arg for name, arg in given.items() if arg is not None},
+        given = {name: arg for name, arg in given.items() if arg is not None}
+        params, opt_state = _apply.apply_gradients(
+            self.tx, _trained(grads), self.opt_state, _trained(self.params), **given
         )
-        return self._apply(update, grads, **kwargs)
+        return self._with(params, opt_state, grads, **kwargs)
 
     def flush(self) -> Self:
         """Closes a partial window without adding a microbatch, and applies its update."""
-        # Flax overwrites fp8 scales with their "gradients", so these leave them as they are.
-        grads = self.params if OVERWRITE_WITH_GRADIENT in self.params else {}
-        return self._apply(lambda _, *args: _accumulate.flush(self.tx, *args), grads)
+        params = _trained(self.params)
+        updates, opt_state = _accumulate.flush(self.tx, self.opt_state, params)
+        return self._with(optax.apply_updates(params, updates), opt_state, self.params)
 
-    def _apply(self, update: Callable[..., Any], grads: Any, **fields: Any) -> Self:
-        bound = self.replace(tx=optax.GradientTransformation(self.tx.init, update))
-        state = train_state.TrainState.apply_gradients(bound, grads=grads, **fields)
-        applied = _nesting.outcome_of(state.opt_state) == Outcome.APPLIED
-        return state.replace(tx=self.tx, step=_counters.count(jnp.asarray(self.step), applied))
+    def _with(self, params: Any, opt_state: Any, overwritten: Any, /, **fields: Any) -> Self:
+        if OVERWRITE_WITH_GRADIENT in overwritten:
+            params = {
+                "params": params,
+                OVERWRITE_WITH_GRADIENT: overwritten[OVERWRITE_WITH_GRADIENT],
+            }
+        applied = _nesting.outcome_of(opt_state) == Outcome.APPLIED
+        step = _counters.count(jnp.asarray(self.step), applied)
+        return self.replace(step=step, params=params, opt_state=opt_state, **fields)
+
+
+def _trained(tree: Any) -> Any:
+    """Flax keeps FP8 scales beside the parameters, and overwrites them with their "gradients"."""
+    return tree["params"] if OVERWRITE_WITH_GRADIENT in tree else tree

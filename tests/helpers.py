@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 import optax_accum as oa
 
@@ -108,7 +109,13 @@ def outcomes(states):
     return [oa.Outcome(int(oa.metrics(state).outcome)).name for state in states]
 
 
+def need_devices(count):
+    if jax.device_count() < count:
+        pytest.skip(f"needs {count} devices; JAX_PLATFORMS=cpu gives 8")
+
+
 def make_mesh(shape, names=("data",), explicit=False):
+    need_devices(np.prod(shape))
     kind = jax.sharding.AxisType.Explicit if explicit else jax.sharding.AxisType.Auto
     devices = jax.devices()[: np.prod(shape)]
     return jax.make_mesh(shape, names, axis_types=(kind,) * len(shape), devices=devices)
@@ -119,6 +126,7 @@ def place(tree, mesh, *spec):
 
 
 def replicate(tree, devices):
+    need_devices(devices)
     stacked = jax.tree.map(lambda x: np.stack([x] * devices), tree)
     return jax.pmap(lambda x: x)(stacked)
 

@@ -1,7 +1,7 @@
 import re
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, need_devices
 
 from docs import build_api
 
@@ -28,6 +28,7 @@ def test_the_readmes_example_learns(capsys):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p)], ids=lambda page: page.name)
 def test_the_examples_run_and_their_own_assertions_hold(page, tmp_path, monkeypatch):
+    need_devices(4 if page.name in ("devices.md", "checkpoints.md") else 1)
     monkeypatch.chdir(tmp_path)
     assert any("assert " in block for block in blocks(page))
     run(README, page)

@@ -79,7 +79,9 @@ def test_it_leaves_the_state_that_the_loop_leaves(loss_fn, options):
         fused = step(*fused, batch)[:2]
         for index in range(3):
             looped = single(*looped, take(batch, slice(index, None, 3)))
-        chex.assert_trees_all_close(fused, looped, rtol=1e-3, atol=1e-6)
+        # The buffer of an empty window means nothing.
+        ours, theirs = ((p, s._replace(buffer=None)) for p, s in (fused, looped))
+        chex.assert_trees_all_close(ours, theirs, rtol=1e-3, atol=1e-6)
 
 
 def layered_loss(params, batch):
@@ -125,19 +127,40 @@ def test_sliced_and_shared_parameters_of_a_scanned_model(pick):
     assert_close(optax.tree.sub(result, params), expected, 1e-4)
 
 
-def test_scanned_layers_need_no_second_gradient():
-    def loss_fn(params, batch):
-        return layered_loss(params[0], batch | {"x": batch["x"] + params[1][:1]})
+@jax.custom_vjp
+def clip_cotangent(x):
+    return x
 
-    params, batch = (
-        jnp.zeros((24, 256, 256)),
-        {"x": jnp.ones((4, 1, 256)), "mask": jnp.ones((4, 1))},
-    )
-    tx = oa.accumulate(SGD, 4)
-    params = params, jnp.zeros((4, 256))
-    step = jax.jit(oa.make_step(loss_fn, tx), donate_argnums=(0, 1))
-    memory = step.lower(params, tx.init(params), batch).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < 0.5 * params[0].nbytes
+
+clip_cotangent.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -1, 1),))
+
+
+def tied_loss(params, batch):
+    @jax.jit
+    def model(p):
+        x, _ = jax.lax.scan(
+            lambda x, w: (jnp.tanh(x @ w), None), batch["x"] @ p["embed"], p["layers"]
+        )
+        return x @ p["head"].T
+
+    return jnp.mean((model(params | {"head": params["embed"]}) - 1) ** 2), len(batch["x"])
+
+
+def clipping_loss(params, batch):
+    def layer(x, w):
+        return clip_cotangent(jnp.tanh(x @ w)), None
+
+    x, _ = jax.lax.scan(layer, batch["x"][:, 0] @ params["embed"], params["layers"])
+    return jnp.mean((x.sum(1) - 3) ** 2), len(x)
+
+
+@pytest.mark.parametrize("loss_fn", [tied_loss, clipping_loss])
+def test_a_tied_weight_and_a_backward_pass_that_clips_give_the_full_gradient(loss_fn):
+    rng, batch = np.random.default_rng(0), make_batch(256)
+    params = {"embed": rng.normal(size=(8, 8)), "layers": rng.normal(size=(3, 8, 8))}
+    params = jax.tree.map(lambda x: jnp.float32(0.3 * x), params)
+    result = run(oa.accumulate(optax.identity(), 2), batch, loss_fn, params)[0]
+    assert_close(optax.tree.sub(result, params), jax.grad(loss_fn, has_aux=True)(params, batch)[0])
 
 
 @pytest.mark.parametrize("loss_fn", [mean_loss, layered_loss])

@@ -39,8 +39,10 @@ def train(
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(params: Any, state: Any, batch: jax.Array, last: bool) -> tuple[Any, Any, oa.Metrics]:
         (loss, tokens), grads = oa.value_and_grad(loss_fn, state, has_aux=True)(params, batch)
-        changes, state = tx.update(grads, state, params, weight=tokens, value=loss, flush=last)
-        return optax.apply_updates(params, changes), state, oa.metrics(state)
+        params, state = oa.apply_gradients(
+            tx, grads, state, params, weight=tokens, value=loss, flush=last
+        )
+        return params, state, oa.metrics(state)
 
     mesh = jax.sharding.Mesh(jax.local_devices(), "data")
     params = jax.device_put(params, jax.NamedSharding(mesh, jax.P()))

@@ -1,0 +1,70 @@
+"""Compiles our steps and the peers' for an H100 and a TPU v5e, and checks the counts."""
+
+import argparse
+import concurrent.futures
+import json
+import multiprocessing
+import pathlib
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax
+
+from benchmarks import show
+from benchmarks.accelerators import compilers, growth, limits, optimizer_step, whole_step
+from benchmarks.measure import Json
+
+
+class Part(NamedTuple):
+    count: Callable[[str], Json]
+    limits: Callable[[Json], limits.Limits]
+
+
+def parts() -> dict[str, Part]:
+    found = {"optimizer step": Part(optimizer_step.run, limits.optimizer_step)}
+    for layout in whole_step.LAYOUTS:
+        for layers in ("scanned", "unrolled"):
+            case = {"layout": layout, "scanned": layers == "scanned"}
+            found[f"whole step, {layout}, {layers}"] = Part(
+                partial(whole_step.run, **case), partial(limits.whole_step, **case)
+            )
+    return found | {"growth": Part(growth.run, limits.growth)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.accelerators", description=__doc__)
+    parser.add_argument("--only", default="", metavar="TEXT", help="parts with this in their title")
+    parser.add_argument("--out", type=pathlib.Path, default="build/accelerators", metavar="DIR")
+    args = parser.parse_args()
+    chosen = {title: part for title, part in parts().items() if args.only in title}
+    if not chosen:
+        parser.error(f"--only {args.only!r} is in no title. They are: {'; '.join(parts())}")
+
+    print(f"Counts from the compilers of jax {jax.__version__}, not timings. P is the parameters'")
+    print("bytes. Bytes moved, copied and in collectives are one device's, over a window of 8.")
+    results, exceeded = {}, []
+    with concurrent.futures.ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        jobs = {
+            title: {name: pool.submit(part.count, name) for name in compilers.NAMES}
+            for title, part in chosen.items()
+        }
+        for title, part in chosen.items():
+            results[title] = {name: job.result() for name, job in jobs[title].items()}
+            print(f"\n## {title}\n\n{show.counts(results[title])}", flush=True)
+            exceeded += [
+                f"{compiler}, {title}, {row}: {column} is {rows[row][column]:.2f}, over {limit:.2f}"
+                for compiler, rows in results[title].items()
+                for row, column, limit in part.limits(rows)
+                if round(rows[row][column], 2) > round(limit, 2)
+            ]
+    args.out.mkdir(parents=True, exist_ok=True)
+    (args.out / f"jax-{jax.__version__}.json").write_text(json.dumps(results, indent=1) + "\n")
+    if exceeded:
+        sys.exit("\n".join(["\nThese figures are over their limits:", *exceeded]))
+    print("\nEvery figure is within its limit.")
+
+
+if __name__ == "__main__":
+    main()

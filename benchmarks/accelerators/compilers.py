@@ -1,0 +1,50 @@
+"""Devices that can be compiled for, though they are not there."""
+
+import functools
+from typing import Any
+
+import jax
+from jax.experimental import topologies
+
+NAMES = ("H100", "TPU")
+
+# An H100 SXM with 80 GB, in the text form of XLA's GpuTargetConfigProto.
+_H100 = """
+platform_name: "CUDA"
+device_description_str: "NVIDIA H100 80GB HBM3"
+runtime_version { major: 12 minor: 8 }
+dnn_version_info { major: 9 minor: 10 }
+gpu_device_info {
+  cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
+  core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98
+  device_memory_size: 84942979072  memory_bandwidth: 3352320000000  l2_cache_size: 52428800
+  threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
+  registers_per_block_limit: 65536  registers_per_core_limit: 65536
+  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472
+  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
+}
+"""
+
+
+@functools.cache
+def devices(name: str) -> list[Any]:
+    """Four devices of one of `NAMES`, or this machine's CPU."""
+    host = jax.devices()  # This also registers the plugins.
+    if name == "CPU":
+        return host
+    if name == "TPU":
+        return topologies.get_topology_desc("v5e:2x2", "tpu").devices
+    return topologies.get_topology_desc(
+        "h100", "cuda", target_config=_H100, topology="1x1x4"
+    ).devices
+
+
+def mesh(name: str, count: int) -> jax.sharding.Mesh:
+    return jax.sharding.Mesh(devices(name)[:count], "data")
+
+
+def abstract(tree: Any, mesh: jax.sharding.Mesh, *spec: Any) -> Any:
+    """The shapes of `tree`, placed on `mesh`."""
+    sharding = jax.NamedSharding(mesh, jax.P(*spec))
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)

@@ -1,0 +1,40 @@
+"""The figures that a change may not exceed. Each function yields `(row, column, limit)`."""
+
+from collections.abc import Iterator
+
+from benchmarks.accelerators.whole_step import LAYERS
+from benchmarks.measure import Json
+
+Limits = Iterator[tuple[str, str, float]]
+
+
+def optimizer_step(rows: Json) -> Limits:
+    yield "apply_gradients", "moved", 33
+    yield "apply_gradients + scaler + norms", "moved", 37
+    yield "tx.update", "moved", 58
+    yield "tx.update + scaler + norms", "moved", 62
+    # The rest have no target. They are held where they are.
+    yield "apply_gradients + scaler + spikes + norms", "moved", 39
+    yield "apply_gradients + drop_nonfinite", "moved", 41
+    yield "apply_gradients, scaler around", "moved", 49
+    yield from ((name, "copied", 0) for name in rows if name != "MultiSteps")
+
+
+def whole_step(rows: Json, layout: str, scanned: bool) -> Limits:
+    for name in rows:
+        fused, precision = name.startswith("make_step"), ", float16" * name.endswith("float16")
+        if not fused and not name.startswith("apply_gradients"):
+            continue
+        peer = rows[("optax.microbatch" if fused else "MultiSteps") + precision]
+        # A leaf whose all-reduce is lifted out of the loop gets a sum of its own from the
+        # compiler, beside the buffer in the state. docs/performance.md has the way around that.
+        twice = fused and layout == "data parallel" and "no buffer" not in name
+        lifted = (2 / (LAYERS + 2) if scanned else 1) if twice else 0
+        yield name, "memory", 1.03 * peer["memory"] + lifted
+        yield name, "collectives", peer["collectives"]
+        if fused:
+            yield name, "copied", peer["copied"] + 1
+
+
+def growth(rows: Json) -> Limits:
+    yield from ((name, "growth", 3.3) for name in rows if name != "MultiSteps")

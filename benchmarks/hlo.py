@@ -1,0 +1,140 @@
+"""Counts from the text of a compiled program, along the path that one call takes.
+
+XLA's own `cost_analysis` follows no branch and no loop, so it cannot tell a real gate from none.
+"""
+
+import math
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+# These name, forward or wait for a buffer, and move nothing themselves.
+_FREE = re.compile(
+    r"parameter|constant|tuple|get-tuple-element|bitcast|opt-barrier|after-all|.*-done"
+    r"|while|conditional|call"
+)
+_COLLECTIVE = re.compile(r"all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute")
+_COMPUTATION = re.compile(r"^(ENTRY )?(%[\w.\-]+) [^\n]*\{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
+_INSTRUCTION = re.compile(r"^ *(?:ROOT )?(%[\w.\-]+) = (.*?) ([a-z][\w\-]*)\((.*)$", re.MULTILINE)
+_ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
+
+
+class Instruction(NamedTuple):
+    opcode: str
+    sizes: list[int]  # The bytes of each array in its result.
+    operands: list[tuple[str, str]]
+    text: str
+
+    def callees(self, attribute: str) -> list[str]:
+        found = re.search(rf"\b(?:{attribute})=(\{{[^}}]*\}}|%[\w.\-]+)", self.text)
+        return re.findall(r"%[\w.\-]+", found[1]) if found else []
+
+
+class Program:
+    """A compiled program.
+
+    The gate that closes a window is the control flow in the scope `close_window`. A call with
+    `closing=False` passes it by. Every other gate is taken, as it is while nothing overflows.
+    """
+
+    def __init__(self, text: str) -> None:
+        self._bodies: dict[str, list[Instruction]] = {}
+        self._named: dict[tuple[str, str], Instruction] = {}
+        for entry, computation, body in _COMPUTATION.findall(text):
+            if entry:
+                self._entry = computation
+            self._bodies[computation] = []
+            for name, result, opcode, rest in _INSTRUCTION.findall(body):
+                names = re.findall(r"%[\w.\-]+", rest.partition(")")[0])
+                operands = [(computation, operand) for operand in names]
+                instruction = Instruction(opcode, _sizes(result), operands, rest)
+                self._named[computation, name] = instruction
+                self._bodies[computation].append(instruction)
+
+    def __len__(self) -> int:
+        """The instructions, those inside fusions included."""
+        return len(self._named)
+
+    def bytes_moved(self, closing: bool = True) -> int:
+        """The operands and results of every kernel. A slice counts as the whole of its operand."""
+        return sum(times * self._traffic(op) for op, times in self._walk(self._entry, closing))
+
+    def bytes_copied(self, at_least: int, closing: bool = True) -> int:
+        """What plain copies and fills write, in arrays of `at_least` bytes.
+
+        A TPU's asynchronous prefetches are left out: they stand in for a kernel's own reads.
+        """
+        return sum(
+            times * size
+            for op, times in self._walk(self._entry, closing)
+            if self._only_copies(op)
+            for size in op.sizes
+            if size >= at_least
+        )
+
+    def bytes_in_collectives(self, at_least: int, closing: bool = True) -> int:
+        """The operands of `at_least` bytes that each device hands to collectives."""
+        return sum(
+            times * size
+            for op, times in self._walk(self._entry, closing)
+            for size in self._sent(op)
+            if size >= at_least
+        )
+
+    def _walk(self, name: str, closing: bool, times: int = 1) -> Iterator[tuple[Instruction, int]]:
+        for op in self._bodies[name]:
+            taken = closing or "close_window" not in op.text
+            if op.opcode == "while":
+                trips = self._trips(op) if taken else 0
+                yield from self._walk(op.callees("body")[0], closing, times * trips)
+            elif op.opcode == "conditional":
+                branches = op.callees("branch_computations") or [
+                    *op.callees("false_computation"),
+                    *op.callees("true_computation"),
+                ]
+                yield from self._walk(branches[-1 if taken else 0], closing, times)
+            elif op.opcode == "call":
+                yield from self._walk(op.callees("to_apply")[0], closing, times)
+            elif times:
+                yield op, times
+
+    def _trips(self, loop: Instruction) -> int:
+        """The bound that the loop's counter is compared with. A gate has none, and runs once."""
+        if known := re.search(r'known_trip_count":\{"n":"(\d+)"', loop.text):
+            return int(known[1])
+        condition = self._bodies[loop.callees("condition")[0]]
+        bounds = [re.match(r"(\d+)\)", op.text) for op in condition if op.opcode == "constant"]
+        return max([int(bound[1]) for bound in bounds if bound] + [1])
+
+    def _traffic(self, op: Instruction) -> int:
+        if _FREE.fullmatch(op.opcode):
+            return 0
+        read = sum(sum(self._named[name].sizes) for name in set(op.operands))
+        # The result of an asynchronous start lists its operands again.
+        return sum(op.sizes) + (0 if op.opcode.endswith("-start") else read)
+
+    def _inside(self, op: Instruction) -> list[Instruction]:
+        called = [inner for name in op.callees("calls") for inner in self._bodies[name]]
+        return [leaf for inner in called for leaf in self._inside(inner)] or [op]
+
+    def _only_copies(self, op: Instruction) -> bool:
+        work = {inner.opcode for inner in self._inside(op) if not _FREE.fullmatch(inner.opcode)}
+        return bool(work) and work <= {"copy", "broadcast"}
+
+    def _sent(self, op: Instruction) -> list[int]:
+        if op.opcode.endswith("-done"):
+            return []
+        return [
+            size
+            for inner in self._inside(op)
+            if _COLLECTIVE.match(inner.opcode) and not inner.opcode.endswith("-done")
+            for name in inner.operands
+            for size in self._named[name].sizes
+        ]
+
+
+def _sizes(types: str) -> list[int]:
+    return [
+        math.prod(int(n) for n in shape.split(",") if n) * int(bits or 8) // 8
+        for bits, shape in _ARRAY.findall(types)
+    ]
