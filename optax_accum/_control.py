@@ -24,7 +24,7 @@ def run_if(condition: jax.Array, body: Callable[[Tree], Tree], carry: Tree) -> t
     if not is_traced(condition):  # An eager loop would compile on every call.
         return condition, body(carry) if condition else carry
     # A custom derivative may close over no tracer, so those of `body` become arguments.
-    jaxpr = jax.make_jaxpr(body)(carry)
+    jaxpr: Any = jax.make_jaxpr(body)(carry)
     constants = list(jaxpr.consts)
 
     def run(carry: Tree, constants: list[Any]) -> Tree:

@@ -65,34 +65,29 @@ def step_if(
         the dtypes that it had.
     """
 
-    # jit's cache lets one trace serve both `eval_shape` and the gate.
-    @jax.jit
     def conforming(grads: Tree, state: Tree, moving: Tree) -> tuple[Tree, Tree]:
         result, new_state = step(grads, state, moving if apply else params)
         result = jax.tree.map(conform, result, moving) if apply else result
         return result, jax.tree.map(conform, new_state, state)
 
     if not is_traced(condition) and condition:
-        result, state = conforming.__wrapped__(grads, state, params)
+        result, state = conforming(grads, state, params)
         return result, grads, state
 
-    types = conforming.eval_shape(grads, state, params if apply else None)
+    traced = jax.jit(conforming)  # Its cache lets one trace serve both `eval_shape` and the gate.
+    types = traced.eval_shape(grads, state, params if apply else None)
     state = jax.tree.map(conform, state, types[1])
     if apply:
         params = jax.tree.map(conform, params, types[0])
-        _, (params, state) = run_if(
-            condition, lambda c: conforming(grads, c[1], c[0]), (params, state)
-        )
+        _, (params, state) = run_if(condition, lambda c: traced(grads, c[1], c[0]), (params, state))
         return params, grads, state
     if _same_types(types[0], grads):
         # The updates overwrite the gradients, and the zeros fuse into `optax.apply_updates`.
-        condition, (grads, state) = run_if(
-            condition, lambda c: conforming(*c, None), (grads, state)
-        )
+        condition, (grads, state) = run_if(condition, lambda c: traced(*c, None), (grads, state))
         return _trees.keep_if(condition, grads), grads, state
     # Updates of another type, such as lookahead's, need a buffer of their own.
     _, (updates, state) = run_if(
-        condition, lambda c: conforming(grads, c[1], None), (zeros(types[0]), state)
+        condition, lambda c: traced(grads, c[1], None), (zeros(types[0]), state)
     )
     return updates, grads, state
 
