@@ -8,7 +8,18 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from optax_accum import _axes, _checks, _inner, _nesting, _noise, _trees, _window
+from optax_accum import (
+    _axes,
+    _checks,
+    _collectives,
+    _inner,
+    _nesting,
+    _noise,
+    _overwritten,
+    _slots,
+    _trees,
+    _window,
+)
 from optax_accum._control import computed_once
 from optax_accum._counters import count, empty_tally, zero
 from optax_accum._gate import Wrapper, step_if
@@ -41,6 +52,8 @@ class Accumulator(Wrapper):
     noise_decay: Any
 
     def init(self, params: Tree) -> AccumulateState:
+        _inner.warn_of_rounding(params)
+        params = _trees.on_device(params)
         inner_state = _nesting.map_outermost(
             lambda scaler: scaler._replace(current_scale=scaler.current_scale.astype(self.dtype)),
             LossScaleState,
@@ -53,7 +66,7 @@ class Accumulator(Wrapper):
             window=WeightedAccumulationState(
                 DType(self.dtype), self._scale(inner_state), jnp.zeros((), self.dtype), zero()
             ),
-            buffer=buffer,
+            buffer=_slots.annotated(buffer) if per_device else buffer,
             axes=Static(self.axes),
             owners=_window.whole_sum_owner() if per_device else None,
             dropped_in_window=jnp.array(False),
@@ -90,7 +103,7 @@ class Accumulator(Wrapper):
         micro = self.describe(weight, value)._replace(present=present, flush=_checks.as_flag(flush))
         state, total, verdict = self.admit(state, grads, micro)
         if state.has_buffer:
-            total = optax.tree.add(_trees.keep_if(verdict.keep, stored_sum(state)), total)
+            total = _overwritten.combine(_trees.keep_if(verdict.keep, stored_sum(state)), total)
         closing = self._is_full(state) | verdict.flush
         # A bare flush has no loss of its own, but its window may.
         with_value = value is not None or present is False
@@ -121,12 +134,13 @@ class Accumulator(Wrapper):
         self, state: AccumulateState, grads: Tree, micro: _window.Microbatch
     ) -> tuple[AccumulateState, Tree, _window.Verdict]:
         """Counts a microbatch in, and returns what it adds to this device's sum."""
-        grads = _trees.multiply(_trees.cast(grads, self.dtype), self.factor(micro.weight))
+        factor = self.factor(micro.weight) if micro.common_factor is None else micro.common_factor
+        grads = _overwritten.multiply(_trees.cast(grads, self.dtype), factor)
         if self.drop_nonfinite:
             micro = micro._replace(finite=computed_once(_trees.all_finite(grads)))
         if state.noise is not None:
             weight = jnp.where(micro.weight > 0, micro.weight, 1).astype(self.dtype)
-            mean = _divide(grads, weight, state.window.loss_scale)
+            mean = _divide(_overwritten.zeroed(grads), weight, state.window.loss_scale)
             micro = micro._replace(weighted_square=weight * _trees.squared_norm(mean, self.dtype))
         state, verdict = _window.admit(state, micro)
         # Not `keep_if`: an all-reduce is lifted out of a loop only past a constant zero. This one
@@ -145,42 +159,56 @@ class Accumulator(Wrapper):
         extra_args: dict[str, Any],
         apply: bool,
         reduced: bool = False,
+        split: _axes.Axes = (),
     ) -> tuple[Tree, Tree, AccumulateState]:
         """If `closing`, steps the inner optimizer on the mean and starts a new window.
 
-        `reduced` says that `total` is complete, and already summed over the devices. Returns the
+        `reduced` says that `total` is already summed over the devices. Returns the
         updates or with `apply` the new parameters, what is left of `total`, and the state.
         """
         window, scaler = state.window, _nesting.leading_scaler(state)
+        extra_args = dict(extra_args)
+        # Finite microbatches can still overflow in their sum.
+        guarded = (extra_args.pop(_inner.GUARDED, False) or self.drop_nonfinite) and not scaler
         if with_value:
-            extra_args = {**extra_args, "value": state.last_call.mean_loss()}
+            extra_args["value"] = state.last_call.mean_loss()
         if scaler:
-            extra_args = {**extra_args, _inner.DROPPED: state.dropped_in_window}
+            extra_args |= {_inner.DROPPED: state.dropped_in_window, _inner.SPLIT: split}
 
-        def step(mean: Tree, carried: tuple[Tree, Tree], params: Tree) -> tuple[Tree, Tree]:
-            inner_state, square = carried
-            mean = _divide(mean, *divisors) if reduced else _axes.total(mean, self.axes)
+        def step(mean: Tree, carried: tuple[Tree, ...], params: Tree) -> tuple[Tree, Tree]:
+            inner_state, _, square = carried
+            mean = mean if reduced else _overwritten.over_devices(mean, self.axes)
             if state.noise is not None:
-                square = _trees.squared_norm(mean, self.dtype)
-            updates, inner_state = self.inner.run(mean, inner_state, params, extra_args, apply)
-            return updates, (inner_state, square)
+                square = _trees.squared_norm(_overwritten.zeroed(mean), self.dtype)
+            if guarded:
+                with jax.named_scope(_collectives.FINITE_CHECK):
+                    finite = ~_axes.anywhere(~_trees.all_finite(mean), split)
+                skip = jnp.int32(Outcome.NONFINITE)
+                result, *rest = self.inner.step_if(
+                    finite, skip, mean, inner_state, params, extra_args, apply
+                )
+            else:
+                result, *rest = self.inner.run(mean, inner_state, params, extra_args, apply)
+            return result, (*rest, square)
 
         # If every microbatch was dropped, the scaler gets 0 / 0, and so skips and backs off.
         stepping = closing & ((window.total_weight > 0) | (state.dropped_in_window & bool(scaler)))
-        # The division is free where it fuses: with the last addition out here, or for a complete
-        # sum with the optimizer. Dividing an open window by 1 changes no bit.
+        # Out here the division fuses with the sum and is done in place. In the gate it would cost
+        # a temporary the size of the parameters. Dividing an open window by 1 changes no bit.
         divisors = [jnp.where(stepping, x, 1) for x in (window.total_weight, window.loss_scale)]
-        total = total if reduced else _divide(total, *divisors)
-        square = None if state.noise is None else jnp.zeros((), self.dtype)
-        updates, total, (inner_state, square) = step_if(
-            stepping, step, total, (state.inner_state, square), params, apply
+        total = _divide(total, *divisors)
+        idle = choose((closing, Outcome.EMPTY), otherwise=Outcome.ACCUMULATING)
+        carried = (
+            state.inner_state,
+            idle,
+            None if state.noise is None else jnp.zeros((), self.dtype),
+        )
+        if split:
+            _collectives.check_elementwise(jax.make_jaxpr(step)(total, carried, params), split)
+        updates, total, (inner_state, outcome, square) = step_if(
+            stepping, step, total, carried, params, apply
         )
 
-        outcome = choose(
-            (stepping, _nesting.outcome_of(inner_state)),
-            (closing, Outcome.EMPTY),
-            otherwise=Outcome.ACCUMULATING,
-        )
         applied = outcome == Outcome.APPLIED
         total_updates = count(state.totals.total_updates, applied)
         state = state._replace(
@@ -207,6 +235,11 @@ class Accumulator(Wrapper):
             raise ValueError(
                 "This state was made with another dtype, axis_name or track_noise. Call `init` "
                 "again. To move between devices, use optax_accum.checkpoint.fold and spread."
+            )
+        if any(map(_trees.is_on_host, jax.tree.leaves(state._replace(inner_state=None)))):
+            raise ValueError(
+                "This state is in the host's memory, but each microbatch is added on the device. "
+                "In your step, move it first with jax.device_put(state, jax.memory.Space.Device)."
             )
         if state.window.total_weight.ndim:
             raise ValueError(
@@ -278,16 +311,19 @@ def stored_sum(state: AccumulateState) -> Tree:
     """This device's sum, shaped like a gradient; `None` without a buffer."""
     if not state.has_buffer:
         return None
-    return state.buffer if state.owners is None else jax.tree.map(lambda x: x[0], state.buffer)
+    if state.owners is None:
+        return state.buffer
+    return jax.tree.map(lambda x: x[0], _slots.unannotated(state.buffer))
 
 
 def store_sum(state: AccumulateState, total: Tree) -> AccumulateState:
     if not state.has_buffer:
         return state
     slots = total if state.owners is None else jax.tree.map(lambda x: x[None], total)
-    return state._replace(buffer=slots)
+    return state._replace(buffer=_trees.rebox(slots, state.buffer))
 
 
 def _divide(tree: Tree, weight: jax.Array, scale: jax.Array) -> Tree:
     # XLA would rewrite x / weight / scale as x / (weight * scale), whose product can overflow.
-    return _trees.multiply(jax.tree.map(lambda x: x / weight.astype(x.dtype), tree), 1 / scale)
+    tree = _overwritten.map_by_kind(tree, trained=lambda x: x / weight.astype(x.dtype))
+    return _overwritten.multiply(tree, 1 / scale)

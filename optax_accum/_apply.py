@@ -6,7 +6,7 @@ import jax
 import optax
 
 from optax_accum import _trees
-from optax_accum._gate import run_update, wrapper_of
+from optax_accum._gate import wrapper_of
 from optax_accum._trees import Tree
 
 
@@ -51,7 +51,13 @@ def apply_gradients(
             "The call is apply_gradients(tx, grads, state, params, weight=...), but it got a "
             f"{type(tx).__name__} for tx and a {type(params).__name__} for params."
         )
-    update = optax.with_extra_args_support(tx).update
-    moving = _trees.with_updates(params, grads) if wrapper_of(update) else params
-    new, state = run_update(update, grads, state, moving, extra_args, apply=True)
+    if wrapper := wrapper_of(tx.update):
+        grads = wrapper.complete(_trees.as_gradients(grads), state, params)
+        moving = _trees.with_updates(params, grads)
+        new, state = wrapper.run(grads, state, moving, extra_args, apply=True)
+    else:
+        updates, state = optax.with_extra_args_support(tx).update(
+            grads, state, params, **extra_args
+        )
+        new = optax.apply_updates(_trees.with_updates(params, updates), updates)
     return jax.tree.map(lambda old, new: old if new is None else new, params, new), state

@@ -26,6 +26,11 @@ def total(tree: Tree, axes: Axes) -> Tree:
     return lax.psum(vary(tree, axes), axes)
 
 
+def largest(tree: Tree, axes: Axes) -> Tree:
+    """The maximum over the devices, if there are any."""
+    return lax.pmax(vary(tree, axes), axes) if axes else tree
+
+
 def anywhere(flags: Tree, axes: Axes) -> Tree:
     """Whether each flag is set on any device."""
     if not axes:

@@ -23,7 +23,7 @@ def count(counter: jax.Array, amount: Any = 1) -> jax.Array:
 class Tally(NamedTuple):
     """A sum of weights whose whole part is exact to 2**64 without 64-bit mode.
 
-    Read it on the host with `int()` or `float()`.
+    Read it on the host with `int()` or `float()`. Under jit, `Metrics.flat()` has it as a float.
     """
 
     high: jax.Array

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import optax
 
-from optax_accum import _trees
+from optax_accum import _nesting, _trees
 from optax_accum._checks import is_traced
 from optax_accum._control import conform, run_if, zeros
+from optax_accum._states import AccumulateState
 from optax_accum._trees import Tree
 
 # (gradients, state, params) -> (the updates or the new parameters, state)
@@ -22,7 +22,14 @@ class Wrapper(abc.ABC):
     def update(
         self, updates: Tree, state: Any, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, Any]:
-        return self.run(updates, state, params, extra_args, apply=False)
+        grads = self.complete(_trees.as_gradients(updates), state, params)
+        return self.run(grads, state, params, extra_args, apply=False)
+
+    def complete(self, grads: Tree, state: Any, params: Tree) -> Tree:
+        """`grads` with zeros for the integer parameters that `state` has a buffer for."""
+        for window in _nesting.outermost(state, AccumulateState):
+            grads = _trees.with_zeros(grads, window.gradient_shapes(), params)
+        return grads
 
     @abc.abstractmethod
     def run(
@@ -35,23 +42,6 @@ def wrapper_of(update: Any) -> Wrapper | None:
     """The wrapper whose `update` this is, if it is one of ours."""
     wrapper = getattr(update, "__self__", None)
     return wrapper if isinstance(wrapper, Wrapper) else None
-
-
-def run_update(
-    update: Callable[..., tuple[Tree, Tree]],
-    grads: Tree,
-    state: Tree,
-    params: Tree,
-    extra_args: dict[str, Any],
-    apply: bool,
-) -> tuple[Tree, Tree]:
-    """`Wrapper.run` for the `update` of any transformation."""
-    if wrapper := wrapper_of(update):
-        return wrapper.run(grads, state, params, dict(extra_args), apply)
-    updates, state = update(grads, state, params, **extra_args)
-    if apply:
-        return optax.apply_updates(_trees.with_updates(params, updates), updates), state
-    return updates, state
 
 
 def step_if(

@@ -11,7 +11,8 @@ import optax
 from flax import nnx
 from jax.typing import ArrayLike
 
-from optax_accum import _axes, _checks, _nesting, _trees
+from optax_accum import _axes, _checks, _collectives, _jaxprs, _nesting, _overwritten, _trees
+from optax_accum._control import conform, run_if
 from optax_accum._states import AccumulateState, LossScaleState
 from optax_accum._trees import Tree
 
@@ -54,6 +55,7 @@ def value_and_grad(
     *,
     has_aux: bool = False,
     keep_float32: Tree | Callable[[Tree], Tree] = False,
+    weight: ArrayLike | Callable[[Any], ArrayLike] | None = None,
 ) -> Callable[..., tuple[Any, Tree]]:
     """Like `jax.value_and_grad`, but returns the unscaled loss and the scaled gradients.
 
@@ -67,6 +69,9 @@ def value_and_grad(
         has_aux: Whether `fun` returns `(loss, aux)`.
         keep_float32: True for parameters that are not to be cast: a tree of booleans, a prefix of
             one, or a function of the parameters that returns one.
+        weight: Needed only if the model has a collective over the `axis_name` of `accumulate`:
+            this device's weight, or a function that picks it from `aux`. With `reduction="sum"`,
+            pass `weight > 0` here. The call of `update` stays as it is.
 
     Example:
         >>> import jax.numpy as jnp, optax, optax_accum as oa
@@ -94,11 +99,55 @@ def value_and_grad(
             _axes.check_own_loss(loss, axes)
             return loss, out
 
-        floats = _axes.vary(floats, axes)
-        grads, out = jax.grad(scaled, has_aux=True)(floats)
-        return out, grads
+        if not axes:
+            grads, out = jax.grad(scaled, has_aux=True)(floats)
+            return out, grads
+
+        scaled = scaled if weight is None else _jaxprs.with_safe_means(scaled)
+        loss, backward, out = jax.vjp(scaled, _axes.vary(floats, axes), has_aux=True)
+        _checks.as_scalar("loss", loss, "Reduce it over the microbatch.")
+        crosses = _collectives.crosses(backward, loss, axes)
+        if crosses and weight is not None:
+            _check_whole(floats, state, axes)
+            own = weight(out[1] if has_aux else out) if callable(weight) else weight
+            return out, _weighable_gradient(backward, loss, own, axes)
+        if crosses:
+            warnings.warn(
+                f"The model has a collective over {axes}, so the update is exact only while all "
+                "devices have the same weight. Pass this device's weight to `value_and_grad`, as "
+                "in weight=lambda aux: aux, or use make_step.",
+                stacklevel=2,
+            )
+        return out, backward(jnp.ones_like(loss))[0]
 
     return wrapped
+
+
+def _weighable_gradient(
+    backward: Callable[[jax.Array], Tree], loss: jax.Array, weight: ArrayLike, axes: _axes.Axes
+) -> Tree:
+    """Gradients whose sum over the devices is exact once each is multiplied by its `weight`."""
+    share, _ = _collectives.shares(_checks.as_weight(weight).astype(loss.dtype), axes)
+    share = _axes.vary(share, axes)
+    grads = _trees.widen(backward(conform(share, loss))[0])
+    all_shares = _axes.total(share, axes)
+
+    def pool(grads: Tree) -> Tree:
+        """A device of weight 0 cannot hand in its part, so all hand in the mean."""
+        pooled = _overwritten.multiply(_overwritten.over_devices(grads, axes), share / all_shares)
+        return jax.tree.map(conform, pooled, grads)
+
+    _, grads = run_if(_axes.anywhere(share == 0, axes) & (all_shares > 0), pool, grads)
+    return _overwritten.multiply(grads, 1 / jnp.where(share > 0, share, 1))
+
+
+def _check_whole(floats: Tree, state: optax.OptState, axes: _axes.Axes) -> None:
+    scalar = _nesting.outermost(state, AccumulateState)[0].window.total_weight
+    if any(_collectives.split_axes(floats, scalar, axes)):
+        raise ValueError(
+            f"Some parameters are split over {axes}, and `update` would add up the gradients of "
+            "different shards. Use make_step, or split them along an axis that is left to jit."
+        )
 
 
 def split_floats(params: Tree) -> tuple[Tree, Callable[[Tree], Tree]]:
@@ -130,10 +179,10 @@ def to_compute_dtype(floats: Tree, state: optax.OptState, keep_float32: Tree) ->
         raise ValueError("`keep_float32` must hold booleans: True for each part that is not cast.")
     kept = _trees.with_leaves(floats, flags)
     dtype = scaler.compute_dtype.dtype
-    return jax.tree.map(
-        lambda x, keep: x if keep or jnp.iscomplexobj(x) else jnp.asarray(x).astype(dtype),
+    return _overwritten.map_by_kind(
         floats,
         kept,
+        trained=lambda x, keep: x if keep or jnp.iscomplexobj(x) else jnp.asarray(x).astype(dtype),
     )
 
 

@@ -1,21 +1,27 @@
 """What all wrappers do alike with the transformation that they wrap."""
 
 import inspect
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from optax_accum import _axes, _checks, _nesting, _trees
-from optax_accum._gate import run_update
-from optax_accum._states import AccumulateState, LastCall, LossScaleState
+from optax_accum import _axes, _checks, _nesting, _outcomes, _overwritten, _trees
+from optax_accum._gate import step_if, wrapper_of
+from optax_accum._states import AccumulateState, LastCall, LossScaleState, Outcome
 from optax_accum._trees import Tree
 
 # Private keywords of `update`. To `accumulate`: false if the call brings only a flush.
 PRESENT = "_microbatch_present"
 # From `accumulate` to its scaler: whether the window, which comes unscaled, lost a microbatch.
 DROPPED = "_window_dropped_overflow"
+# Likewise: the axes along which each device has only a shard of that window.
+SPLIT = "_window_split_over"
+# From a scaler to the `accumulate` inside it: the window's sum has to be checked too.
+GUARDED = "_window_is_guarded"
 
 
 class Inner:
@@ -37,16 +43,73 @@ class Inner:
         # A weakly typed leaf would come back strong, and cost a second trace.
         return jax.tree.map(
             lambda x: jnp.asarray(x, jnp.result_type(x)) if jax.typeof(x).weak_type else x,
-            self._tx.init(params),
+            self._tx.init(_trees.on_device(params)),
         )
 
     def run(
         self, grads: Tree, state: Tree, params: Tree, extra_args: dict[str, Any], apply: bool
-    ) -> tuple[Tree, Tree]:
-        """Returns the updates, or with `apply` the new parameters, and the new state."""
+    ) -> tuple[Tree, Tree, jax.Array]:
+        """Returns the updates or with `apply` the new parameters, the state, and the outcome."""
         extra_args = {name: x for name, x in extra_args.items() if name not in self._unwanted}
         params = _trees.with_updates(params, grads)
-        return run_update(self._tx.update, grads, state, params, extra_args, apply)
+        if wrapper := wrapper_of(self._tx.update):
+            result, state = wrapper.run(grads, state, params, extra_args, apply)
+            return result, state, state.last_call.outcome
+
+        params = _trees.on_device(params)
+        # A window further in takes the FP8 state itself.
+        passes_on = bool(_nesting.outermost(state, AccumulateState))
+        seen = grads if passes_on else _overwritten.zeroed(grads)
+        updates, new_state = self._tx.update(seen, state, params, **extra_args)
+        updates, new_state, outcome = _outcomes.settle(updates, new_state, state)
+        if params is not None and _trees.same_structure(updates, params):
+            updates = jax.tree.map(
+                lambda x, p: jnp.asarray(x).astype(p.dtype) if _trees.is_narrow(p) else x,
+                updates,
+                params,
+            )
+        replacements = None if passes_on else grads
+        result = _overwritten.finish(
+            updates, replacements, params, outcome == Outcome.APPLIED, apply
+        )
+        return result, new_state, outcome
+
+    def step_if(
+        self,
+        condition: jax.Array,
+        otherwise: jax.Array,
+        grads: Tree,
+        state: Tree,
+        params: Tree,
+        extra_args: dict[str, Any],
+        apply: bool,
+        prepare: Callable[[Tree], Tree] = lambda grads: grads,
+    ) -> tuple[Tree, Tree, jax.Array]:
+        """`run` on `prepare(grads)` if `condition` holds. Else the outcome is `otherwise`."""
+
+        def step(grads: Tree, carried: Tree, params: Tree) -> tuple[Tree, Tree]:
+            result, *rest = self.run(prepare(grads), carried[0], params, extra_args, apply)
+            return result, tuple(rest)
+
+        result, _, (state, outcome) = step_if(
+            condition, step, grads, (state, otherwise), params, apply
+        )
+        return result, state, outcome
+
+
+def warn_of_rounding(params: Tree) -> None:
+    half = [
+        f"params{jax.tree_util.keystr(path)} is {leaf.dtype}"
+        for path, leaf in jax.tree.leaves_with_path(params)
+        if getattr(leaf, "dtype", None) in (jnp.dtype(jnp.float16), jnp.dtype(jnp.bfloat16))
+    ]
+    if half:
+        warnings.warn(
+            f"{half[0]}, so small updates will round away: in bfloat16, 1 - 0.001 is 1. Keep "
+            "trained parameters in float32, and let dynamic_loss_scale(compute_dtype=...) cast "
+            "them for the model. Keep frozen ones out of the tree that `init` gets.",
+            stacklevel=3,
+        )
 
 
 def check_state(name: str, state: Any, kind: type) -> None:
@@ -61,6 +124,7 @@ def as_loss(value: Any, dtype: Any) -> jax.Array:
     return _checks.as_scalar("value", value, "Pass the unscaled loss.").astype(dtype)
 
 
+@jax.named_scope("describe_call")
 def describe_call(
     outcome: jax.Array, extra_args: dict[str, Any], dtype: Any, axes: _axes.Axes = ()
 ) -> LastCall:

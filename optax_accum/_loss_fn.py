@@ -1,6 +1,7 @@
 """The loss that a user gives to `make_step`: its several forms, and checks of what it returns."""
 
 import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -55,6 +56,14 @@ def check_keywords(loss_fn: Callable[..., Any], extra_args: dict[str, Any]) -> N
                 f"`step` does not take {name}=. It passes only key= and model_state= to loss_fn, "
                 "which returns the loss and the weight. Bind anything else with functools.partial."
             )
+    if extra_args and any(
+        p.kind is p.VAR_KEYWORD for p in inspect.signature(loss_fn).parameters.values()
+    ):
+        warnings.warn(
+            f"{', '.join(extra_args)} goes to the optimizer, and not to the **keywords of loss_fn. "
+            "If it is meant for the loss, bind it with functools.partial.",
+            stacklevel=3,
+        )
 
 
 def _check_axes(loss: jax.Array, params: Tree, axes: _axes.Axes) -> None:
@@ -71,7 +80,7 @@ def _check_axes(loss: jax.Array, params: Tree, axes: _axes.Axes) -> None:
 def _check_model_state(new: Tree, old: Tree) -> None:
     def describe(tree: Tree) -> dict[str, str]:
         return {
-            jax.tree_util.keystr(path): f"{'float' if _trees.is_inexact(x) else 'int'}"
+            jax.tree_util.keystr(path): f"{'float' if _trees.is_inexact(x) else 'int or key'}"
             f"{list(jnp.shape(x))}"
             for path, x in jax.tree.leaves_with_path(tree)
         }

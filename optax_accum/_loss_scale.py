@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from optax_accum import _axes, _checks, _inner, _nesting, _trees
+from optax_accum import _axes, _checks, _collectives, _inner, _nesting, _overwritten, _trees
 from optax_accum._counters import count, zero
-from optax_accum._gate import Wrapper, step_if
+from optax_accum._gate import Wrapper
 from optax_accum._states import AccumulateState, LastCall, LossScaleState, Outcome, choose
 from optax_accum._static import DType
 from optax_accum._trees import Tree
@@ -125,6 +125,7 @@ class _Scaler(Wrapper):
     axes: _axes.Axes
 
     def init(self, params: Tree) -> LossScaleState:
+        _inner.warn_of_rounding(params)
         inner_state = self.inner.init(_trees.widen(params))
         if _nesting.outermost(inner_state, LossScaleState):
             raise ValueError("One `dynamic_loss_scale` is inside another. Keep only one of them.")
@@ -164,30 +165,29 @@ class _Scaler(Wrapper):
 
         grads = _trees.widen(updates, dtype)
         if _inner.DROPPED not in extra_args:
-            grads = _trees.multiply(grads, 1 / state.current_scale)
+            grads = _overwritten.multiply(grads, 1 / state.current_scale)
         dropped = extra_args.pop(_inner.DROPPED, False)
-        finite = _trees.all_finite(grads)
         matters = _matters(extra_args, dtype)
         flush = _checks.as_flag(extra_args.get("flush", False))
-        counts, overflow, flush = _axes.anywhere((matters, matters & ~finite, flush), axes)
+        with jax.named_scope(_collectives.FINITE_CHECK):
+            finite = _trees.all_finite(grads)
+            agreeing = tuple(dict.fromkeys(axes + extra_args.pop(_inner.SPLIT, ())))
+            counts, overflow, flush = _axes.anywhere((matters, matters & ~finite, flush), agreeing)
 
         stepping = counts & ~overflow
         if around:  # A window also counts its empty microbatches, and honours any flush.
             stepping = ~overflow | flush
             extra_args.setdefault(_inner.PRESENT, ~overflow)
+            extra_args[_inner.GUARDED] = True
 
-        def step(grads: Tree, inner_state: Tree, params: Tree) -> tuple[Tree, Tree]:
-            if around or "weight" in extra_args:
-                grads = _trees.keep_if(finite, grads)
-            return self.inner.run(grads, inner_state, params, extra_args, apply)
+        def masked(grads: Tree) -> Tree:
+            return _trees.keep_if(finite, grads) if around or "weight" in extra_args else grads
 
-        updates, _, inner_state = step_if(stepping, step, grads, state.inner_state, params, apply)
-
-        outcome = choose(
-            (stepping, _nesting.outcome_of(inner_state)),
-            (overflow, Outcome.NONFINITE),
-            otherwise=Outcome.EMPTY,
+        skip = choose((overflow, Outcome.NONFINITE), otherwise=Outcome.EMPTY)
+        updates, inner_state, outcome = self.inner.step_if(
+            stepping, skip, grads, state.inner_state, params, extra_args, apply, masked
         )
+
         rest = state._replace(inner_state=None)
         rest = optax.tree.where(counts, _adjust_scale(rest, overflow, dropped, self.config), rest)
         return updates, rest._replace(

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 
-from optax_accum import _nesting, _noise, _trees
+from optax_accum import _nesting, _noise, _outcomes, _trees
 from optax_accum._counters import Tally
 from optax_accum._states import (
     WRAPPERS,
@@ -83,7 +83,8 @@ class Metrics(struct.PyTreeNode):
         precision: A `MixedPrecisionMetrics`.
         step: The `OptimizationStep` of `track_norms`.
         group_names: The names of its groups, in order.
-        lifetime_weight: All weight ever accepted. `int()` and `float()` read it exactly.
+        lifetime_weight: All weight ever accepted. On the host, `int()` and `float()` read it
+            exactly. Under jit, use `flat()["lifetime_weight"]`.
         total_rejected: Microbatches turned away for an invalid weight or a torn window.
         total_dropped: Microbatches dropped by `drop_nonfinite`.
         noise_scale: The gradient noise scale, in the units of `weight`.
@@ -161,7 +162,8 @@ def metrics(state: optax.OptState) -> Metrics:
     tracker = _nesting.only(state, TrackNormsState, "track_norms")
     guards = _nesting.outermost(state, SkipSpikesState)
     outer = _wrappers(state)[0]
-    outcome = _nesting.outcome_of(state)
+    outcome = _outcomes.outcome_of(state)
+    _outcomes.warn_of_what_escapes(state)
 
     call = (accumulator or outer).last_call
     skipped = scaler and scaler.skipped

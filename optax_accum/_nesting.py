@@ -1,16 +1,14 @@
 """Finding our states, by type, inside any optimizer state."""
 
 import collections
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 
 from optax_accum._axes import Axes
-from optax_accum._states import WRAPPERS, AccumulateState, LossScaleState, Outcome, choose
+from optax_accum._states import AccumulateState, LossScaleState
 from optax_accum._trees import Tree
 
 
@@ -58,21 +56,3 @@ def accumulation_axes(state: optax.OptState) -> Axes:
     """The axes over which the accumulators in `state` sum."""
     found = outermost(state, AccumulateState)
     return tuple(dict.fromkeys(axis for node in found for axis in node.axes.content))
-
-
-def outcome_of(state: optax.OptState) -> jax.Array:
-    """What the call that returned `state` did. A plain optimizer always applies its update."""
-
-    def own(node: Any) -> jax.Array:
-        if isinstance(node, optax.ApplyIfFiniteState):
-            skipped = (~node.last_finite, Outcome.NONFINITE)
-            return choose(skipped, otherwise=outcome_of(node.inner_state))
-        return node.last_call.outcome
-
-    outcomes = [own(node) for node in outermost(state, (*WRAPPERS, optax.ApplyIfFiniteState))]
-    # Side by side, the first wrapper that held its update back speaks for all.
-    return functools.reduce(
-        lambda first, other: jnp.where(first == Outcome.APPLIED, other, first),
-        outcomes,
-        jnp.int32(Outcome.APPLIED),
-    )

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_accum import _checks, _inner, _nesting, _trees
+from optax_accum import _checks, _inner, _nesting, _overwritten, _trees
 from optax_accum._counters import count, zero
 from optax_accum._gate import Wrapper
 from optax_accum._states import LastCall, OptimizationStep, Outcome, TrackNormsState
@@ -95,13 +95,17 @@ class _Tracker(Wrapper):
     ) -> tuple[Tree, TrackNormsState]:
         _inner.check_state("track_norms", state, TrackNormsState)
         labels, order = self._label(grads)
+        params = _trees.on_device(params)
 
         @jax.named_scope("track_norms")
         def squares(tree: Tree) -> list[jax.Array]:
             if tree is None:
                 return [jnp.float32(jnp.nan)] * len(labels)
             return list(
-                map(_trees.squared_norm, jax.tree.leaves(_trees.with_gradients(tree, grads)))
+                map(
+                    _trees.squared_norm,
+                    jax.tree.leaves(_overwritten.zeroed(_trees.with_gradients(tree, grads))),
+                )
             )
 
         def norms(squares: list[jax.Array]) -> jax.Array:
@@ -110,14 +114,14 @@ class _Tracker(Wrapper):
                 members[group].append(square)
             return jnp.sqrt(jnp.array([jnp.array(part).sum() for part in members.values()]))
 
-        updates, inner_state = self.inner.run(
+        updates, inner_state, outcome = self.inner.run(
             grads, state.inner_state, params, extra_args, apply=False
         )
         of_params, of_updates = squares(params), squares(updates)
         if apply and _trees.same_structure(updates, grads):
             leaves = map(_after, jax.tree.leaves(updates), of_params, of_updates)
             updates = _trees.with_leaves(updates, leaves)
-        call = _inner.describe_call(_nesting.outcome_of(inner_state), extra_args, jnp.float32)
+        call = _inner.describe_call(outcome, extra_args, jnp.float32)
         rates = [
             _rate(self.learning_rates, group, state.record.step, inner_state) for group in order
         ]
@@ -130,7 +134,7 @@ class _Tracker(Wrapper):
             loss=call.mean_loss(),
         )
         record = optax.tree.where(call.outcome == Outcome.APPLIED, record, state.record)
-        result = optax.apply_updates(params, updates) if apply else updates
+        result = _overwritten.finish(updates, grads, params, outcome == Outcome.APPLIED, apply)
         return result, TrackNormsState(state.group_names, record, call, inner_state)
 
 

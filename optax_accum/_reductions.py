@@ -1,17 +1,34 @@
 """Reducing what a loss returns besides its value, over microbatches and devices."""
 
+from collections.abc import Hashable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from optax_accum import _axes, _trees
 from optax_accum._trees import Tree
 
+_NAMES: dict[Any, str] = {
+    key: name
+    for name in ("mean", "sum", "max")
+    for key in (name, getattr(jnp, name), getattr(np, name))
+} | {sum: "sum", max: "max"}
 
-def check_reductions(reductions: Tree) -> None:
-    for reduction in jax.tree.leaves(reductions):
-        if reduction not in ("mean", "sum", "max") and not callable(reduction):
-            raise ValueError(f"aux_reduction={reduction!r} is unknown. Use 'mean', 'sum' or 'max'.")
+
+def as_reductions(reductions: Tree, nested: bool = False) -> Tree:
+    """Turns `jnp.max` and the like into names. Only the whole tree may be another function."""
+
+    def name(leaf: Any) -> Any:
+        if isinstance(leaf, Hashable) and leaf in _NAMES:
+            return _NAMES[leaf]
+        if callable(leaf) and leaf is reductions and not nested:
+            return leaf
+        raise ValueError(f"aux_reduction={leaf!r} is unknown. Use 'mean', 'sum' or 'max'.")
+
+    return jax.tree.map(name, reductions)
 
 
 def reduce_aux(stacks: list[tuple[Tree, jax.Array]], reductions: Tree, axes: _axes.Axes) -> Tree:
@@ -27,8 +44,7 @@ def reduce_aux(stacks: list[tuple[Tree, jax.Array]], reductions: Tree, axes: _ax
 
     values = jax.tree.map_with_path(join, *(values for values, _ in stacks))
     weights = jnp.concatenate([weights for _, weights in stacks])
-    kinds = _trees.per_leaf_values("aux_reduction", reductions, values)
-    check_reductions(kinds)
+    kinds = as_reductions(_trees.per_leaf_values("aux_reduction", reductions, values), nested=True)
     reduced = (_reduce(x, weights, kind, axes) for x, kind in zip(jax.tree.leaves(values), kinds))
     return _trees.with_leaves(values, reduced)
 
@@ -39,6 +55,9 @@ def merge_model_state(model_state: Tree, weight: jax.Array, axes: _axes.Axes) ->
         return model_state
 
     def merge(x: jax.Array) -> jax.Array:
+        if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):  # The first device's serves all.
+            first = _trees.keep_if(_axes.position(axes)[0] == 0, jax.random.key_data(x))
+            return jax.random.wrap_key_data(_axes.total(first, axes), dtype=x.dtype)
         kind = "mean" if _trees.is_inexact(x) else "max"
         return _reduce(x[None], weight[None], kind, axes).astype(x.dtype)
 
@@ -46,14 +65,23 @@ def merge_model_state(model_state: Tree, weight: jax.Array, axes: _axes.Axes) ->
 
 
 def _reduce(x: jax.Array, weights: jax.Array, kind: str, axes: _axes.Axes) -> jax.Array:
-    x = x.astype(jnp.int32) if x.dtype == bool else _trees.widen(x)
+    is_short = not _trees.is_inexact(x) and x.dtype.itemsize < 4
+    x = x.astype(jnp.int32) if x.dtype == bool or (is_short and kind == "sum") else _trees.widen(x)
     counts = (weights > 0).reshape(-1, *[1] * (x.ndim - 1))
     if kind == "max":
         lowest = -jnp.inf if _trees.is_inexact(x) else jnp.iinfo(x.dtype).min
         largest = jnp.where(counts, x, jnp.array(lowest, x.dtype)).max(0)
         return lax.pmax(largest, axes) if axes else largest
     if kind == "sum":
-        return _axes.total(_trees.keep_if(counts, x).sum(0), axes)
+
+        def total_of(x: jax.Array) -> jax.Array:
+            return _axes.total(_trees.keep_if(counts, x).sum(0), axes)
+
+        if is_short or x.dtype.itemsize > 4 or _trees.is_inexact(x):
+            return total_of(x)
+        # A sum of 32-bit integers can wrap. Those of their halves are exact, and are rounded once.
+        high, low = (total_of(half).astype(weights.dtype) for half in (x >> 16, x & 0xFFFF))
+        return high * 65536 + low
     x = x if _trees.is_inexact(x) else x.astype(weights.dtype)
     weights = weights.reshape(counts.shape).astype(x.dtype)
     total, weight = _axes.total((_trees.keep_if(counts, x * weights).sum(0), weights.sum()), axes)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from optax_accum import _nesting, _trees
+from optax_accum import _axes, _nesting, _slots, _trees
 from optax_accum._states import AccumulateState
 from optax_accum._trees import Tree
 
@@ -44,8 +44,12 @@ def state_shardings(tx: optax.GradientTransformation, params: Tree) -> Tree:
     def split_slots(node: AccumulateState) -> AccumulateState:
         if node.owners is None:
             return node
-        buffer = jax.tree.map(lambda s: PartitionSpec(node.axes.content, *s), node.buffer)
-        return node._replace(buffer=buffer, owners=PartitionSpec(node.axes.content))
+        buffer = jax.tree.map(
+            lambda s: PartitionSpec(_unused(node.axes.content, s), *s), node.buffer
+        )
+        return node._replace(
+            buffer=_slots.annotated(buffer), owners=PartitionSpec(node.axes.content)
+        )
 
     state = _nesting.map_outermost(
         lambda node: node._replace(buffer=node.gradient_shapes()) if node.has_buffer else node,
@@ -79,17 +83,18 @@ def init_sharded(tx: optax.GradientTransformation, params: Tree) -> optax.OptSta
     """
     mesh, shardings = _mesh_of(params), state_shardings(tx, params)
 
-    def add_slots(node: AccumulateState) -> AccumulateState:
+    def spread(x: jax.Array, sharding: NamedSharding) -> jax.Array:
+        slots = math.prod(mesh.shape[axis] for axis in _axes.as_axes(sharding.spec[0]))
+        return jnp.broadcast_to(x[0], (slots, *x.shape[1:]))
+
+    def add_slots(node: AccumulateState, placed: AccumulateState) -> AccumulateState:
         if node.owners is None:
             return node
-        slots = math.prod(mesh.shape[axis] for axis in node.axes.content)
-        buffer, owners = jax.tree.map(
-            lambda x: jnp.broadcast_to(x[0], (slots, *x.shape[1:])), (node.buffer, node.owners)
-        )
-        return node._replace(buffer=buffer, owners=owners)
+        buffer = jax.tree.map(spread, node.buffer, placed.buffer)
+        return node._replace(buffer=buffer, owners=spread(node.owners, placed.owners))
 
     def init(params: Tree) -> optax.OptState:
-        return _nesting.map_outermost(add_slots, AccumulateState, tx.init(params))
+        return _nesting.map_outermost(add_slots, AccumulateState, tx.init(params), shardings)
 
     return jax.jit(init, out_shardings=shardings)(params)
 
@@ -119,6 +124,12 @@ def state_specs(state: optax.OptState) -> Tree:
         return replicated._replace(buffer=jax.tree.map(lambda _: split, node.buffer), owners=split)
 
     return jax.tree.map(specs, state, is_leaf=lambda node: isinstance(node, AccumulateState))
+
+
+def _unused(axes: _axes.Axes, spec: PartitionSpec) -> Any:
+    """Those of `axes` that do not split the parameter, and so need a slot for each device."""
+    used = {axis for entry in spec for axis in _axes.as_axes(entry)}
+    return tuple(axis for axis in axes if axis not in used)
 
 
 def _mesh_of(params: Tree) -> Any:

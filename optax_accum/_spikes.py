@@ -1,16 +1,15 @@
 """Skipping gradients that are not finite, or far larger than the recent ones."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from optax_accum import _checks, _inner, _nesting, _trees
+from optax_accum import _checks, _inner, _overwritten, _trees
 from optax_accum._counters import count, zero
-from optax_accum._gate import Wrapper, step_if
+from optax_accum._gate import Wrapper
 from optax_accum._states import LastCall, Outcome, SkipSpikesState, choose
 from optax_accum._trees import Tree
 
@@ -97,7 +96,7 @@ class _Guard(Wrapper):
         apply: bool,
     ) -> tuple[Tree, SkipSpikesState]:
         _inner.check_state("skip_spikes", state, SkipSpikesState)
-        norm = jnp.sqrt(_trees.squared_norm(updates))
+        norm = jnp.sqrt(_trees.squared_norm(_overwritten.zeroed(updates)))
         finite = jnp.isfinite(norm)
         allowed = finite if self.max_norm is None else norm <= self.max_norm
         deviation = jnp.maximum(state.norm_deviation, _MIN_DEVIATION * state.norm_mean)
@@ -106,14 +105,11 @@ class _Guard(Wrapper):
         )
         accepted = allowed & (~high | (state.spike_streak >= self.patience))
 
-        step = functools.partial(self.inner.run, extra_args=extra_args, apply=apply)
-        updates, _, inner_state = step_if(accepted, step, updates, state.inner_state, params, apply)
-
-        outcome = choose(
-            (accepted, _nesting.outcome_of(inner_state)),
-            (finite, Outcome.SPIKE),
-            otherwise=Outcome.NONFINITE,
+        skip = choose((finite, Outcome.SPIKE), otherwise=Outcome.NONFINITE)
+        updates, inner_state, outcome = self.inner.step_if(
+            accepted, skip, updates, state.inner_state, params, extra_args, apply
         )
+
         statistics = optax.tree.where(
             high, _relevel(state, norm), _average_in(state, norm, self.decay)
         )

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optax_accum import _slots
 from optax_accum._counters import Tally
 from optax_accum._static import DType, NoBuffer, Static
 from optax_accum._trees import Tree
@@ -149,7 +150,8 @@ class AccumulateState(NamedTuple):
         if isinstance(self.buffer, NoBuffer):
             return self.buffer.shapes()
         leading = self.window.total_weight.ndim + (self.owners is not None)
-        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[leading:], x.dtype), self.buffer)
+        buffer = self.buffer if self.owners is None else _slots.unannotated(self.buffer)
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[leading:], x.dtype), buffer)
 
 
 class LossScaleState(NamedTuple):

@@ -9,7 +9,17 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from optax_accum import _axes, _checks, _control, _nesting, _reductions, _trees, _window
+from optax_accum import (
+    _axes,
+    _checks,
+    _collectives,
+    _control,
+    _nesting,
+    _overwritten,
+    _reductions,
+    _trees,
+    _window,
+)
 from optax_accum._accumulator import Accumulator, store_sum, stored_sum
 from optax_accum._gate import wrapper_of
 from optax_accum._gradients import split_floats, to_compute_dtype
@@ -61,7 +71,8 @@ def make_step(
             default the batch is cut into `accumulation_steps` parts. Rows need not divide evenly.
         has_aux: Whether `loss_fn` returns `aux`. Its reduction is in `metrics.aux`.
         aux_reduction: `"mean"` (weighted), `"sum"` or `"max"`; or a tree of these that is a prefix
-            of `aux`. Microbatches of zero weight take no part.
+            of `aux`. Microbatches of zero weight take no part. A sum of 32-bit integers is a
+            float, so that it cannot wrap.
         keep_float32: As in `value_and_grad`.
         max_replays: On overflow, how often to back off and run the window again in the same call.
             Each overflow counts in `total_skipped`, and the data counts once.
@@ -90,7 +101,7 @@ def make_step(
             "A schedule or a target_weight does not say how to cut a batch. Pass microbatch_size, "
             "or give `accumulate` an int for accumulation_steps."
         )
-    _reductions.check_reductions(aux_reduction)
+    reductions = _reductions.as_reductions(aux_reduction)
     _checks.check_count("max_replays", max_replays, minimum=0)
     axes = accumulator.axes
 
@@ -106,30 +117,44 @@ def make_step(
         accumulator.check_state(state)
         check_keywords(loss_fn, extra_args)
         floats, rebuild = split_floats(params)
-        _trees.check_gradients(_trees.trained(floats), state.gradient_shapes())
+        shapes = state.gradient_shapes()
+        like = _trees.with_zeros(_trees.trained(floats), shapes, params)
+        _trees.check_gradients(like, shapes)
+        moving = _trees.with_updates(params, like)
+        split_over = _collectives.split_axes(
+            _trees.trained(moving), state.window.total_weight, axes
+        )
         stacks = split(jax.tree.map(jnp.asarray, batch), steps, microbatch_size)
 
         def run_window(run: _Run) -> _Run:
-            compute = to_compute_dtype(run.params, run.state, keep_float32)
+            compute = to_compute_dtype(
+                _trees.on_device(split_floats(run.params)[0]), run.state, keep_float32
+            )
             loss = adapt(loss_fn, has_aux, key, axes, lambda p: rebuild(_with(compute, p)))
-            state, total, model_state, outputs = scan_microbatches(
+            state, total, model_state, outputs, crosses = scan_microbatches(
                 accumulator,
                 loss,
                 _trees.trained(compute),
+                run.params,
                 run.state,
                 run.total,
                 stacks,
                 run.model_state,
             )
+            # Without a collective, parameters that differ by device can only be copies.
+            own = split_over if crosses else None
+            any_own = tuple(axis for axis in axes if any(axis in leaf for leaf in own or ()))
+            total = _overwritten.over_devices(total, axes, own)
             params, total, state = accumulator.close(
                 state,
-                _axes.total(total, axes),
+                total,
                 True,
                 run.params,
                 True,
                 extra_args,
                 apply=True,
                 reduced=True,
+                split=any_own,
             )
             own_weight = jnp.concatenate([weights for _, weights in outputs]).sum()
             model_state = jax.tree.map(
@@ -137,10 +162,10 @@ def make_step(
                 _reductions.merge_model_state(model_state, own_weight, axes),
                 run.model_state,
             )
-            aux = _reductions.reduce_aux(outputs, aux_reduction, axes)
+            aux = _reductions.reduce_aux(outputs, reductions, axes)
             return _Run(params, state, total, model_state, aux)
 
-        run = _Run(floats, *_take_sum(state, floats), jax.tree.map(jnp.asarray, model_state))
+        run = _Run(moving, *_take_sum(state, like), jax.tree.map(jnp.asarray, model_state))
         if max_replays:
             _check_can_replay(accumulator, state)
             run, replays = _replay(run_window, run, max_replays, axes)
@@ -148,7 +173,8 @@ def make_step(
             run, replays = run_window(run), None
         owners = None if state.owners is None else _window.whole_sum_owner()
         state = store_sum(run.state._replace(buffer=state.buffer, owners=owners), run.total)
-        result = rebuild(run.params), state, metrics(state).replace(aux=run.aux, replays=replays)
+        params = jax.tree.map(lambda old, new: old if new is None else new, params, run.params)
+        result = params, state, metrics(state).replace(aux=run.aux, replays=replays)
         return result if model_state is None else (*result, run.model_state)
 
     return step
@@ -172,7 +198,9 @@ def _take_sum(state: AccumulateState, floats: Tree) -> tuple[AccumulateState, Tr
 
 
 def _zero_sum(state: AccumulateState, floats: Tree) -> Tree:
-    return _trees.cast(optax.tree.zeros_like(_trees.trained(floats)), state.window.dtype.dtype)
+    return _trees.cast(
+        optax.tree.zeros_like(_trees.on_device(_trees.trained(floats))), state.window.dtype.dtype
+    )
 
 
 def _check_can_replay(accumulator: Accumulator, state: AccumulateState) -> None:
@@ -208,6 +236,6 @@ def _replay(
     first = start._replace(total=_axes.vary(start.total, axes))
     first = first._replace(aux=_control.zeros(attempt.eval_shape(first).aux))
     run, replays = lax.while_loop(again, body, (first, jnp.int32(-1)))
-    if axes:  # The loop carries each device's own sum, but the state goes out replicated.
+    if axes:  # The loop carries each device's own sum, but the state goes out like the parameters.
         run = run._replace(total=_zero_sum(run.state, run.params))
     return run, replays

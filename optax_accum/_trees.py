@@ -28,6 +28,48 @@ def cast(tree: Tree, dtype: Any) -> Tree:
     )
 
 
+def as_gradients(grads: Tree) -> Tree:
+    """Gives integer leaves, such as frozen int8 weights, a gradient that arithmetic accepts."""
+
+    def convert(path: jax.tree_util.KeyPath, x: Any) -> Any:
+        kind = jax.typeof(x) if isinstance(x, jax.Array) else None
+        if kind and (kind.sharding.spec.unreduced or kind.manual_axis_type.unreduced):
+            raise ValueError(
+                f"The gradient{jax.tree_util.keystr(path)} is unreduced, and JAX cannot mask or "
+                "check such an array. Reshard it to a spec without `unreduced`. For one "
+                "all-reduce a window, use shard_map and axis_name."
+            )
+        dtype = getattr(x, "dtype", np.float32)
+        if dtype == jax.dtypes.float0:
+            return jnp.zeros(x.shape, jnp.float32)
+        return x if jnp.issubdtype(dtype, jnp.inexact) else jnp.asarray(x).astype(jnp.float32)
+
+    return jax.tree.map_with_path(convert, on_device(grads))
+
+
+def is_on_host(x: Any) -> bool:
+    return isinstance(x, jax.Array) and jax.typeof(x).memory_space == jax.memory.Space.Host
+
+
+def on_device(tree: Tree) -> Tree:
+    """Fetches the leaves that are kept in the host's memory."""
+
+    def fetch(x: Any) -> Any:
+        if not is_on_host(x):
+            return x
+        traced = isinstance(x, jax.core.Tracer)
+        return jax.device_put(
+            x, jax.memory.Space.Device if traced else x.sharding.with_memory_kind("device")
+        )
+
+    return jax.tree.map(fetch, tree)
+
+
+def is_narrow(leaf: Any) -> bool:
+    """Whether a leaf is of a type, such as int8 or float8, to which no float32 can be added."""
+    return hasattr(leaf, "dtype") and not (is_inexact(leaf) and leaf.dtype.itemsize > 1)
+
+
 def widen(tree: Tree, dtype: Any = np.float32) -> Tree:
     """Gives inexact leaves at least the precision of `dtype`."""
 
@@ -39,10 +81,6 @@ def widen(tree: Tree, dtype: Any = np.float32) -> Tree:
     return jax.tree.map(widen_leaf, tree)
 
 
-def multiply(tree: Tree, factor: jax.Array) -> Tree:
-    return jax.tree.map(lambda x: x * factor.astype(jnp.result_type(x)), tree)
-
-
 def keep_if(condition: Any, tree: Tree) -> Tree:
     """Returns `tree` or zeros. `where`, not a product: 0 * NaN would keep the NaN."""
     # Where it is chosen, the condition is 0. A constant 0 would be shared with the model's by an
@@ -50,6 +88,23 @@ def keep_if(condition: Any, tree: Tree) -> Tree:
     return jax.tree.map(
         lambda x: jnp.where(condition, x, jnp.asarray(condition).astype(jnp.result_type(x))), tree
     )
+
+
+def with_zeros(grads: Tree, like: Tree, params: Tree) -> Tree:
+    """`grads` with zeros for the integer leaves of `params` that have a place in `like`."""
+    shapes = dict(jax.tree.leaves_with_path(like))
+    missing = {p for p, x in jax.tree.leaves_with_path(trained(params)) if not is_inexact(x)} & set(
+        shapes
+    )
+
+    def fill(path: jax.tree_util.KeyPath, x: Any) -> Any:
+        return (
+            jnp.zeros(shapes[path].shape, shapes[path].dtype)
+            if x is None and path in missing
+            else x
+        )
+
+    return jax.tree.map_with_path(fill, grads, is_leaf=lambda x: x is None) if missing else grads
 
 
 def all_finite(tree: Tree) -> jax.Array:
@@ -132,7 +187,7 @@ def check_gradients(grads: Tree, like: Tree) -> None:
     if problems := differences(describe(grads), describe(like)):
         raise ValueError(
             "The gradients do not match the parameters. Differentiate with respect to the tree "
-            f"that was passed to `init`, and keep integer arrays out of it.{problems}"
+            f"that was passed to `init`, and pass params if it has integer arrays.{problems}"
         )
 
 

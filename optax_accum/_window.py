@@ -20,6 +20,8 @@ class Microbatch(NamedTuple):
         flush: Whether the caller asks to close the window.
         finite: False if the gradient is to be dropped.
         weighted_square: The weight times the squared norm of the unscaled mean gradient.
+        common_factor: If the gradient holds parts of other devices' losses, already weighted: what
+            is left to multiply it by.
     """
 
     weight: jax.Array
@@ -28,6 +30,7 @@ class Microbatch(NamedTuple):
     flush: Any = False
     finite: Any = True
     weighted_square: Any = 0.0
+    common_factor: jax.Array | None = None
 
 
 class Verdict(NamedTuple):
@@ -36,11 +39,13 @@ class Verdict(NamedTuple):
     Attributes:
         keep: Whether this device's buffer holds a sum to add to.
         add: Whether this device's gradient is added.
+        counts: Whether this device's own loss is.
         flush: Whether any device asked to close the window.
     """
 
     keep: jax.Array
     add: jax.Array
+    counts: jax.Array
     flush: jax.Array
 
 
@@ -75,16 +80,17 @@ def admit(state: AccumulateState, micro: Microbatch) -> tuple[AccumulateState, V
     weight = micro.weight.astype(dtype)
     valid = _checks.is_valid_weight(weight)
     matters = valid & (weight > 0)
-    flags = (~valid, matters & ~jnp.asarray(micro.finite), jnp.asarray(micro.flush), stray)
+    needed = matters if micro.common_factor is None else micro.common_factor > 0
+    flags = (~valid, needed & ~jnp.asarray(micro.finite), jnp.asarray(micro.flush), stray)
     invalid, overflowed, flush, torn = _axes.anywhere(flags, axes)
     accepted, rejected = micro.present & ~invalid, micro.present & invalid
     dropped = accepted & overflowed
-    add = accepted & matters & ~dropped
+    add, counts = (accepted & x & ~dropped for x in (needed, matters))
 
     exact = micro.weight if micro.weight.dtype == jnp.int32 else weight
     loss_sum = 0 if micro.loss_sum is None else micro.loss_sum
     sums = jnp.stack([jnp.asarray(x, dtype) for x in (weight, loss_sum, micro.weighted_square)])
-    shares = _trees.keep_if(add, (sums, exact, jnp.int32(1)))
+    shares = _trees.keep_if(counts, (sums, exact, jnp.int32(1)))
     (weight, loss_sum, square), exact, samples = _axes.total(shares, axes)
 
     # A sum that has lost a device's share cannot be finished, so its microbatches are rejected.
@@ -119,4 +125,4 @@ def admit(state: AccumulateState, micro: Microbatch) -> tuple[AccumulateState, V
         ),
     )
     # An empty window's buffer is left alone until a microbatch comes to overwrite it.
-    return state, Verdict(keep=jnp.where(is_open, mine, ~accepted), add=add, flush=flush)
+    return state, Verdict(jnp.where(is_open, mine, ~accepted), add, counts, flush)

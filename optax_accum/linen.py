@@ -1,15 +1,16 @@
 """A Flax Linen `TrainState` for our transformations."""
 
+from collections.abc import Mapping
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import optax
-from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 
-from optax_accum import _accumulate, _apply, _counters, _nesting
-from optax_accum._states import Outcome
+from optax_accum import _accumulate, _apply, _axes, _checks, _counters, _nesting, _outcomes, _trees
+from optax_accum._overwritten import COLLECTION
+from optax_accum._states import AccumulateState, Outcome
 
 __all__ = ["TrainState"]
 
@@ -47,31 +48,83 @@ class TrainState(train_state.TrainState):
         flush: jax.typing.ArrayLike | None = None,
         **kwargs: Any,
     ) -> Self:
-        """Passes one microbatch to the optimizer. As in Flax, other keywords replace fields."""
+        """Passes one microbatch to the optimizer. As in Flax, other keywords replace fields.
+
+        A collection of variables, such as `batch_stats={...}`, and the FP8 state in `grads` are
+        taken only from a microbatch that counts: one with a weight and nothing non-finite.
+        """
         given = {"weight": weight, "value": value, "flush": flush}
         given = {name: arg for name, arg in given.items() if arg is not None}
+        beside = COLLECTION in grads
+        params, grads_of_params = (x["params"] if beside else x for x in (self.params, grads))
         params, opt_state = _apply.apply_gradients(
-            self.tx, _trained(grads), self.opt_state, _trained(self.params), **given
+            self.tx, grads_of_params, self.opt_state, params, **given
         )
-        return self._with(params, opt_state, grads, **kwargs)
+        collections = {
+            name: x for name, x in kwargs.items() if _is_collection(x, getattr(self, name, None))
+        }
+        if beside or collections:
+            here, anywhere = _counted((grads, collections), weight, opt_state)
+            kwargs |= {n: _choose(anywhere, x, getattr(self, n)) for n, x in collections.items()}
+        if beside:
+            fp8 = _trees.keep_if(here, grads[COLLECTION])
+            fp8 = _axes.largest(fp8, _nesting.accumulation_axes(opt_state))
+            fp8 = _choose(anywhere, self._rolled_once(fp8), self.params[COLLECTION])
+            params = {"params": params, COLLECTION: fp8}
+        return self._stepped(params, opt_state, **kwargs)
 
     def flush(self) -> Self:
         """Closes a partial window without adding a microbatch, and applies its update."""
-        params = _trained(self.params)
+        beside = COLLECTION in self.params
+        params = self.params["params"] if beside else self.params
         updates, opt_state = _accumulate.flush(self.tx, self.opt_state, params)
-        return self._with(optax.apply_updates(params, updates), opt_state, self.params)
+        params = optax.apply_updates(params, updates)
+        return self._stepped({**self.params, "params": params} if beside else params, opt_state)
 
-    def _with(self, params: Any, opt_state: Any, overwritten: Any, /, **fields: Any) -> Self:
-        if OVERWRITE_WITH_GRADIENT in overwritten:
-            params = {
-                "params": params,
-                OVERWRITE_WITH_GRADIENT: overwritten[OVERWRITE_WITH_GRADIENT],
-            }
-        applied = _nesting.outcome_of(opt_state) == Outcome.APPLIED
+    def _stepped(self, params: Any, opt_state: Any, /, **fields: Any) -> Self:
+        applied = _outcomes.outcome_of(opt_state) == Outcome.APPLIED
         step = _counters.count(jnp.asarray(self.step), applied)
         return self.replace(step=step, params=params, opt_state=opt_state, **fields)
 
+    def _rolled_once(self, new: Any) -> Any:
+        """Gives a window one entry in each history, its largest, as the full batch would."""
+        windows = _nesting.outermost(self.opt_state, AccumulateState)
+        if not windows:
+            return new
 
-def _trained(tree: Any) -> Any:
-    """Flax keeps FP8 scales beside the parameters, and overwrites them with their "gradients"."""
-    return tree["params"] if OVERWRITE_WITH_GRADIENT in tree else tree
+        def merge(path: jax.tree_util.KeyPath, new: jax.Array, old: jax.Array) -> jax.Array:
+            if not _trees.path_name(path).endswith("amax_history"):
+                return new
+            return jnp.where(windows[0].window.total_weight > 0, old.at[0].max(new[0]), new)
+
+        return jax.tree.map_with_path(merge, new, self.params[COLLECTION])
+
+
+def _is_collection(new: Any, old: Any) -> bool:
+    """Whether `new` replaces variables that can be held back. Keys and counters always go on."""
+    leaves = jax.tree.leaves(new)
+    fits = _trees.same_structure(new, old) and [*map(jnp.shape, leaves)] == [
+        *map(jnp.shape, jax.tree.leaves(old))
+    ]
+    return isinstance(new, Mapping) and fits and any(map(_trees.is_inexact, leaves))
+
+
+def _counted(values: Any, weight: Any, opt_state: Any) -> tuple[jax.Array, jax.Array]:
+    """Whether this microbatch counts on this device, and whether it does on any."""
+    weight = _checks.as_weight(1 if weight is None else weight)
+    finite = _trees.all_finite(list(filter(_trees.is_inexact, jax.tree.leaves(values))))
+    here = weight > 0
+    flags = (here, ~_checks.is_valid_weight(weight) | (here & ~finite))
+    any_weight, spoilt = _axes.anywhere(flags, _nesting.accumulation_axes(opt_state))
+    sound = ~spoilt & (_outcomes.outcome_of(opt_state) != Outcome.SPIKE)
+    return here & sound, any_weight & sound
+
+
+def _choose(counted: jax.Array, new: Any, old: Any) -> Any:
+    """`new` if it counted. A device that had only padding may still have NaN, and keeps `old`."""
+
+    def choose(new: Any, old: Any) -> jax.Array:
+        usable = counted & jnp.isfinite(new).all() if _trees.is_inexact(new) else counted
+        return jnp.where(usable, new, old)
+
+    return jax.tree.map(choose, new, old)

@@ -53,6 +53,17 @@ def test_the_scale_grows_on_exactly_the_nth_good_step_in_a_row():
     ]
 
 
+def test_the_factors_and_the_ceiling_are_the_configs():
+    tx = scaler(
+        init_scale=5.0,
+        scale_growth_factor=3.0,
+        scale_backoff_factor=5.0,
+        growth_interval=1,
+        max_scale=40.0,
+    )
+    assert scales(tx, [1, 1, INF]) == [15, 40, 8]
+
+
 def test_the_scale_stops_at_its_ceiling():
     tx = scaler(init_scale=2.0**15, growth_interval=1)
     assert scales(tx, [1] * 200 + [INF])[-2:] == [2**24, 2**23]

@@ -43,6 +43,11 @@ def test_lifetime_weight_is_exact_without_x64(weight):
     assert float(oa.metrics(state).lifetime_weight) == calls * weight
 
 
+def test_lifetime_weight_is_read_as_a_number_under_jit():
+    state = feed(oa.accumulate(SGD, 3), [(1, 500)])[1][0]
+    assert jax.jit(lambda state: oa.metrics(state).flat()["lifetime_weight"])(state) == 500
+
+
 def test_counters_saturate():
     tx, top = oa.accumulate(SGD, 1), jnp.int32(2**31 - 1)
     state = optax.tree.set(tx.init(0.0), total_updates=top - 1, total_micro_batches=top)

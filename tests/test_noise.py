@@ -48,6 +48,14 @@ def test_each_device_is_a_sample():
     np.testing.assert_allclose(run(keys)[0], ANALYTIC, rtol=0.15)
 
 
+@pytest.mark.parametrize("decay", [0.25, 0.75])
+def test_windows_are_averaged_with_the_decay(decay):
+    """By hand, the first window has a noise of 2 and a signal of 3, and the second 8 and 32."""
+    tx = oa.accumulate(optax.identity(), 2, track_noise=True, noise_decay=decay)
+    m = oa.metrics(feed(tx, [(1, 1), (3, 1), (4, 1), (8, 1)])[1][-1])
+    assert m.noise_scale == pytest.approx((2 * decay + 8) / (3 * decay + 32))
+
+
 def test_one_sample_gives_no_estimate():
     assert np.isnan(oa.metrics(feed(tracking(2), [(1, 5), (2, 0)])[1][-1]).noise_scale)
 

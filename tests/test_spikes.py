@@ -20,6 +20,16 @@ def test_the_threshold_is_in_deviations_of_the_accepted_norms():
     assert outcomes(run([*USUAL, 1.001 * limit], threshold=4))[-1] == "SPIKE"
 
 
+@pytest.mark.parametrize(("decay", "outcome"), [(0.5, "SPIKE"), (0.98, "APPLIED")])
+def test_old_norms_are_forgotten_with_the_decay(decay, outcome):
+    assert outcomes(run([10.0] * 10 + [1.0] * 20 + [10.0], decay=decay))[-1] == outcome
+
+
+@pytest.mark.parametrize(("warmup", "outcome"), [(3, "SPIKE"), (4, "APPLIED")])
+def test_the_threshold_waits_for_the_warm_up(warmup, outcome):
+    assert outcomes(run([1, 1, 1, 90], warmup_steps=warmup))[-1] == outcome
+
+
 def test_rejected_steps_leave_the_statistics_and_the_optimizer_alone():
     states = run([*USUAL[:10], NAN, *USUAL[10:], INF, 50, 50])
     assert outcomes(states)[-3:] == ["NONFINITE", "SPIKE", "SPIKE"]

@@ -387,3 +387,81 @@ def test_data_parallel_with_fsdp_gives_the_full_batch_update():
     )
     result = jax.jit(step)(params, state, place(batch, mesh, ("data", "fsdp")))[0]
     assert_close(result, full_batch(momentum(), make_params(), [batch]), start=make_params())
+
+
+def aux_of(values, reduction):
+    tx = oa.accumulate(SGD, len(values))
+    step = oa.make_step(lambda p, x: (p, 1, {"x": x[0]}), tx, has_aux=True, aux_reduction=reduction)
+    return jax.jit(step)(0.0, tx.init(0.0), values)[2].aux["x"].item()
+
+
+@pytest.mark.parametrize(
+    ("values", "reduction", "expected"),
+    [
+        (np.float32([1, 5]), {"x": jnp.max}, 5),
+        (np.float32([1, 5]), np.sum, 6),
+        (np.float32([1, 5]), lambda aux: {"x": "max"}, 5),
+        (np.int32([1.5e9, 1.5e9]), "sum", 3e9),
+        (np.int32([2**31 - 1, -(2**31), 6]), "sum", 5),
+        (np.uint32([3e9, 3e9]), "sum", 6e9),
+        (np.int8([100, 100]), "sum", 200),
+        (np.float16([6e4, 6e4]), "sum", 12e4),
+    ],
+)
+def test_a_reduction_is_the_one_asked_for_and_does_not_wrap(values, reduction, expected):
+    assert aux_of(values, reduction) == expected
+
+
+@pytest.mark.parametrize("reduction", [{"x": jnp.min}, jnp.min, lambda aux: {"x": jnp.min}])
+def test_any_other_function_as_a_reduction_is_refused(reduction):
+    with pytest.raises(ValueError, match="'mean', 'sum' or 'max'"):
+        aux_of(np.ones(2), reduction)
+
+
+def test_a_key_in_the_model_state_goes_on_over_devices():
+    def loss_fn(param, rows, model_state):
+        return param * rows.sum(), 1, {"rng": jax.random.split(model_state["rng"])[0]}
+
+    tx, key = oa.accumulate(SGD, 2, axis_name="data"), jax.random.key(3)
+    step = mapped(
+        lambda *args: oa.make_step(loss_fn, tx)(*args, model_state={"rng": key}), make_mesh((2,))
+    )
+    assert (
+        step(0.0, tx.init(0.0), jnp.ones(4))[3]["rng"]
+        == jax.random.split(jax.random.split(key)[0])[0]
+    )
+
+
+def test_keywords_reach_the_optimizer_and_a_loss_that_might_want_them_gets_a_warning():
+    def update(grads, state, params=None, *, value, beta):
+        return value * beta, state
+
+    tx = oa.accumulate(optax.GradientTransformationExtraArgs(optax.init_empty_state, update), 2)
+    args = 0.0, tx.init(0.0), jnp.array([2.0, 6.0])
+    assert jax.jit(oa.make_step(lambda p, x: (p + x[0], 1), tx))(*args, beta=0.5)[0] == 2
+    with pytest.warns(UserWarning, match="beta goes to the optimizer"):
+        jax.eval_shape(oa.make_step(lambda p, x, **keywords: (p + x[0], 1), tx), *args, beta=0.5)
+
+
+def test_keep_float32_spares_the_parameters_that_it_names():
+    def loss_fn(params, rows):
+        return (params["a"] + params["b"]) * 0, 1, jax.tree.map(lambda x: x.astype("f4"), params)
+
+    tx, params = oa.accumulate(oa.dynamic_loss_scale(SGD), 2), {"a": 2049.0, "b": 2049.0}
+    step = oa.make_step(loss_fn, tx, has_aux=True, keep_float32={"a": True, "b": False})
+    assert jax.jit(step)(params, tx.init(params), jnp.ones(2))[2].aux == {"a": 2049, "b": 2048}
+
+
+@pytest.mark.parametrize(
+    ("options", "mean"), [({}, 5), ({"reduction": "sum"}, 2), ({"weighted": False}, 4)], ids=str
+)
+def test_the_gradient_and_the_loss_follow_the_reduction_on_every_path(options, mean):
+    def loss_fn(param, rows):
+        return param * rows[0, 0], rows[0, 1]
+
+    tx, rows = oa.accumulate(optax.identity(), 2, **options), jnp.array([[2.0, 1], [6, 3]])
+    params, _, m = jax.jit(oa.make_step(loss_fn, tx))(1.0, tx.init(1.0), rows)
+    looped = 1.0, tx.init(1.0)
+    for row in rows:
+        looped = jax.jit(micro_step(tx, loss_fn))(*looped, row[None])
+    assert params - 1 == m.loss == looped[0] - 1 == oa.metrics(looped[1]).loss == mean

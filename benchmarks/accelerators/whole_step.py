@@ -84,25 +84,21 @@ def _fused(tx: Any) -> Contender:
     return tx, step, STEPS
 
 
-def contenders() -> dict[str, Contender]:
+def contenders(layout: str) -> dict[str, Contender]:
     """The peers have no scaler even in float16, which can only favour them."""
     plain = oa.accumulate(optimizer(), STEPS)
-    single, half = (
-        oa.accumulate(oa.dynamic_loss_scale(optimizer(), compute_dtype=dtype), STEPS)
-        for dtype in (jnp.float32, jnp.float16)
-    )
+    scaled = oa.accumulate(oa.dynamic_loss_scale(optimizer()), STEPS)
+    bufferless = {"make_step, no buffer": _fused(oa.accumulate(optimizer(), 1))}
     return {
         "optax.microbatch": _microbatch(jnp.float32),
         "make_step": _fused(plain),
-        "make_step, no buffer": _fused(oa.accumulate(optimizer(), 1)),
-        "make_step + scaler": _fused(single),
+        **(bufferless if layout == "data parallel" else {}),
         "optax.microbatch, float16": _microbatch(jnp.float16),
-        "make_step + scaler, float16": _fused(half),
+        "make_step + scaler, float16": _fused(scaled),
         "MultiSteps": _multisteps(jnp.float32),
         "apply_gradients": _loop(plain),
-        "apply_gradients + scaler": _loop(single),
         "MultiSteps, float16": _multisteps(jnp.float16),
-        "apply_gradients + scaler, float16": _loop(half),
+        "apply_gradients + scaler, float16": _loop(scaled),
     }
 
 
@@ -147,5 +143,5 @@ def count(compiled: Any, microbatches: int) -> Json:
 def run(compiler: str, layout: str, scanned: bool) -> Json:
     return {
         name: count(compile_step(compiler, layout, scanned, contender), contender[2])
-        for name, contender in contenders().items()
+        for name, contender in contenders(layout).items()
     }

@@ -9,7 +9,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from optax_accum import _nesting, _trees, _window
+from optax_accum import _nesting, _overwritten, _slots, _trees, _window
 from optax_accum._states import AccumulateState
 from optax_accum._static import Static
 from optax_accum._trees import Tree
@@ -90,7 +90,11 @@ def spread(folded: Tree, like: Tree) -> Tree:
         # Each slot gets the whole sum, marked as such, and only the first device will count it.
         owners = np.asarray(_window.whole_sum_owner())[0]
         jax.tree.map_with_path(check, node.buffer, without_slots(target).buffer)
-        buffer, owners = jax.tree.map(_place, (node.buffer, owners), (target.buffer, target.owners))
+        buffer, owners = jax.tree.map(
+            _place,
+            (_trees.rebox(node.buffer, target.buffer), owners),
+            (target.buffer, target.owners),
+        )
         return node._replace(axes=target.axes, buffer=buffer, owners=owners)
 
     def place(path: jax.tree_util.KeyPath, leaf: Any, target: Any) -> Any:
@@ -117,7 +121,9 @@ def without_slots(like: Tree) -> Tree:
             sharding = _without_leading(sharding_of(leaf), leading)
             return jax.ShapeDtypeStruct(leaf.shape[leading:], leaf.dtype, sharding=sharding)
 
-        return node._replace(buffer=jax.tree.map(shape, node.buffer), owners=None)
+        return node._replace(
+            buffer=jax.tree.map(shape, _slots.unannotated(node.buffer)), owners=None
+        )
 
     return _nesting.map_outermost(drop_slots, AccumulateState, like)
 
@@ -161,11 +167,14 @@ def _sum_of_shares(node: AccumulateState) -> Tree:
             "its replicas, and use optax_accum.state_specs(state) with shard_map."
         )
 
-    def add(x: Any) -> jax.Array:
-        mask = counted.reshape(slots + (1,) * (x.ndim - len(slots)))
-        return jnp.where(mask, x, 0).sum(range(len(slots)))
+    def shares_of(x: Any) -> jax.Array:
+        return jnp.where(counted.reshape(slots + (1,) * (x.ndim - len(slots))), x, 0)
 
-    return jax.tree.map(add, node.buffer)
+    return _overwritten.map_by_kind(
+        _slots.unannotated(node.buffer),
+        trained=lambda x: shares_of(x).sum(range(len(slots))),
+        overwritten=lambda x: shares_of(x).max(range(len(slots))),
+    )
 
 
 def _place(leaf: Any, target: Any) -> jax.Array:

@@ -92,6 +92,53 @@ def test_train_state_counts_no_skip_forwards_flush_and_takes_plain_optimizers():
     assert (plain.step, plain.params["w"]) == (1, -2)
 
 
+class WithStatistics(TrainState):
+    batch_stats: dict
+    key: jax.Array
+    note: float = 0.0
+
+
+@pytest.mark.parametrize("bad", ["overflow", "padding"])
+@pytest.mark.parametrize("around", [False, True], ids=["inside", "around"])
+def test_batchnorm_is_as_if_a_microbatch_that_does_not_count_had_never_come(bad, around):
+    model = nn.BatchNorm(use_running_average=False, momentum=0.5, dtype=jnp.float16)
+    rows = np.float32([[[1], [3]], [[7e4 if bad == "overflow" else 9], [0]], [[4], [8]]])
+    scale = lambda tx: oa.dynamic_loss_scale(tx, oa.LossScaleConfig(1.0))  # noqa: E731
+    tx = scale(oa.accumulate(momentum(), 2)) if around else oa.accumulate(scale(momentum()), 2)
+
+    @jax.jit
+    def step(state, x, weight):
+        def loss_fn(params):
+            variables = {"params": params, "batch_stats": state.batch_stats}
+            out, new = model.apply(variables, x.astype(jnp.float16), mutable="batch_stats")
+            return out.astype(jnp.float32)[0, 0], new["batch_stats"]
+
+        (_, new), grads = oa.value_and_grad(loss_fn, state, has_aux=True)(state.params)
+        fields = {"batch_stats": new, "key": state.key + 1, "note": state.note + 1}
+        return state.apply_gradients(grads=grads, weight=weight, **fields)
+
+    variables = jax.jit(model.init)(jax.random.key(0), rows[0])
+    state = WithStatistics.create(apply_fn=None, tx=tx, key=jnp.int32(0), **variables)
+    for x, weight in zip(rows, [2, 2 * (bad == "overflow"), 2]):
+        state = step(state, x, weight)
+    assert (state.batch_stats["mean"], state.batch_stats["var"]) == (3.5, 2.5)
+    assert (state.key, state.note) == (3, 3)
+
+
+def test_a_shared_equinox_layer_gets_both_gradients():
+    shared = eqx.nn.Shared(
+        {"a": jnp.ones(()), "b": jnp.ones(())}, lambda p: p["b"], lambda p: p["a"]
+    )
+
+    def loss_fn(model, rows):
+        x, _ = jax.lax.scan(lambda x, _: (x, None), rows[0], length=1)
+        return x * jax.jit(lambda p: 3 * p["a"] + 5 * p["b"])(model()), 1
+
+    tx = oa.accumulate(optax.sgd(1.0), 2)
+    state = tx.init(eqx.filter(shared, eqx.is_array))
+    assert eqx.filter_jit(oa.make_step(loss_fn, tx))(shared, state, jnp.ones(2))[0]()["a"] == -7
+
+
 def nnx_model(seed, dtype=jnp.float16):
     rngs = nnx.Rngs(seed)
     return nnx.Sequential(

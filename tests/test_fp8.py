@@ -1,0 +1,146 @@
+"""Flax's FP8 state, against what Flax itself writes on the full batch."""
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax.training import train_state
+from helpers import INF, make_mesh
+
+import optax_accum as oa
+from optax_accum.checkpoint import fold
+from optax_accum.linen import TrainState
+
+FP8 = "_overwrite_with_gradient"
+ROWS = np.float32([[8, 1], [0.5, 0.25]])
+MODEL = nn.Dense(2, dot_general_cls=lambda: nn.Fp8DirectDotGeneralOp(amax_history_length=4))
+OPTIMIZER = optax.chain(
+    optax.clip_by_global_norm(1.0), optax.add_decayed_weights(0.1), optax.sgd(1.0)
+)
+
+
+@pytest.fixture(scope="module")
+def variables():
+    return jax.jit(MODEL.init)(jax.random.key(0), ROWS)
+
+
+def loss_fn(variables, rows):
+    """A row whose second feature is 0 is padding."""
+    assert all(leaf.dtype == jnp.float32 for leaf in jax.tree.leaves(variables[FP8]))
+    real = rows[:, 1] > 0
+    return MODEL.apply(variables, rows).astype(jnp.float32).sum(1).mean(where=real), real.sum()
+
+
+def flax_step(variables):
+    state = train_state.TrainState.create(apply_fn=None, params=variables, tx=OPTIMIZER)
+    return jax.jit(
+        lambda s: s.apply_gradients(grads=jax.grad(loss_fn, has_aux=True)(s.params, ROWS)[0])
+    )(state).params
+
+
+def history(variables, name="input"):
+    (op,) = variables[FP8].values()
+    return op[f"{name}_amax_history"].tolist()
+
+
+def assert_like_flax(ours, variables):
+    theirs = flax_step(variables)
+    assert history(ours) == history(theirs) == [8, 0, 0, 0]
+    assert history(ours, "kernel") == history(theirs, "kernel")
+    chex.assert_trees_all_close(ours["params"], theirs["params"], rtol=1e-5)
+
+
+def scaled(inner, **options):
+    return oa.dynamic_loss_scale(
+        inner, oa.LossScaleConfig(4.0), **{"compute_dtype": "f4"} | options
+    )
+
+
+TXS = {
+    "plain": oa.accumulate(OPTIMIZER, 3),
+    "all": oa.accumulate(
+        scaled(oa.skip_spikes(oa.track_norms(OPTIMIZER), max_norm=7.0)), 3, track_noise=True
+    ),
+    "around": scaled(oa.accumulate(OPTIMIZER, 3)),
+}
+# The last row is padding, which must not reach the history.
+PADDED = np.float32([*ROWS, [100, 0]])
+
+
+@pytest.mark.parametrize(
+    ("path", "tx"),
+    [
+        (p, tx)
+        for p in ("make_step", "apply", "update")
+        for tx in TXS
+        if (p, tx) != ("make_step", "around")
+    ],
+)
+def test_a_window_writes_what_the_full_batch_writes(variables, path, tx):
+    tx = TXS[tx]
+
+    def microbatch(run, rows):
+        (_, count), grads = oa.value_and_grad(loss_fn, run[1], has_aux=True)(run[0], rows)
+        if path == "apply":
+            return oa.apply_gradients(tx, grads, run[1], run[0], weight=3 * count), None
+        updates, state = tx.update(grads, run[1], run[0], weight=3 * count)
+        return (optax.apply_updates(run[0], updates), state), None
+
+    def loop(params, state, rows):
+        return jax.lax.scan(microbatch, (params, state), rows[:, None])[0]
+
+    step = oa.make_step(loss_fn, tx) if path == "make_step" else loop
+    assert_like_flax(jax.jit(step)(variables, tx.init(variables), PADDED)[0], variables)
+
+
+def test_it_is_not_cast_and_a_skipped_window_leaves_it(variables):
+    tx = oa.accumulate(scaled(OPTIMIZER, compute_dtype=jnp.float16), 2)
+    step = oa.make_step(lambda v, rows: (loss_fn(v, rows)[0] * INF, 1), tx)
+    chex.assert_trees_all_equal(jax.jit(step)(variables, tx.init(variables), ROWS)[0], variables)
+
+
+def test_devices_take_the_largest_and_so_does_fold(variables):
+    tx = oa.accumulate(OPTIMIZER, 2, axis_name="data")
+    specs = {"in_specs": (jax.P(), jax.P(), jax.P("data")), "out_specs": jax.P()}
+    step = jax.shard_map(oa.make_step(loss_fn, tx), mesh=make_mesh((3,)), **specs)
+    assert_like_flax(jax.jit(step)(variables, tx.init(variables), PADDED)[0], variables)
+
+    def add(rows):
+        grads, count = jax.grad(loss_fn, has_aux=True)(variables, rows)
+        return tx.update(grads, tx.init(variables), variables, weight=count)[1]
+
+    assert history(fold(jax.jit(jax.vmap(add, axis_name="data"))(PADDED[:, None])).buffer)[0] == 8
+
+
+def test_update_asks_for_the_values_that_it_replaces(variables):
+    tx = oa.accumulate(optax.sgd(1.0), 1)
+    with pytest.raises(ValueError, match="Pass those to `update` as params"):
+        jax.eval_shape(lambda: tx.update(variables, tx.init(variables), weight=1))
+
+
+@pytest.mark.parametrize("devices", [False, True])
+def test_train_state_takes_it_only_from_microbatches_that_count(variables, devices):
+    tx = oa.accumulate(
+        scaled(OPTIMIZER), 5, drop_nonfinite=True, axis_name="data" if devices else None
+    )
+
+    def microbatch(state, inputs):
+        rows, poison = inputs
+        (_, count), grads = oa.value_and_grad(loss_fn, state, has_aux=True)(state.params, rows)
+        grads["params"] = optax.tree.scale(poison, grads["params"])
+        return state.apply_gradients(grads=grads, weight=count), None
+
+    def run(rows):
+        state = TrainState.create(apply_fn=None, params=variables, tx=tx)
+        return jax.lax.scan(microbatch, state, (rows, jnp.array([1, INF, 1, 1])))[0].flush().params
+
+    rows = np.float32([ROWS[1], [50, 1], ROWS[0], PADDED[2]])[:, None]
+    if devices:  # The second device has only padding.
+        both = jax.jit(jax.vmap(run, axis_name="data"))(np.stack([rows, 9 * rows * [1, 0]]))
+        result = jax.tree.map(lambda x: x[1], both)
+    else:
+        result = jax.jit(run)(rows)
+    assert history(result) == [8, 0, 0, 0]
