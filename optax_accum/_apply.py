@@ -53,7 +53,7 @@ def apply_gradients(
         )
     if wrapper := wrapper_of(tx.update):
         grads = wrapper.complete(_trees.as_gradients(grads), state, params)
-        moving = _trees.with_updates(params, grads)
+        moving = _trees.on_device(_trees.with_updates(params, grads))
         new, state = wrapper.run(grads, state, moving, extra_args, apply=True)
     else:
         updates, state = optax.with_extra_args_support(tx).update(

@@ -78,14 +78,12 @@ def _jvp(fun: Callable[..., Tree], primals: Tree, tangents: Tree) -> tuple[Tree,
 
 
 def conform(x: Any, like: Any) -> Any:
-    """Gives `x` the dtype, sharding, memory and varying axes of `like`, as a loop requires."""
+    """Gives `x` the dtype, explicit sharding and varying axes of `like`, as a loop requires."""
     wanted = jax.typeof(like)
     if jax.typeof(x).dtype != wanted.dtype:
         x = jnp.asarray(x).astype(wanted.dtype)
     if jax.typeof(x).sharding.spec != wanted.sharding.spec and jnp.shape(x) == wanted.shape:
         x = jax.sharding.reshard(x, wanted.sharding)
-    if jax.typeof(x).memory_space != wanted.memory_space:
-        x = jax.device_put(x, wanted.memory_space)
     return _axes.add_varying(x, _axes.varying_axes(like))
 
 

@@ -24,7 +24,8 @@ def as_reductions(reductions: Tree, nested: bool = False) -> Tree:
     def name(leaf: Any) -> Any:
         if isinstance(leaf, Hashable) and leaf in _NAMES:
             return _NAMES[leaf]
-        if callable(leaf) and leaf is reductions and not nested:
+        library = getattr(leaf, "__module__", "").partition(".")[0] in ("jax", "numpy", "builtins")
+        if callable(leaf) and leaf is reductions and not nested and not library:
             return leaf
         raise ValueError(f"aux_reduction={leaf!r} is unknown. Use 'mean', 'sum' or 'max'.")
 

@@ -120,16 +120,14 @@ def make_step(
         shapes = state.gradient_shapes()
         like = _trees.with_zeros(_trees.trained(floats), shapes, params)
         _trees.check_gradients(like, shapes)
-        moving = _trees.with_updates(params, like)
+        moving = _trees.on_device(_trees.with_updates(params, like))
         split_over = _collectives.split_axes(
             _trees.trained(moving), state.window.total_weight, axes
         )
         stacks = split(jax.tree.map(jnp.asarray, batch), steps, microbatch_size)
 
         def run_window(run: _Run) -> _Run:
-            compute = to_compute_dtype(
-                _trees.on_device(split_floats(run.params)[0]), run.state, keep_float32
-            )
+            compute = to_compute_dtype(split_floats(run.params)[0], run.state, keep_float32)
             loss = adapt(loss_fn, has_aux, key, axes, lambda p: rebuild(_with(compute, p)))
             state, total, model_state, outputs, crosses = scan_microbatches(
                 accumulator,

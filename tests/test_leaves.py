@@ -143,11 +143,12 @@ def test_parameters_in_host_memory_are_fetched_and_a_state_there_is_named():
     params = jax.device_put(jnp.zeros(2), host)
 
     def step(params, state):
-        params, state = oa.apply_gradients(tx, jnp.ones(2), state, params, weight=1, flush=True)
-        assert jax.typeof(params).memory_space == jax.memory.Space.Host
-        return oa.make_step(lambda p, _: (p.sum() / 4, 1), tx)(params, state, jnp.ones(2))[0]
+        moved, state = oa.apply_gradients(tx, jnp.ones(2), state, params, weight=1, flush=True)
+        updates, state = tx.update(jnp.ones(2), state, params, weight=1, flush=True)
+        fused = oa.make_step(lambda p, _: (p.sum() / 4, 1), tx)(params, state, jnp.ones(2))[0]
+        return moved, updates, fused
 
-    np.testing.assert_allclose(jax.jit(step)(params, tx.init(params)), -2, rtol=1e-4)
+    np.testing.assert_allclose(jax.jit(step)(params, tx.init(params)), -1, rtol=1e-4)
     with pytest.raises(ValueError, match="host's memory"):
         jax.jit(step)(params, jax.device_put(tx.init(params), host))
 

@@ -119,11 +119,11 @@ def errors(case, params, batch):
 
 
 def full_batch(case, params, batch):
-    def loss(params):
-        every = jax.vmap(lambda part: errors(case, params, part), axis_name="data")(batch)
-        return (every * batch["mask"]).sum() / batch["mask"].sum()
+    def loss(params, part):
+        return (errors(case, params, part) * part["mask"]).sum() / batch["mask"].sum()
 
-    updates, _ = momentum().update(jax.grad(loss)(params), momentum().init(params))
+    grads = jax.vmap(jax.grad(loss), (None, 0), axis_name="data")(params, batch)
+    updates, _ = momentum().update(jax.tree.map(lambda x: x.sum(0), grads), momentum().init(params))
     return optax.apply_updates(params, updates)
 
 
