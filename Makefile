@@ -5,13 +5,16 @@ BIN := $(VENV)/bin
 # Pass OUT=notebooks to rewrite the committed notebooks.
 OUT ?= build/notebooks
 
-.PHONY: demo test lint notebooks benchmarks accelerators api install-check
+.PHONY: demo test test-slow lint notebooks benchmarks accelerators api install-check
 
 demo: $(VENV)/.plot
 	$(BIN)/python -m optax_accum.demo $(ARGS)
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m slow $(ARGS)
 
 lint: $(VENV)/.lint $(VENV)/.plot
 	$(BIN)/ruff check .

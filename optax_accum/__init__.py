@@ -1,9 +1,8 @@
 """Exact token-weighted gradient accumulation and dynamic loss scaling for Optax."""
 
-from optax_accum._accumulate import accumulate, flush
-from optax_accum._apply import apply_gradients
+from optax_accum import _serialization
+from optax_accum._core.states import OptimizationStep, Outcome, WeightedAccumulationState
 from optax_accum._gradients import scale_loss, value_and_grad
-from optax_accum._loss_scale import LossScaleConfig, dynamic_loss_scale
 from optax_accum._metrics import (
     AccumulationStats,
     Metrics,
@@ -11,11 +10,16 @@ from optax_accum._metrics import (
     inner_state,
     metrics,
 )
-from optax_accum._norms import by_path, track_norms
 from optax_accum._sharding import init_sharded, state_shardings, state_specs
-from optax_accum._spikes import skip_spikes
-from optax_accum._states import OptimizationStep, Outcome, WeightedAccumulationState
-from optax_accum._step import make_step
+from optax_accum._step.train import make_step
+from optax_accum._transforms.accumulate.api import accumulate, flush
+from optax_accum._transforms.apply import apply_gradients
+from optax_accum._transforms.loss_scale import dynamic_loss_scale
+from optax_accum._transforms.norms import by_path, track_norms
+from optax_accum._transforms.scale_rules import LossScaleConfig
+from optax_accum._transforms.spikes import skip_spikes
+
+_serialization.register()
 
 __all__ = [
     "AccumulationStats",

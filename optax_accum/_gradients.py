@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import nnx
 from jax.typing import ArrayLike
 
-from optax_accum import _axes, _checks, _collectives, _jaxprs, _nesting, _overwritten, _trees
-from optax_accum._control import conform, run_if
-from optax_accum._states import AccumulateState, LossScaleState
-from optax_accum._trees import Tree
+from optax_accum._core import boxes, checks, collectives, devices, fp8, jaxprs, nesting, trees
+from optax_accum._core.control import conform, run_if
+from optax_accum._core.partition import Partition
+from optax_accum._core.states import AccumulateState, LossScaleState
+from optax_accum._core.trees import Tree
 
 
 def scale_loss(loss: ArrayLike, state: optax.OptState) -> jax.Array:
@@ -33,19 +33,22 @@ def scale_loss(loss: ArrayLike, state: optax.OptState) -> jax.Array:
         >>> print(oa.scale_loss(0.5, state))
         32768.0
     """
-    scale = _current_scale(_trees.unbox(state))
+    scale = _current_scale(boxes.unbox(state))
     if not isinstance(loss, jax.Array | np.ndarray | np.number | int | float):
         raise TypeError(
             f"Expected scale_loss(loss, state), but the loss is a {type(loss).__name__}."
         )
-    loss = jnp.asarray(loss)
+    return multiply_loss(jnp.asarray(loss), scale)
+
+
+def multiply_loss(loss: jax.Array, scale: jax.Array) -> jax.Array:
     if loss.dtype == jnp.float16:
         warnings.warn(
             "The loss is float16, so its gradient overflows at any scale from 65536 up. Cast the "
             "logits to float32 before the mean; casting the loss afterwards does not help.",
-            stacklevel=2,
+            stacklevel=3,
         )
-    loss = _trees.widen(loss, scale.dtype)
+    loss = trees.widen(loss, scale.dtype)
     return loss * scale.astype(loss.dtype)
 
 
@@ -81,14 +84,15 @@ def value_and_grad(
         >>> print(*oa.value_and_grad(square, tx.init(params))(params))
         9.0 48.0
     """
-    state = _trees.unbox(state)
-    axes = _nesting.accumulation_axes(state)
+    state = boxes.unbox(state)
+    axes = nesting.accumulation_axes(state)
 
     def wrapped(params: Tree, *args: Any, **kwargs: Any) -> tuple[Any, Tree]:
-        floats, rebuild = split_floats(params)
+        parts = Partition.split(params)
+        floats = parts.floats
 
         def scaled(floats: Tree) -> tuple[jax.Array, Any]:
-            out = fun(rebuild(to_compute_dtype(floats, state, keep_float32)), *args, **kwargs)
+            out = fun(parts.merge(to_compute_dtype(floats, state, keep_float32)), *args, **kwargs)
             if has_aux != (isinstance(out, tuple | list) and len(out) == 2):
                 expected = "a pair (loss, aux)" if has_aux else "the loss alone"
                 raise TypeError(
@@ -96,17 +100,17 @@ def value_and_grad(
                     f"Change it, or pass has_aux={not has_aux}."
                 )
             loss = scale_loss(out[0] if has_aux else out, state)
-            _axes.check_own_loss(loss, axes)
+            devices.check_own_loss(loss, axes)
             return loss, out
 
         if not axes:
             grads, out = jax.grad(scaled, has_aux=True)(floats)
             return out, grads
 
-        scaled = scaled if weight is None else _jaxprs.with_safe_means(scaled)
-        loss, backward, out = jax.vjp(scaled, _axes.vary(floats, axes), has_aux=True)
-        _checks.as_scalar("loss", loss, "Reduce it over the microbatch.")
-        crosses = _collectives.crosses(backward, loss, axes)
+        scaled = scaled if weight is None else jaxprs.with_safe_means(scaled)
+        loss, backward, out = jax.vjp(scaled, devices.vary(floats, axes), has_aux=True)
+        checks.as_scalar("loss", loss, "Reduce it over the microbatch.")
+        crosses = collectives.crosses(backward, loss, axes)
         if crosses and weight is not None:
             _check_whole(floats, state, axes)
             own = weight(out[1] if has_aux else out) if callable(weight) else weight
@@ -124,62 +128,42 @@ def value_and_grad(
 
 
 def _weighable_gradient(
-    backward: Callable[[jax.Array], Tree], loss: jax.Array, weight: ArrayLike, axes: _axes.Axes
+    backward: Callable[[jax.Array], Tree], loss: jax.Array, weight: ArrayLike, axes: devices.Axes
 ) -> Tree:
     """Gradients whose sum over the devices is exact once each is multiplied by its `weight`."""
-    share, _ = _collectives.shares(_checks.as_weight(weight).astype(loss.dtype), axes)
-    share = _axes.vary(share, axes)
-    grads = _trees.widen(backward(conform(share, loss))[0])
-    all_shares = _axes.total(share, axes)
+    share, _ = collectives.shares(checks.as_weight(weight).astype(loss.dtype), axes)
+    share = devices.vary(share, axes)
+    grads = trees.widen(backward(conform(share, loss))[0])
+    all_shares = devices.total(share, axes)
 
     def pool(grads: Tree) -> Tree:
         """A device of weight 0 cannot hand in its part, so all hand in the mean."""
-        pooled = _overwritten.multiply(_overwritten.over_devices(grads, axes), share / all_shares)
+        pooled = fp8.multiply(fp8.over_devices(grads, axes), share / all_shares)
         return jax.tree.map(conform, pooled, grads)
 
-    _, grads = run_if(_axes.anywhere(share == 0, axes) & (all_shares > 0), pool, grads)
-    return _overwritten.multiply(grads, 1 / jnp.where(share > 0, share, 1))
+    _, grads = run_if(devices.anywhere(share == 0, axes) & (all_shares > 0), pool, grads)
+    return fp8.multiply(grads, 1 / jnp.where(share > 0, share, 1))
 
 
-def _check_whole(floats: Tree, state: optax.OptState, axes: _axes.Axes) -> None:
-    scalar = _nesting.outermost(state, AccumulateState)[0].window.total_weight
-    if any(_collectives.split_axes(floats, scalar, axes)):
+def _check_whole(floats: Tree, state: optax.OptState, axes: devices.Axes) -> None:
+    scalar = nesting.outermost(state, AccumulateState)[0].window.total_weight
+    if any(collectives.split_axes(floats, scalar, axes)):
         raise ValueError(
             f"Some parameters are split over {axes}, and `update` would add up the gradients of "
             "different shards. Use make_step, or split them along an axis that is left to jit."
         )
 
 
-def split_floats(params: Tree) -> tuple[Tree, Callable[[Tree], Tree]]:
-    """The leaves that have gradients, and a function that puts the others back among them."""
-    if isinstance(params, nnx.Module) and nnx.state(params, nnx.Not(nnx.Param)):
-        raise TypeError(
-            "This NNX module has state besides its parameters, such as dropout's random stream, "
-            "whose changes would be lost here. Use nnx.grad with optax_accum.scale_loss."
-        )
-    # Among arrays a Python float is a setting, such as the rate of Equinox's Dropout.
-    has_arrays = any(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(params))
-
-    def has_gradient(leaf: Any) -> bool:
-        return _trees.is_inexact(leaf) and hasattr(leaf, "dtype") == has_arrays
-
-    def rebuild(floats: Tree) -> Tree:
-        new = iter(jax.tree.leaves(floats))
-        return jax.tree.map(lambda x: next(new) if has_gradient(x) else x, params)
-
-    return jax.tree.map(lambda x: x if has_gradient(x) else None, params), rebuild
-
-
 def to_compute_dtype(floats: Tree, state: optax.OptState, keep_float32: Tree) -> Tree:
-    scaler = _nesting.only(state, LossScaleState, "dynamic_loss_scale")
+    scaler = nesting.only(state, LossScaleState, "dynamic_loss_scale")
     if scaler is None:
         return floats
-    flags = _trees.per_leaf_values("keep_float32", keep_float32, floats)
+    flags = boxes.per_leaf_values("keep_float32", keep_float32, floats)
     if not all(isinstance(flag, bool | np.bool_) for flag in flags):
         raise ValueError("`keep_float32` must hold booleans: True for each part that is not cast.")
-    kept = _trees.with_leaves(floats, flags)
+    kept = trees.with_leaves(floats, flags)
     dtype = scaler.compute_dtype.dtype
-    return _overwritten.map_by_kind(
+    return fp8.map_by_kind(
         floats,
         kept,
         trained=lambda x, keep: x if keep or jnp.iscomplexobj(x) else jnp.asarray(x).astype(dtype),
@@ -192,10 +176,10 @@ def _current_scale(state: optax.OptState) -> jax.Array:
         raise TypeError(
             f"The scale is in the state from `tx.init`, but got {type(state).__name__}."
         )
-    nodes = _nesting.outermost(state, (AccumulateState, LossScaleState))
+    nodes = nesting.outermost(state, (AccumulateState, LossScaleState))
     if not nodes:
         return jnp.ones((), jnp.float32)
-    if len(nodes) > 1 and _nesting.outermost(nodes, LossScaleState):
+    if len(nodes) > 1 and nesting.outermost(nodes, LossScaleState):
         raise ValueError(
             "A loss has one scale, but here `dynamic_loss_scale` stands beside another scaler or "
             "accumulator. Nest them as accumulate(dynamic_loss_scale(chain_or_partition))."
@@ -207,7 +191,7 @@ def _current_scale(state: optax.OptState) -> jax.Array:
     scale = first.window.loss_scale
     for other in nodes[1:]:
         agree = other.window.loss_scale == scale
-        if not _checks.is_traced(agree) and not agree:
+        if not checks.is_traced(agree) and not agree:
             raise ValueError("A loss has one scale. Give every `accumulate` the same loss_scale.")
         scale = jnp.where(agree, scale, jnp.nan)
     return scale

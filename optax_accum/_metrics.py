@@ -7,19 +7,21 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 
-from optax_accum import _nesting, _noise, _outcomes, _trees
-from optax_accum._counters import Tally
-from optax_accum._states import (
+from optax_accum._core import boxes, nesting, outcomes, trees
+from optax_accum._core.counters import Tally
+from optax_accum._core.states import (
     WRAPPERS,
     AccumulateState,
     LossScaleState,
     OptimizationStep,
-    Outcome,
     SkipSpikesState,
     TrackNormsState,
     WeightedAccumulationState,
 )
-from optax_accum._static import DType
+from optax_accum._core.static import DType
+from optax_accum._transforms.accumulate.buffers import gradient_shapes
+from optax_accum._transforms.accumulate.noise import noise_scale
+from optax_accum._transforms.loss_scale import latest_call
 
 # Names in flat views, and the vectors of `OptimizationStep` that they stand for.
 GROUP_COLUMNS = {
@@ -85,7 +87,8 @@ class Metrics(struct.PyTreeNode):
         group_names: The names of its groups, in order.
         lifetime_weight: All weight ever accepted. On the host, `int()` and `float()` read it
             exactly. Under jit, use `flat()["lifetime_weight"]`.
-        total_rejected: Microbatches turned away for an invalid weight or a torn window.
+        total_rejected: Microbatches turned away for an invalid weight or because
+            their window lost a device's share.
         total_dropped: Microbatches dropped by `drop_nonfinite`.
         noise_scale: The gradient noise scale, in the units of `weight`.
         stalled: Whether the last two or more steps overflowed at `min_scale`.
@@ -116,7 +119,7 @@ class Metrics(struct.PyTreeNode):
         names = "outcome loss weight total_rejected total_dropped noise_scale total_spikes replays"
         flat = {name: getattr(self, name) for name in names.split()}
         if self.accumulation is not None and self.lifetime_weight is not None:
-            high, low, fraction = _trees.cast(self.lifetime_weight, self.weight.dtype)
+            high, low, fraction = trees.cast(self.lifetime_weight, self.weight.dtype)
             flat["lifetime_weight"] = high * 2.0**32 + low + fraction
             for name in ("total_micro_batches", "total_updates", "accumulation_steps"):
                 flat[name] = getattr(self.accumulation, name)
@@ -132,7 +135,7 @@ class Metrics(struct.PyTreeNode):
                     flat[f"{column}/{group}"] = getattr(self.step, field)[..., index]
         for path, leaf in jax.tree.leaves_with_path(self.aux):
             if leaf.shape == self.outcome.shape:
-                flat[f"aux/{_trees.path_name(path)}" if path else "aux"] = leaf
+                flat[f"aux/{trees.path_name(path)}" if path else "aux"] = leaf
         return {name: value for name, value in flat.items() if value is not None}
 
 
@@ -156,24 +159,19 @@ def metrics(state: optax.OptState) -> Metrics:
         ACCUMULATING 2.0 1.0
         APPLIED 3.5 4.0
     """
-    state = _trees.unbox(state)
-    accumulator = _nesting.only(state, AccumulateState, "accumulate")
-    scaler = _nesting.only(state, LossScaleState, "dynamic_loss_scale")
-    tracker = _nesting.only(state, TrackNormsState, "track_norms")
-    guards = _nesting.outermost(state, SkipSpikesState)
+    state = boxes.unbox(state)
+    accumulator = nesting.only(state, AccumulateState, "accumulate")
+    scaler = nesting.only(state, LossScaleState, "dynamic_loss_scale")
+    tracker = nesting.only(state, TrackNormsState, "track_norms")
+    guards = nesting.outermost(state, SkipSpikesState)
     outer = _wrappers(state)[0]
-    outcome = _outcomes.outcome_of(state)
-    _outcomes.warn_of_what_escapes(state)
+    outcome = outcomes.outcome_of(state)
+    outcomes.warn_of_what_escapes(state)
 
     call = (accumulator or outer).last_call
     skipped = scaler and scaler.skipped
-    if accumulator and _nesting.leading_scaler(accumulator):
-        # The scaler's state is of the last window that reached it.
-        skipped &= outcome == Outcome.NONFINITE
-    elif accumulator and scaler:
-        # A skipped microbatch did not reach the accumulator, which may still show a closed window.
-        stale = skipped & (outcome == Outcome.NONFINITE) & (accumulator.window.microbatches == 0)
-        call = _trees.keep_if(~stale, call)
+    if accumulator and scaler:
+        skipped, call = latest_call(scaler, accumulator, outcome)
 
     result = Metrics(outcome, call.mean_loss(), call.covered_weight)
     if accumulator:
@@ -203,15 +201,15 @@ def inner_state(state: optax.OptState) -> optax.OptState:
         'ScaleByAdamState'
     """
     _wrappers(state)
-    while wrapper := _nesting.only(state, WRAPPERS, "optax_accum wrapper"):
+    while wrapper := nesting.only(state, WRAPPERS, "optax_accum wrapper"):
         state = wrapper.inner_state
-        if len(_nesting.outermost(state, WRAPPERS)) > 1:
+        if len(nesting.outermost(state, WRAPPERS)) > 1:
             break
     return state
 
 
 def _wrappers(state: optax.OptState) -> list[Any]:
-    if found := _nesting.outermost(state, WRAPPERS):
+    if found := nesting.outermost(state, WRAPPERS):
         return found
     raise ValueError(
         f"This {type(state).__name__} holds no optax_accum state. Pass the state of a "
@@ -220,7 +218,7 @@ def _wrappers(state: optax.OptState) -> list[Any]:
 
 
 def _accumulator_fields(state: AccumulateState) -> dict[str, Any]:
-    leaves, totals = jax.tree.leaves(state.gradient_shapes()), state.totals
+    leaves, totals = jax.tree.leaves(gradient_shapes(state)), state.totals
     return {
         "window": state.window,
         "accumulation": AccumulationStats(
@@ -233,5 +231,5 @@ def _accumulator_fields(state: AccumulateState) -> dict[str, Any]:
         "lifetime_weight": totals.lifetime_weight,
         "total_rejected": totals.total_rejected,
         "total_dropped": totals.total_dropped,
-        "noise_scale": state.noise and _noise.noise_scale(state.noise),
+        "noise_scale": state.noise and noise_scale(state.noise),
     }

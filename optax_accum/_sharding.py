@@ -1,5 +1,6 @@
 """Placing a state on a mesh."""
 
+import functools
 import math
 from typing import Any
 
@@ -8,9 +9,10 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from optax_accum import _axes, _nesting, _slots, _trees
-from optax_accum._states import AccumulateState
-from optax_accum._trees import Tree
+from optax_accum._core import devices, nesting, partition
+from optax_accum._core.states import AccumulateState
+from optax_accum._core.trees import Tree
+from optax_accum._transforms.accumulate import buffers
 
 
 def state_shardings(tx: optax.GradientTransformation, params: Tree) -> Tree:
@@ -31,7 +33,7 @@ def state_shardings(tx: optax.GradientTransformation, params: Tree) -> Tree:
         P('fsdp',)
     """
     mesh = _mesh_of(params)
-    mirrored = dict(jax.tree.leaves_with_path(_trees.trained(params)))
+    mirrored = dict(jax.tree.leaves_with_path(partition.trained(params)))
     mirrored |= dict(jax.tree.leaves_with_path(params))
 
     def spec(path: jax.tree_util.KeyPath, leaf: jax.ShapeDtypeStruct) -> PartitionSpec:
@@ -41,25 +43,15 @@ def state_shardings(tx: optax.GradientTransformation, params: Tree) -> Tree:
                 return param.sharding.spec
         return PartitionSpec()
 
-    def split_slots(node: AccumulateState) -> AccumulateState:
-        if node.owners is None:
-            return node
-        buffer = jax.tree.map(
-            lambda s: PartitionSpec(_unused(node.axes.content, s), *s), node.buffer
-        )
-        return node._replace(
-            buffer=_slots.annotated(buffer), owners=PartitionSpec(node.axes.content)
-        )
-
-    state = _nesting.map_outermost(
-        lambda node: node._replace(buffer=node.gradient_shapes()) if node.has_buffer else node,
+    state = nesting.map_outermost(
+        lambda node: buffers.with_abstract_buffer(node) if buffers.has_buffer(node) else node,
         AccumulateState,
         jax.eval_shape(tx.init, params),
     )
-    for axis in set(_nesting.accumulation_axes(state)) - set(mesh.axis_names):
+    for axis in set(nesting.accumulation_axes(state)) - set(mesh.axis_names):
         raise ValueError(f"axis_name={axis!r} is not in the mesh. Use one of {mesh.axis_names}.")
-    specs = _nesting.map_outermost(
-        split_slots, AccumulateState, jax.tree.map_with_path(spec, state)
+    specs = nesting.map_outermost(
+        buffers.with_slot_specs, AccumulateState, jax.tree.map_with_path(spec, state)
     )
     return jax.tree.map(lambda s: NamedSharding(mesh, s), specs)
 
@@ -84,17 +76,12 @@ def init_sharded(tx: optax.GradientTransformation, params: Tree) -> optax.OptSta
     mesh, shardings = _mesh_of(params), state_shardings(tx, params)
 
     def spread(x: jax.Array, sharding: NamedSharding) -> jax.Array:
-        slots = math.prod(mesh.shape[axis] for axis in _axes.as_axes(sharding.spec[0]))
+        slots = math.prod(mesh.shape[axis] for axis in devices.as_axes(sharding.spec[0]))
         return jnp.broadcast_to(x[0], (slots, *x.shape[1:]))
 
-    def add_slots(node: AccumulateState, placed: AccumulateState) -> AccumulateState:
-        if node.owners is None:
-            return node
-        buffer = jax.tree.map(spread, node.buffer, placed.buffer)
-        return node._replace(buffer=buffer, owners=spread(node.owners, placed.owners))
-
     def init(params: Tree) -> optax.OptState:
-        return _nesting.map_outermost(add_slots, AccumulateState, tx.init(params), shardings)
+        add_slots = functools.partial(buffers.map_slots, spread)
+        return nesting.map_outermost(add_slots, AccumulateState, tx.init(params), shardings)
 
     return jax.jit(init, out_shardings=shardings)(params)
 
@@ -118,21 +105,14 @@ def state_specs(state: optax.OptState) -> Tree:
 
     def specs(node: Any) -> Tree:
         replicated = jax.tree.map(lambda _: PartitionSpec(), node)
-        if not isinstance(node, AccumulateState) or node.owners is None:
+        if not isinstance(node, AccumulateState):
             return replicated
-        split = PartitionSpec(node.axes.content)
-        return replicated._replace(buffer=jax.tree.map(lambda _: split, node.buffer), owners=split)
+        return buffers.map_slots(lambda _: PartitionSpec(node.axes.content), replicated)
 
     return jax.tree.map(specs, state, is_leaf=lambda node: isinstance(node, AccumulateState))
 
 
-def _unused(axes: _axes.Axes, spec: PartitionSpec) -> Any:
-    """Those of `axes` that do not split the parameter, and so need a slot for each device."""
-    used = {axis for entry in spec for axis in _axes.as_axes(entry)}
-    return tuple(axis for axis in axes if axis not in used)
-
-
-def _mesh_of(params: Tree) -> Any:
+def _mesh_of(params: Tree) -> jax.sharding.Mesh | jax.sharding.AbstractMesh:
     meshes = set()
     for path, leaf in jax.tree.leaves_with_path(params):
         sharding = getattr(leaf, "sharding", None)

@@ -8,9 +8,12 @@ import jax.numpy as jnp
 import optax
 from flax.training import train_state
 
-from optax_accum import _accumulate, _apply, _axes, _checks, _counters, _nesting, _outcomes, _trees
-from optax_accum._overwritten import COLLECTION
-from optax_accum._states import AccumulateState, Outcome
+from optax_accum._core import checks, devices, nesting, outcomes, trees
+from optax_accum._core.counters import count, zero
+from optax_accum._core.fp8 import COLLECTION
+from optax_accum._core.states import AccumulateState, Outcome
+from optax_accum._transforms.accumulate.api import flush
+from optax_accum._transforms.apply import apply_gradients
 
 __all__ = ["TrainState"]
 
@@ -37,7 +40,7 @@ class TrainState(train_state.TrainState):
     ) -> Self:
         """Creates the state. `step` is an array from the start, so a jitted step traces once."""
         state = super().create(apply_fn=apply_fn, params=params, tx=tx, **kwargs)
-        return state.replace(step=_counters.zero())
+        return state.replace(step=zero())
 
     def apply_gradients(
         self,
@@ -57,7 +60,7 @@ class TrainState(train_state.TrainState):
         given = {name: arg for name, arg in given.items() if arg is not None}
         beside = COLLECTION in grads
         params, grads_of_params = (x["params"] if beside else x for x in (self.params, grads))
-        params, opt_state = _apply.apply_gradients(
+        params, opt_state = apply_gradients(
             self.tx, grads_of_params, self.opt_state, params, **given
         )
         collections = {
@@ -67,33 +70,33 @@ class TrainState(train_state.TrainState):
             here, anywhere = _counted((grads, collections), weight, opt_state)
             kwargs |= {n: _choose(anywhere, x, getattr(self, n)) for n, x in collections.items()}
         if beside:
-            fp8 = _trees.keep_if(here, grads[COLLECTION])
-            fp8 = _axes.largest(fp8, _nesting.accumulation_axes(opt_state))
-            fp8 = _choose(anywhere, self._rolled_once(fp8), self.params[COLLECTION])
-            params = {"params": params, COLLECTION: fp8}
+            scales = trees.keep_if(here, grads[COLLECTION])
+            scales = devices.largest(scales, nesting.accumulation_axes(opt_state))
+            scales = _choose(anywhere, self._rolled_once(scales), self.params[COLLECTION])
+            params = {"params": params, COLLECTION: scales}
         return self._stepped(params, opt_state, **kwargs)
 
     def flush(self) -> Self:
         """Closes a partial window without adding a microbatch, and applies its update."""
         beside = COLLECTION in self.params
         params = self.params["params"] if beside else self.params
-        updates, opt_state = _accumulate.flush(self.tx, self.opt_state, params)
+        updates, opt_state = flush(self.tx, self.opt_state, params)
         params = optax.apply_updates(params, updates)
         return self._stepped({**self.params, "params": params} if beside else params, opt_state)
 
     def _stepped(self, params: Any, opt_state: Any, /, **fields: Any) -> Self:
-        applied = _outcomes.outcome_of(opt_state) == Outcome.APPLIED
-        step = _counters.count(jnp.asarray(self.step), applied)
+        applied = outcomes.outcome_of(opt_state) == Outcome.APPLIED
+        step = count(jnp.asarray(self.step), applied)
         return self.replace(step=step, params=params, opt_state=opt_state, **fields)
 
     def _rolled_once(self, new: Any) -> Any:
         """Gives a window one entry in each history, its largest, as the full batch would."""
-        windows = _nesting.outermost(self.opt_state, AccumulateState)
+        windows = nesting.outermost(self.opt_state, AccumulateState)
         if not windows:
             return new
 
         def merge(path: jax.tree_util.KeyPath, new: jax.Array, old: jax.Array) -> jax.Array:
-            if not _trees.path_name(path).endswith("amax_history"):
+            if not trees.path_name(path).endswith("amax_history"):
                 return new
             return jnp.where(windows[0].window.total_weight > 0, old.at[0].max(new[0]), new)
 
@@ -103,20 +106,20 @@ class TrainState(train_state.TrainState):
 def _is_collection(new: Any, old: Any) -> bool:
     """Whether `new` replaces variables that can be held back. Keys and counters always go on."""
     leaves = jax.tree.leaves(new)
-    fits = _trees.same_structure(new, old) and [*map(jnp.shape, leaves)] == [
+    fits = trees.same_structure(new, old) and [*map(jnp.shape, leaves)] == [
         *map(jnp.shape, jax.tree.leaves(old))
     ]
-    return isinstance(new, Mapping) and fits and any(map(_trees.is_inexact, leaves))
+    return isinstance(new, Mapping) and fits and any(map(trees.is_inexact, leaves))
 
 
 def _counted(values: Any, weight: Any, opt_state: Any) -> tuple[jax.Array, jax.Array]:
     """Whether this microbatch counts on this device, and whether it does on any."""
-    weight = _checks.as_weight(1 if weight is None else weight)
-    finite = _trees.all_finite(list(filter(_trees.is_inexact, jax.tree.leaves(values))))
+    weight = checks.as_weight(1 if weight is None else weight)
+    finite = trees.all_finite(list(filter(trees.is_inexact, jax.tree.leaves(values))))
     here = weight > 0
-    flags = (here, ~_checks.is_valid_weight(weight) | (here & ~finite))
-    any_weight, spoilt = _axes.anywhere(flags, _nesting.accumulation_axes(opt_state))
-    sound = ~spoilt & (_outcomes.outcome_of(opt_state) != Outcome.SPIKE)
+    flags = (here, ~checks.is_valid_weight(weight) | (here & ~finite))
+    any_weight, spoilt = devices.anywhere(flags, nesting.accumulation_axes(opt_state))
+    sound = ~spoilt & (outcomes.outcome_of(opt_state) != Outcome.SPIKE)
     return here & sound, any_weight & sound
 
 
@@ -124,7 +127,7 @@ def _choose(counted: jax.Array, new: Any, old: Any) -> Any:
     """`new` if it counted. A device that had only padding may still have NaN, and keeps `old`."""
 
     def choose(new: Any, old: Any) -> jax.Array:
-        usable = counted & jnp.isfinite(new).all() if _trees.is_inexact(new) else counted
+        usable = counted & jnp.isfinite(new).all() if trees.is_inexact(new) else counted
         return jnp.where(usable, new, old)
 
     return jax.tree.map(choose, new, old)

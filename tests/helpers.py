@@ -168,3 +168,24 @@ def finish(process, code=0):
         process.kill()
     assert process.returncode == code, err[-3000:]
     return out
+
+
+def run_step(tx, batch, loss_fn=mean_loss, params=None, **options):
+    params = make_params() if params is None else params
+    return jax.jit(oa.make_step(loss_fn, tx, **options))(params, tx.init(params), batch)
+
+
+def data_parallel(step, mesh, **options):
+    specs = (jax.P(), jax.P(), jax.P("data"))
+    return jax.jit(jax.shard_map(step, mesh=mesh, in_specs=specs, out_specs=jax.P(), **options))
+
+
+def sweep(cases, quick):
+    """Parameters of which `make test` runs those in `quick`, and `make test-slow` the others."""
+    return [
+        pytest.param(
+            *(case if isinstance(case, tuple) else [case]),
+            marks=[] if case in quick else pytest.mark.slow,
+        )
+        for case in cases
+    ]

@@ -10,6 +10,7 @@ from optax_accum.demo.__main__ import load, main
 TEXT = "\n\n".join(f"Paragraph {n}:\n" + "naïve words " * (n % 9) ** 2 for n in range(30))
 
 
+@pytest.mark.slow
 def test_it_trains_on_two_devices_resumes_and_plots(tmp_path):
     (tmp_path / "text").write_text(TEXT, encoding="utf-8")
     command = ["-m", "optax_accum.demo", "text", "--checkpoint-dir", "saved", "--updates"]

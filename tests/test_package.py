@@ -1,10 +1,21 @@
+import ast
 import json
+import pathlib
 import re
 
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
 from helpers import ROOT, finish, start_python
 
 import optax_accum as oa
 from docs.build_api import public_objects, signature
+
+PACKAGE = ROOT / "optax_accum"
+# Each imports only from those before it.
+LAYERS = ["_core", "_transforms", "_metrics", "_gradients", "_sharding", "_step", "_serialization"]
+LAYERS += ["__init__", "linen", "history", "checkpoint", "demo"]
 
 
 def test_the_public_names_and_signatures_are_those_released():
@@ -21,18 +32,53 @@ def test_importing_loads_neither_orbax_nor_matplotlib():
     assert not loaded & {"orbax", "matplotlib"}
 
 
+def imports():
+    """`(file, module)` for each import in the package, the names of `from` imports included."""
+    for path in PACKAGE.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                yield from ((path.relative_to(PACKAGE), prefix + x.name) for x in node.names)
+
+
 def test_imports_point_one_way():
-    table = (ROOT / "CONTRIBUTING.md").read_text("utf-8").partition("## The map")[2]
-    rows = re.findall(r"^\| \w+ \| (`.*?) \|", table, re.MULTILINE)
-    layer = {name: index for index, row in enumerate(rows) for name in re.findall(r"`(\w+)`", row)}
-    for path in (ROOT / "optax_accum").rglob("*.py"):
-        owner = path.relative_to(ROOT / "optax_accum").parts[0].removesuffix(".py")
-        pattern = r"^from optax_accum(?:\.(\w+)| import \(?([\w, ]+|[^)]+))"
-        for match in re.findall(pattern, path.read_text("utf-8"), re.MULTILINE):
-            for name in re.findall(r"\w+", " ".join(match)):
-                assert owner == "__init__" or layer[name] <= layer[owner], f"{path} imports {name}"
+    folders = {path.stem for path in PACKAGE.iterdir()} - {"__pycache__", "py"}
+    assert folders == set(LAYERS)
+    for path, module in imports():
+        package, layer, *_ = [*module.split("."), None]
+        if package == "optax_accum" and layer in LAYERS:
+            own = pathlib.Path(path.parts[0]).stem
+            assert LAYERS.index(layer) <= LAYERS.index(own), f"{path} imports {module}"
 
 
+def test_one_file_knows_the_owners_of_the_slots_and_few_know_nnx():
+    knowing = [
+        x.name for x in PACKAGE.rglob("*.py") if re.search(r"\.owners\b", x.read_text("utf-8"))
+    ]
+    assert knowing == ["buffers.py"]
+    assert {path.name for path, module in imports() if module == "flax.nnx"} <= {
+        "boxes.py",
+        "partition.py",
+        "nnx.py",
+    }
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_an_exported_step_can_be_serialized(steps):
+    plain = optax.GradientTransformation(lambda _: (), lambda grads, state, params: (grads, state))
+    inner = oa.dynamic_loss_scale(
+        oa.skip_spikes(oa.track_norms(plain, oa.by_path)), oa.LossScaleConfig(8.0)
+    )
+    tx, params = oa.accumulate(inner, steps, track_noise=True), {"w": jnp.zeros(())}
+    step = oa.make_step(lambda p, x: (p["w"].astype("f4") * x.mean(), len(x)), tx)
+    args = params, tx.init(params), jnp.array([1.0, 2.0, 6.0])
+    exported = jax.export.deserialize(jax.export.export(jax.jit(step))(*args).serialize())
+    params, state, m = exported.call(*args)
+    assert (params["w"], m.group_names, m.precision.compute_dtype) == (3, ("w",), jnp.float16)
+    assert jax.tree.structure(state) == jax.tree.structure(args[1])
+
+
+@pytest.mark.slow
 def test_the_benchmarks_run_and_their_contenders_agree(tmp_path):
     only = ["--only", "optimizer", "scanned", "ragged", "leaves"]
     finish(

@@ -1,6 +1,6 @@
 """Models drawn from parts, crossed with every option and path, against the full batch.
 
-`MODELS=1000 make test ARGS="-k random_models"` tries more of them.
+`MODELS=1000 make test-slow ARGS="-k random_models"` tries more of them.
 """
 
 import os
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import assert_close, make_mesh, momentum, need_devices, place, replicate
+from helpers import assert_close, make_mesh, momentum, need_devices, place, replicate, sweep
 from jax import lax
 
 import optax_accum as oa
@@ -176,7 +176,7 @@ def window(case, tx):
     return lambda *args: step(*args)[0]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("MODELS", 16))))
+@pytest.mark.parametrize("seed", sweep(range(int(os.environ.get("MODELS", 40))), quick=range(8)))
 def test_the_update_is_the_full_batchs(seed):
     case, params, batch = draw(seed)
     print(case)

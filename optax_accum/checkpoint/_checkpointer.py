@@ -9,9 +9,10 @@ import jax
 import numpy as np
 from orbax.checkpoint import v1 as ocp
 
-from optax_accum import _checks, _nesting, _trees
-from optax_accum._states import AccumulateState
-from optax_accum._trees import Tree
+from optax_accum._core import boxes, checks, nesting
+from optax_accum._core.states import AccumulateState
+from optax_accum._core.trees import Tree
+from optax_accum._transforms.accumulate import buffers
 from optax_accum.checkpoint import _layout, _leaves
 from optax_accum.checkpoint._windows import (
     check_windows,
@@ -46,7 +47,7 @@ class Checkpointer:
 
     def __init__(self, directory: str | os.PathLike[str], *, keep_last: int | None = 3) -> None:
         if keep_last is not None:
-            _checks.check_count("keep_last", keep_last)
+            checks.check_count("keep_last", keep_last)
         path = os.fspath(directory)
         self._directory = path if "://" in path else os.path.abspath(os.path.expanduser(path))
         if os.path.isfile(self._directory):
@@ -66,17 +67,17 @@ class Checkpointer:
         Raises:
             ValueError: If `step` is not newer than `latest_step`, or a window is inconsistent.
         """
-        _checks.check_count("step", step, minimum=0)
+        checks.check_count("step", step, minimum=0)
         self.wait()
         if self.latest_step is not None and step <= self.latest_step:
             raise ValueError(
                 f"Step {step} is not newer than step {self.latest_step} in {self._directory}. "
                 "Save a later step, or use another directory."
             )
-        tree = _layout.fold(_trees.unbox(tree))
+        tree = _layout.fold(boxes.unbox(tree))
         check_windows(tree, "Cannot save")
-        tree = _nesting.map_outermost(
-            lambda node: node if is_open(node) else node._replace(buffer=None),
+        tree = nesting.map_outermost(
+            lambda node: node if is_open(node) else buffers.without_buffer(node),
             AccumulateState,
             tree,
         )
@@ -114,7 +115,7 @@ class Checkpointer:
         for name, leaf in _leaves.named_leaves(target).items():
             _leaves.describe(name, leaf)  # Raises on what is no value, such as a bare sharding.
         target = with_buffers_for_open_windows(target, entries)
-        like = _trees.unbox(target)
+        like = boxes.unbox(target)
         folded = _layout.without_slots(like)
         unsaved = unsaved_buffers(folded, entries)
         wanted = {n: x for n, x in _leaves.named_leaves(folded).items() if n not in unsaved}
@@ -131,7 +132,7 @@ class Checkpointer:
         loaded |= {name: np.zeros(leaf.shape, leaf.dtype) for name, leaf in unsaved.items()}
         tree = jax.tree.map_with_path(lambda p, x: loaded.get(_leaves.name_of(p), x), folded)
         check_windows(tree, f"Cannot restore step {step}", frozenset(unsaved))
-        return _trees.rebox(_layout.spread(tree, like), target)
+        return boxes.rebox(_layout.spread(tree, like), target)
 
     def wait(self) -> None:
         """Blocks until the last save is on disk, and raises its error if it had one."""

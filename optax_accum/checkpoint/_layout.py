@@ -9,10 +9,10 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from optax_accum import _nesting, _overwritten, _slots, _trees, _window
-from optax_accum._states import AccumulateState
-from optax_accum._static import Static
-from optax_accum._trees import Tree
+from optax_accum._core import boxes, nesting
+from optax_accum._core.states import AccumulateState
+from optax_accum._core.trees import Tree
+from optax_accum._transforms.accumulate import buffers
 
 
 def fold(tree: Tree) -> Tree:
@@ -48,12 +48,8 @@ def fold(tree: Tree) -> Tree:
         return first if same.all() else leaf
 
     def fold_node(node: Any) -> Any:
-        if not isinstance(node, AccumulateState):
-            return one_replica(node)
-        if node.owners is None:
-            return jax.tree.map(one_replica, node)._replace(axes=Static(()))
-        rest = jax.tree.map(one_replica, node._replace(buffer=None, owners=None, axes=Static(())))
-        return rest._replace(buffer=_sum_of_shares(node))
+        is_window = isinstance(node, AccumulateState)
+        return buffers.fold(node, one_replica, to_host) if is_window else one_replica(node)
 
     return jax.tree.map(fold_node, tree, is_leaf=lambda node: isinstance(node, AccumulateState))
 
@@ -83,19 +79,9 @@ def spread(folded: Tree, like: Tree) -> Tree:
             )
 
     def add_slots(node: AccumulateState, target: AccumulateState) -> AccumulateState:
-        if node.owners is not None:
-            raise ValueError("This state still has per-device sums. Call `fold` before saving it.")
-        if target.owners is None:
-            return node._replace(axes=target.axes)
-        # Each slot gets the whole sum, marked as such, and only the first device will count it.
-        owners = np.asarray(_window.whole_sum_owner())[0]
-        jax.tree.map_with_path(check, node.buffer, without_slots(target).buffer)
-        buffer, owners = jax.tree.map(
-            _place,
-            (_trees.rebox(node.buffer, target.buffer), owners),
-            (target.buffer, target.owners),
-        )
-        return node._replace(axes=target.axes, buffer=buffer, owners=owners)
+        if buffers.has_slots(target) and not buffers.has_slots(node):
+            jax.tree.map_with_path(check, node.buffer, without_slots(target).buffer)
+        return buffers.spread(node, target, _place)
 
     def place(path: jax.tree_util.KeyPath, leaf: Any, target: Any) -> Any:
         if not isinstance(target, jax.Array | jax.ShapeDtypeStruct | np.ndarray):
@@ -105,33 +91,26 @@ def spread(folded: Tree, like: Tree) -> Tree:
             return np.broadcast_to(leaf, target.shape).copy()
         return _place(leaf, target)
 
-    slotted = _nesting.map_outermost(add_slots, AccumulateState, folded, like)
+    slotted = nesting.map_outermost(add_slots, AccumulateState, folded, like)
     return jax.tree.map_with_path(place, slotted, like)
 
 
 def without_slots(like: Tree) -> Tree:
     """`like` with the abstract buffers that `fold` would give it."""
 
-    def drop_slots(node: AccumulateState) -> AccumulateState:
-        if node.owners is None:
-            return node
-        leading = jax.tree.leaves(node.owners)[0].ndim - 1
+    def drop_axes(leaf: Any, count: int) -> jax.ShapeDtypeStruct:
+        sharding = _without_leading(sharding_of(leaf), count)
+        return jax.ShapeDtypeStruct(leaf.shape[count:], leaf.dtype, sharding=sharding)
 
-        def shape(leaf: Any) -> jax.ShapeDtypeStruct:
-            sharding = _without_leading(sharding_of(leaf), leading)
-            return jax.ShapeDtypeStruct(leaf.shape[leading:], leaf.dtype, sharding=sharding)
-
-        return node._replace(
-            buffer=jax.tree.map(shape, _slots.unannotated(node.buffer)), owners=None
-        )
-
-    return _nesting.map_outermost(drop_slots, AccumulateState, like)
+    return nesting.map_outermost(
+        lambda x: buffers.without_slots(x, drop_axes), AccumulateState, like
+    )
 
 
 def replicated_scalar(tree: Tree) -> Any:
     """One of our scalars, if `pmap` has given it leading axes; else `None`."""
-    for node in _nesting.outermost(tree, AccumulateState):
-        scalar = _trees.unbox(node.window.total_weight)
+    for node in nesting.outermost(tree, AccumulateState):
+        scalar = boxes.unbox(node.window.total_weight)
         if node.axes.content and scalar.ndim:
             return scalar
     return None
@@ -148,33 +127,6 @@ def to_host(x: Any) -> np.ndarray:
     if isinstance(x, jax.Array) and not x.is_fully_addressable:
         return multihost_utils.process_allgather(x, tiled=True)
     return np.asarray(x)
-
-
-def _sum_of_shares(node: AccumulateState) -> Tree:
-    owners = to_host(_trees.unbox(node.owners))
-    slots, shares = owners.shape[:-1], sorted(map(tuple, owners.reshape(-1, 2).tolist()))
-    counted = np.zeros(slots, bool)
-    if not to_host(_trees.unbox(node.window.microbatches)).any():
-        pass  # The buffer of an empty window means nothing.
-    elif set(shares) == {(0, 1)}:
-        counted.flat[0] = True
-    elif shares == [(index, len(shares)) for index in range(len(shares))]:
-        counted[...] = True
-    else:
-        raise ValueError(
-            f"This open window was summed on {shares[0][1]} devices, but the state holds the "
-            f"shares of {sorted({index for index, _ in shares})} only. Pass the state with all "
-            "its replicas, and use optax_accum.state_specs(state) with shard_map."
-        )
-
-    def shares_of(x: Any) -> jax.Array:
-        return jnp.where(counted.reshape(slots + (1,) * (x.ndim - len(slots))), x, 0)
-
-    return _overwritten.map_by_kind(
-        _slots.unannotated(node.buffer),
-        trained=lambda x: shares_of(x).sum(range(len(slots))),
-        overwritten=lambda x: shares_of(x).max(range(len(slots))),
-    )
 
 
 def _place(leaf: Any, target: Any) -> jax.Array:

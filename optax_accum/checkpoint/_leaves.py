@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_accum import _trees
-from optax_accum._trees import Tree
+from optax_accum._core import trees
+from optax_accum._core.trees import Tree
 from optax_accum.checkpoint._layout import sharding_of
 from optax_accum.history import History
 
@@ -19,7 +19,7 @@ _ARRAYS = (jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.generic)
 
 
 def name_of(path: jax.tree_util.KeyPath) -> str:
-    parts = (urllib.parse.quote(_trees.path_name((key,)), safe="") for key in path)
+    parts = (urllib.parse.quote(trees.path_name((key,)), safe="") for key in path)
     return "/" + "/".join(parts)
 
 

@@ -5,8 +5,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from optax_accum._states import AccumulateState, LossScaleState
-from optax_accum._trees import Tree
+from optax_accum._core.states import AccumulateState, LossScaleState
+from optax_accum._core.trees import Tree
+from optax_accum._transforms.accumulate import buffers
 from optax_accum.checkpoint import _layout, _leaves
 
 
@@ -26,15 +27,15 @@ def is_open(node: AccumulateState) -> bool:
 def unsaved_buffers(target: Tree, entries: dict[str, _leaves.Entry]) -> dict[str, Any]:
     """The leaves of `target` that a checkpoint made at a window's boundary leaves out."""
     leaves = _leaves.named_leaves(target)
-    buffers = [f"{name}/buffer" for name in _named(target, AccumulateState)]
-    return {n: leaves[n] for b in buffers if not _under(b, entries) for n in _under(b, leaves)}
+    names = [f"{name}/buffer" for name in _named(target, AccumulateState)]
+    return {n: leaves[n] for b in names if not _under(b, entries) for n in _under(b, leaves)}
 
 
 def with_buffers_for_open_windows(target: Tree, entries: dict[str, _leaves.Entry]) -> Tree:
     """Lends a buffer to a run with `accumulation_steps=1` that has a longer window to finish."""
 
     def lend(path: jax.tree_util.KeyPath, node: Any) -> Any:
-        if not isinstance(node, AccumulateState) or node.has_buffer:
+        if not isinstance(node, AccumulateState) or buffers.has_buffer(node):
             return node
         if not _under(_leaves.name_of(path).rstrip("/") + "/buffer", entries):
             return node
@@ -43,7 +44,7 @@ def with_buffers_for_open_windows(target: Tree, entries: dict[str, _leaves.Entry
                 "This checkpoint has an open window, and accumulation_steps=1 has no per-device "
                 "buffer for it. Pass accumulation_steps=lambda _: 1, which has one."
             )
-        return node._replace(buffer=node.gradient_shapes())
+        return buffers.with_abstract_buffer(node)
 
     return jax.tree.map_with_path(lend, target, is_leaf=lambda x: isinstance(x, AccumulateState))
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from optax_accum._states import Outcome
+from optax_accum._core.states import Outcome
 from optax_accum.history._report import (
     Finding,
     Report,

@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_accum import _checks
+from optax_accum._core import checks
+from optax_accum._core.states import OptimizationStep, Outcome
 from optax_accum._metrics import GROUP_COLUMNS, Metrics
-from optax_accum._states import OptimizationStep, Outcome
 from optax_accum.history._findings import diagnose
 from optax_accum.history._report import Report, Thresholds, summarize
 from optax_accum.history._run import STATUS, Event, Run, add, as_update
@@ -53,7 +53,7 @@ class History:
     """
 
     def __init__(self, max_steps: int = 10_000) -> None:
-        _checks.check_count("max_steps", max_steps)
+        checks.check_count("max_steps", max_steps)
         self._run = Run(
             collections.deque(maxlen=int(max_steps)), collections.deque(maxlen=int(max_steps))
         )
@@ -181,6 +181,6 @@ def _calls(metrics: Metrics) -> list[Metrics]:
 
 def _one_shard(x: Any) -> Any:
     """Metrics are the same on every device, so one of this process's will do."""
-    if _checks.is_traced(x):
+    if checks.is_traced(x):
         raise TypeError("`record` runs on the host. Return the metrics from jit and record those.")
     return x.addressable_data(0) if isinstance(x, jax.Array) else x

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from optax_accum import _checks
-from optax_accum._states import Outcome
+from optax_accum._core import checks
+from optax_accum._core.states import Outcome
 from optax_accum.history._run import Run
 
 
@@ -40,7 +40,7 @@ class Thresholds:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            check: Any = _checks.check_count if field.type is int else _checks.check_number
+            check: Any = checks.check_count if field.type is int else checks.check_number
             check(field.name, getattr(self, field.name))
 
 

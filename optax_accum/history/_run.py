@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from optax_accum._core.states import OptimizationStep, Outcome
 from optax_accum._metrics import GROUP_COLUMNS
-from optax_accum._states import OptimizationStep, Outcome
 
 # The fields of `Metrics` of which only the latest value is kept.
 _LATEST = ("stalled", "total_rejected", "total_dropped")

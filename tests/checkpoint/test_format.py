@@ -1,5 +1,6 @@
 """What a released version stored must open for good. Never regenerate these fixtures."""
 
+import pickle
 import shutil
 
 import chex
@@ -51,3 +52,16 @@ def test_per_device_sums_stored_with_plain_flax_open(stored):
     target = replicate(oa.accumulate(optax.identity(), 2, axis_name="data").init(0.0), 2)
     state = flax.serialization.from_bytes(target, (stored / "per_device.msgpack").read_bytes())
     assert oa.accumulate(optax.identity(), 2).update(jnp.array(5.0), fold(state), weight=1)[0] == 3
+
+
+def test_a_pickled_run_opens_and_finishes_its_window(stored):
+    run = advance(pickle.loads((stored / "run.pickle").read_bytes()), 5.0, 3)
+    chex.assert_trees_all_equal(run["params"], optax.tree.full_like(run["params"], -7))
+    assert (len(run["history"]), run["report"].updates, run["config"]) == (
+        2,
+        1,
+        oa.LossScaleConfig(8.0),
+    )
+    assert (int(run["metrics"].lifetime_weight), run["metrics"].window.dtype) == (7, jnp.float32)
+    single = oa.accumulate(optax.identity(), 1)
+    assert single.update(jnp.ones(2), run["no buffer"], weight=2)[0].tolist() == [1, 1]

@@ -16,6 +16,7 @@ from helpers import (
     momentum,
     place,
     replicate,
+    sweep,
     take,
 )
 
@@ -53,17 +54,20 @@ def assert_finishes(run, step, kind):
 
 @pytest.mark.parametrize(
     ("before", "kind", "devices"),
-    [
-        *[("shard_map", "shard_map", n) for n in (1, 2, 8)],
-        ("shard_map", "jit", 1),
-        ("shard_map", "pmap", 2),
-        ("explicit", "explicit", 2),
-        ("pmap", "pmap", 2),
-        ("pmap", "pmap", 4),
-        ("pmap", "jit", 1),
-        ("fsdp", "fsdp", 2),
-        ("fsdp", "shard_map", 8),
-    ],
+    sweep(
+        [
+            *[("shard_map", "shard_map", n) for n in (1, 2, 8)],
+            ("shard_map", "jit", 1),
+            ("shard_map", "pmap", 2),
+            ("explicit", "explicit", 2),
+            ("pmap", "pmap", 2),
+            ("pmap", "pmap", 4),
+            ("pmap", "jit", 1),
+            ("fsdp", "fsdp", 2),
+            ("fsdp", "shard_map", 8),
+        ],
+        quick=[("shard_map", "shard_map", 2), ("pmap", "jit", 1)],
+    ),
 )
 def test_a_window_saved_on_four_devices_finishes_on_others(tmp_path, before, kind, devices):
     run, step = set_up(before, 4)

@@ -22,6 +22,7 @@ import optax_accum as oa
 from optax_accum.checkpoint import Checkpointer
 from optax_accum.history import History
 
+pytestmark = pytest.mark.slow
 PROGRAMS = ROOT / "tests/programs"
 
 

@@ -14,6 +14,7 @@ from helpers import (
     mean_loss,
     micro_step,
     momentum,
+    sweep,
     take,
 )
 from optax import contrib
@@ -58,7 +59,7 @@ def wrap(inner, **options):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", sweep(NAMES, quick=["adamw", "lookahead", "polyak_sgd", "sam"]))
 def test_every_optimizer_gives_its_full_batch_result(name):
     with jax.enable_x64():
         inner = SPECIAL.get(name) or FACTORIES[name](0.1)

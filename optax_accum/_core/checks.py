@@ -1,0 +1,109 @@
+"""Checks of scalar arguments.
+
+A traced value passes: it cannot be read, and `optax.inject_hyperparams` traces every number.
+"""
+
+import math
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+INT32_MAX = 2**31 - 1
+
+
+def is_traced(value: object) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def _is_scalar_of(value: Any, *kinds: Any) -> bool:
+    dtype = getattr(value, "dtype", type(value))
+    return np.shape(value) == () and any(jnp.issubdtype(dtype, kind) for kind in kinds)
+
+
+def check_count(name: str, value: Any, minimum: int = 1) -> None:
+    """Requires an integer that an int32 counter can reach."""
+    if is_traced(value):
+        return
+    if not (_is_scalar_of(value, jnp.integer) and minimum <= int(value) <= INT32_MAX):
+        raise ValueError(
+            f"{name}={value!r} is not a valid count. Pass an int from {minimum} to 2**31 - 1."
+        )
+
+
+def check_number(name: str, value: Any, above: float = 0.0, below: float = math.inf) -> None:
+    """Requires a real number strictly between `above` and `below`."""
+    if is_traced(value):
+        return
+    if not (_is_scalar_of(value, jnp.integer, jnp.floating) and above < float(value) < below):
+        limit = f" and below {below:g}" if below < math.inf else ""
+        raise ValueError(
+            f"{name}={value!r} is out of range. Pass a finite number above {above:g}{limit}."
+        )
+
+
+def check_scale(name: str, value: Any) -> None:
+    """Requires a loss scale that float32 can divide by."""
+    check_number(name, value)
+    if not is_traced(value) and not 2.0**-126 <= float(value) <= 2.0**126:
+        raise ValueError(
+            f"{name}={value!r} would unscale every float32 gradient to zero or infinity. "
+            "Pass a scale from 2**-126 to 2**126."
+        )
+
+
+def as_dtype(name: str, value: Any, allowed: tuple[str, ...]) -> np.dtype:
+    """Returns `value` as one of the `allowed` dtypes."""
+    # `optax.inject_hyperparams` calls `jnp.float16` as a schedule and hands over the result.
+    value = value.dtype if isinstance(value, jax.Array) else value
+    try:
+        dtype = jnp.dtype(value)
+    except TypeError:
+        dtype = None
+    if value is None or dtype is None or dtype.name not in allowed:
+        choices = " or ".join(f"jnp.{choice}" for choice in allowed)
+        raise ValueError(f"{name}={getattr(value, '__name__', value)} is refused. Pass {choices}.")
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        raise ValueError(
+            f"{name}={dtype} needs 64-bit mode. Call jax.config.update('jax_enable_x64', True) "
+            "at start-up, or pass jnp.float32."
+        )
+    return dtype
+
+
+def as_scalar(name: str, value: Any, fix: str) -> jax.Array:
+    """Returns `value` as a real array of shape `()`."""
+    if not _is_scalar_of(value, jnp.integer, jnp.floating, jnp.bool_):
+        found = f"has shape {np.shape(value)}" if np.shape(value) else f"is {value!r}"
+        raise ValueError(f"`{name}` must be a real scalar, but {found}. {fix}")
+    return jnp.asarray(value)
+
+
+def as_flag(flush: ArrayLike) -> jax.Array:
+    return as_scalar("flush", flush, "Pass one boolean.").astype(bool)
+
+
+def as_weight(weight: Any) -> jax.Array:
+    """Returns a microbatch's weight as an array. Integers stay integers, and so stay exact."""
+    if isinstance(weight, int | np.integer) and abs(int(weight)) > INT32_MAX:
+        weight = float(weight)
+    array = as_scalar("weight", weight, "Pass the microbatch's total, such as mask.sum().")
+    if not is_traced(weight) and not 0 <= float(weight) < math.inf:
+        raise ValueError(
+            f"weight={weight} is not a valid weight. Pass a finite count of tokens or samples, "
+            "or 0 for a microbatch that is all padding."
+        )
+    if array.dtype in (jnp.float16, jnp.bfloat16):
+        warnings.warn(
+            f"`weight` is {array.dtype}, which rounds large counts (bfloat16 turns 4099 into "
+            "4096). Sum the mask as integers or in float32.",
+            stacklevel=2,
+        )
+    return array
+
+
+def is_valid_weight(weight: jax.Array) -> jax.Array:
+    return jnp.isfinite(weight) & (weight >= 0)

@@ -1,0 +1,92 @@
+"""Control flow that every compiler keeps, and that copies no buffer."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+
+from optax_accum._core import devices, trees
+from optax_accum._core.checks import is_traced
+from optax_accum._core.trees import Tree
+
+
+def run_if(condition: jax.Array, body: Callable[[Tree], Tree], carry: Tree) -> tuple[Any, Tree]:
+    """Returns `condition` and `body(carry) if condition else carry`.
+
+    This is a loop of zero or one trips. XLA's GPU compiler turns a `lax.cond` into a `select`,
+    which runs `body` every time, or else copies all that passes through it. A loop has no reverse
+    derivative, so its derivative is taken from the `lax.cond`.
+    """
+    if not is_traced(condition):  # An eager loop would compile on every call.
+        return condition, body(carry) if condition else carry
+    # A custom derivative may close over no tracer, so those of `body` become arguments.
+    jaxpr: Any = jax.make_jaxpr(body)(carry)
+    constants = list(jaxpr.consts)
+
+    def run(carry: Tree, constants: list[Any]) -> Tree:
+        leaves = jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(carry))
+        return trees.with_leaves(carry, leaves)
+
+    def branch(condition: jax.Array, carry: Tree, constants: list[Any]) -> Tree:
+        return condition, lax.cond(condition, run, lambda carry, _: carry, carry, constants)
+
+    @jax.custom_jvp
+    def loop(condition: jax.Array, carry: Tree, constants: list[Any]) -> Tree:
+        def trip(state: tuple[jax.Array, jax.Array, Tree]) -> tuple[jax.Array, jax.Array, Tree]:
+            going, _, carry = state
+            return conform(False, going), going, run(carry, constants)
+
+        return lax.while_loop(
+            lambda state: state[0], trip, (condition, conform(False, condition), carry)
+        )[1:]
+
+    loop.defjvp(lambda primals, tangents: _jvp(branch, primals, tangents), symbolic_zeros=True)
+    return loop(condition, carry, constants)
+
+
+def computed_once(flag: jax.Array) -> jax.Array:
+    """For a flag that comes from all leaves and goes to all.
+
+    XLA's CPU compiler would repeat its computation in the kernel of each leaf, and so make the
+    program quadratic. It keeps this conditional, which a GPU's compiler removes at no cost.
+    """
+    return conform(lax.cond(flag, lambda: True, lambda: False), flag) if is_traced(flag) else flag
+
+
+def _jvp(fun: Callable[..., Tree], primals: Tree, tangents: Tree) -> tuple[Tree, Tree]:
+    """`jax.jvp` that keeps zero tangents symbolic: a real 0 would be NaN after Adam's root."""
+    leaves = jax.tree.leaves(primals)
+    moving = {i: t for i, t in enumerate(jax.tree.leaves(tangents)) if type(t) is not SymbolicZero}
+    seen: list[Tree] = []
+    watch = jax.custom_jvp(lambda results: results)
+
+    @functools.partial(watch.defjvp, symbolic_zeros=True)
+    def note_tangents(primals: Tree, tangents: Tree) -> tuple[Tree, Tree]:
+        seen.append(tangents[0])
+        return primals[0], tangents[0]
+
+    def of_moving(values: dict[int, Any]) -> Tree:
+        arguments = trees.with_leaves(primals, (values.get(i, x) for i, x in enumerate(leaves)))
+        return watch(fun(*arguments))
+
+    results, tangents = jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))
+    return results, seen[0] if seen else tangents
+
+
+def conform(x: Any, like: Any) -> Any:
+    """Gives `x` the dtype, explicit sharding and varying axes of `like`, as a loop requires."""
+    wanted = jax.typeof(like)
+    if jax.typeof(x).dtype != wanted.dtype:
+        x = jnp.asarray(x).astype(wanted.dtype)
+    if jax.typeof(x).sharding.spec != wanted.sharding.spec and jnp.shape(x) == wanted.shape:
+        x = jax.sharding.reshard(x, wanted.sharding)
+    return devices.add_varying(x, devices.varying_axes(like))
+
+
+def zeros(types: Tree) -> Tree:
+    """Zeros of the types that `jax.eval_shape` gave."""
+    return jax.tree.map(lambda like: conform(jnp.zeros(like.shape, like.dtype), like), types)

@@ -1,0 +1,98 @@
+"""Helpers for the named axes of `pmap`, `shard_map` and `vmap`."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from optax_accum._core.trees import Tree, with_leaves
+
+Axes: TypeAlias = tuple[Hashable, ...]
+
+
+def as_axes(axis_name: Hashable | Sequence[Hashable] | None) -> Axes:
+    if axis_name is None:
+        return ()
+    return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+
+
+def total(tree: Tree, axes: Axes) -> Tree:
+    """Sums over the devices, if there are any."""
+    if not axes:
+        return tree
+    _check_bound(axes)
+    return lax.psum(vary(tree, axes), axes)
+
+
+def largest(tree: Tree, axes: Axes) -> Tree:
+    """The maximum over the devices, if there are any."""
+    return lax.pmax(vary(tree, axes), axes) if axes else tree
+
+
+def anywhere(flags: Tree, axes: Axes) -> Tree:
+    """Whether each flag is set on any device."""
+    if not axes:
+        return flags
+    counts = total(jnp.stack(jax.tree.leaves(flags)).astype(jnp.int32), axes)
+    return with_leaves(flags, counts > 0)
+
+
+def position(axes: Axes) -> jax.Array:
+    """This device's index and the number of devices."""
+    _check_bound(axes)
+    return jnp.stack([lax.axis_index(axes), jnp.int32(lax.axis_size(axes))])
+
+
+def _check_bound(axes: Axes) -> None:
+    try:
+        lax.axis_size(axes)
+    except NameError:
+        raise ValueError(
+            f"axis_name names {axes}, but no enclosing pmap or shard_map has such an axis. Call "
+            "`update` and `flush` inside it. Or, under plain jit, "
+            "leave axis_name out: the gradients of a sharded batch are already global."
+        ) from None
+
+
+def varying_axes(x: Any) -> frozenset[Hashable]:
+    """The axes along which `shard_map` knows that `x` may differ."""
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def add_varying(x: Any, axes: frozenset[Hashable]) -> Any:
+    missing = axes - varying_axes(x)
+    return lax.pcast(x, tuple(missing), to="varying") if missing else x
+
+
+def _checked(axes: Axes) -> frozenset[Hashable]:
+    """Those of `axes` that are tracked: none under `pmap`, `vmap` or `check_vma=False`."""
+    manual = tuple(a for a in axes if a in jax.sharding.get_abstract_mesh().manual_axes)
+    return varying_axes(lax.axis_index(manual)) if manual else frozenset()
+
+
+def vary(tree: Tree, axes: Axes) -> Tree:
+    """Marks `tree` as each device's own, so that `shard_map` does not sum its gradients."""
+    checked = _checked(axes)
+    return jax.tree.map(lambda x: add_varying(x, checked), tree) if checked else tree
+
+
+def check_own_loss(loss: jax.Array, axes: Axes) -> None:
+    if not _checked(axes) <= varying_axes(loss):
+        raise ValueError(
+            f"The loss is already reduced over {axes}, which would scale its gradient wrongly. "
+            "Return each device's own loss and weight, with no psum or pmean."
+        )
+
+
+def check_not_summed(grads: Tree, axes: Axes) -> None:
+    checked = _checked(axes)
+    for path, leaf in jax.tree.leaves_with_path(grads) if checked else ():
+        if not checked <= varying_axes(leaf):
+            raise ValueError(
+                f"The gradient{jax.tree_util.keystr(path)} is already summed over {axes}: "
+                "shard_map does that for replicated parameters, and a second sum would be wrong. "
+                "Use optax_accum.value_and_grad, or differentiate with respect to "
+                f"jax.lax.pcast(params, {axes}, to='varying'), and do not psum or pmean."
+            )

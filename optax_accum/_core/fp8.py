@@ -1,0 +1,82 @@
+"""Flax's FP8 state, which lies among the parameters but is not trained.
+
+The "gradient" of such a leaf is its next value. So it is never weighted, unscaled or summed: over
+microbatches and devices the largest counts, and it replaces the leaf.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_accum._core import devices
+from optax_accum._core.trees import Tree, with_leaves
+
+COLLECTION = "_overwrite_with_gradient"
+
+
+def is_overwritten(path: jax.tree_util.KeyPath) -> bool:
+    return any(getattr(key, "key", None) == COLLECTION for key in path)
+
+
+def exists(tree: Tree) -> bool:
+    return any(is_overwritten(path) for path, _ in jax.tree.leaves_with_path(tree))
+
+
+def map_by_kind(
+    tree: Tree,
+    *rest: Tree,
+    trained: Callable[..., Any] = lambda x, *_: x,
+    overwritten: Callable[..., Any] = lambda x, *_: x,
+) -> Tree:
+    """`jax.tree.map` with one function for each kind of leaf. By default a leaf stays as it is."""
+    return jax.tree.map_with_path(
+        lambda path, *xs: (overwritten if is_overwritten(path) else trained)(*xs), tree, *rest
+    )
+
+
+def zeroed(grads: Tree) -> Tree:
+    """The true gradients, for an optimizer or a norm."""
+    return map_by_kind(grads, overwritten=jnp.zeros_like)
+
+
+def multiply(grads: Tree, factor: jax.Array) -> Tree:
+    return map_by_kind(grads, trained=lambda x: x * factor.astype(jnp.result_type(x)))
+
+
+def combine(total: Tree, grads: Tree) -> Tree:
+    """Adds gradients. FP8 state is never negative, so a sum of zeros starts its maximum too."""
+    return map_by_kind(total, grads, trained=jnp.add, overwritten=jnp.maximum)
+
+
+def finish(updates: Tree, grads: Tree, params: Tree, applied: jax.Array, apply: bool) -> Tree:
+    """The updates, or with `apply` the new parameters, with FP8 state overwritten if `applied`."""
+    result = optax.apply_updates(params, updates) if apply else updates
+    if not exists(grads):
+        return result
+    if params is None or isinstance(params, optax.LookaheadParams):
+        raise ValueError(
+            f"The gradients hold Flax's {COLLECTION}, which replaces its old values. Pass those to "
+            "`update` as params, and not as LookaheadParams."
+        )
+
+    def overwrite(_: Any, new: jax.Array, old: jax.Array) -> jax.Array:
+        new = jnp.where(applied & jnp.isfinite(new), new.astype(old.dtype), old)
+        return new if apply else new - old
+
+    return map_by_kind(result, grads, params, overwritten=overwrite)
+
+
+def over_devices(total: Tree, axes: devices.Axes, split: list[devices.Axes] | None = None) -> Tree:
+    """Combines the devices' sums, but not along the axes that `split` a leaf into shards."""
+    if not axes:
+        return total
+    pairs = jax.tree.leaves_with_path(total)
+    leaves = []
+    for (path, leaf), own in zip(pairs, split or [()] * len(pairs)):
+        rest = tuple(axis for axis in axes if axis not in own)
+        combine = devices.largest if is_overwritten(path) else devices.total
+        leaves.append(combine(leaf, rest))
+    return with_leaves(total, leaves)

@@ -1,0 +1,135 @@
+"""Which leaves of a model are trained, and how its gradients line up with them."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+
+from optax_accum._core.boxes import unbox
+from optax_accum._core.trees import Tree, differences, is_inexact, on_device
+
+
+@dataclasses.dataclass(frozen=True)
+class Partition:
+    """A model, and its leaves that have gradients.
+
+    Attributes:
+        model: The user's tree, which may also hold integers, functions and settings.
+        floats: The same tree with `None` for those.
+    """
+
+    model: Tree
+    floats: Tree
+
+    @classmethod
+    def split(cls, model: Tree) -> Self:
+        if isinstance(model, nnx.Module) and nnx.state(model, nnx.Not(nnx.Param)):
+            raise TypeError(
+                "This NNX module has state besides its parameters, such as dropout's random "
+                "stream, whose changes would be lost here. Use nnx.grad with scale_loss."
+            )
+        # Among arrays a Python float is a setting, such as the rate of Equinox's Dropout.
+        has_arrays = any(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(model))
+
+        def keep(leaf: object) -> object:
+            return leaf if is_inexact(leaf) and hasattr(leaf, "dtype") == has_arrays else None
+
+        return cls(model, jax.tree.map(keep, model))
+
+    def merge(self, floats: Tree) -> Tree:
+        """The model with other values for `floats`."""
+        return merge(self.model, floats)
+
+    def select(self, model: Tree) -> Tree:
+        """The `floats` of another value of the model."""
+        return jax.tree.map(
+            lambda _, x, new: None if x is None else new, self.model, self.floats, model
+        )
+
+
+def merge(model: Tree, part: Tree) -> Tree:
+    """`model` with the leaves of `part` that are not `None`."""
+    return jax.tree.map(lambda old, new: old if new is None else new, model, part)
+
+
+def trained(params: Tree) -> Tree:
+    """The part of `params` that gradients are shaped like."""
+    return params.fast if isinstance(params, optax.LookaheadParams) else params
+
+
+def with_trained(params: Tree, part: Tree) -> Tree:
+    """`params` with another `trained` part."""
+    return params._replace(fast=part) if isinstance(params, optax.LookaheadParams) else part
+
+
+def with_gradients(params: Tree, grads: Tree) -> Tree:
+    """`params` without the leaves whose gradient is `None`, such as Equinox's functions."""
+    params = trained(params)
+    absent = {
+        path
+        for path, leaf in jax.tree.leaves_with_path(grads, is_leaf=lambda x: x is None)
+        if leaf is None
+    }
+    return jax.tree.map_with_path(lambda path, x: None if path in absent else x, params)
+
+
+def with_updates(params: Tree, grads: Tree) -> Tree:
+    """The part of `params` that an optimizer moves, which includes lookahead's slow weights."""
+    return params if isinstance(params, optax.LookaheadParams) else with_gradients(params, grads)
+
+
+def as_gradients(grads: Tree) -> Tree:
+    """Gives integer leaves, such as frozen int8 weights, a gradient that arithmetic accepts."""
+
+    def convert(path: jax.tree_util.KeyPath, x: Any) -> Any:
+        kind = jax.typeof(x) if isinstance(x, jax.Array) else None
+        if kind and (kind.sharding.spec.unreduced or kind.manual_axis_type.unreduced):
+            raise ValueError(
+                f"The gradient{jax.tree_util.keystr(path)} is unreduced, and JAX cannot mask or "
+                "check such an array. Reshard it to a spec without `unreduced`. For one "
+                "all-reduce a window, use shard_map and axis_name."
+            )
+        dtype = getattr(x, "dtype", np.float32)
+        if dtype == jax.dtypes.float0:
+            return jnp.zeros(x.shape, jnp.float32)
+        return x if jnp.issubdtype(dtype, jnp.inexact) else jnp.asarray(x).astype(jnp.float32)
+
+    return jax.tree.map_with_path(convert, on_device(grads))
+
+
+def with_zeros(grads: Tree, like: Tree, params: Tree) -> Tree:
+    """`grads` with zeros for the integer leaves of `params` that have a place in `like`."""
+    shapes = dict(jax.tree.leaves_with_path(like))
+    missing = {p for p, x in jax.tree.leaves_with_path(trained(params)) if not is_inexact(x)} & set(
+        shapes
+    )
+
+    def fill(path: jax.tree_util.KeyPath, x: Any) -> Any:
+        return (
+            jnp.zeros(shapes[path].shape, shapes[path].dtype)
+            if x is None and path in missing
+            else x
+        )
+
+    return jax.tree.map_with_path(fill, grads, is_leaf=lambda x: x is None) if missing else grads
+
+
+def check_gradients(grads: Tree, like: Tree) -> None:
+    """Raises, naming each path, unless `grads` has the structure and shapes of `like`."""
+
+    def describe(tree: Tree) -> dict[str, str]:
+        return {
+            jax.tree_util.keystr(path) or "the root": f"shape {np.shape(leaf)}"
+            + (", complex" if jnp.issubdtype(jnp.result_type(leaf), jnp.complexfloating) else "")
+            for path, leaf in jax.tree.leaves_with_path(unbox(tree))
+        }
+
+    if problems := differences(describe(grads), describe(like)):
+        raise ValueError(
+            "The gradients do not match the parameters. Differentiate with respect to the tree "
+            f"that was passed to `init`, and pass params if it has integer arrays.{problems}"
+        )

@@ -1,0 +1,1 @@
+"""The fused step: a whole batch in one program."""

@@ -1,0 +1,98 @@
+"""Reducing what a loss returns besides its value, over microbatches and devices."""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optax_accum._core import boxes, devices, trees
+from optax_accum._core.trees import Tree
+
+
+class Stacked(NamedTuple):
+    """The auxiliary values and this device's weights, with a leading axis of microbatches."""
+
+    aux: Tree
+    weights: jax.Array
+
+
+_NAMES: dict[Any, str] = {
+    key: name
+    for name in ("mean", "sum", "max")
+    for key in (name, getattr(jnp, name), getattr(np, name))
+} | {sum: "sum", max: "max"}
+
+
+def as_reductions(reductions: Tree, nested: bool = False) -> Tree:
+    """Turns `jnp.max` and the like into names. Only the whole tree may be another function."""
+
+    def name(leaf: Any) -> Any:
+        if isinstance(leaf, Hashable) and leaf in _NAMES:
+            return _NAMES[leaf]
+        library = getattr(leaf, "__module__", "").partition(".")[0] in ("jax", "numpy", "builtins")
+        if callable(leaf) and leaf is reductions and not nested and not library:
+            return leaf
+        raise ValueError(f"aux_reduction={leaf!r} is unknown. Use 'mean', 'sum' or 'max'.")
+
+    return jax.tree.map(name, reductions)
+
+
+def reduce_aux(stacks: list[Stacked], reductions: Tree, axes: devices.Axes) -> Tree:
+    """Reduces over the microbatches and devices. A weight of zero takes no part."""
+
+    def join(path: jax.tree_util.KeyPath, *parts: jax.Array) -> jax.Array:
+        if len({part.shape[1:] for part in parts}) > 1:
+            raise ValueError(
+                f"aux{jax.tree_util.keystr(path)} has a shape that depends on the size of the "
+                "microbatch. Reduce it over the rows in `loss_fn`."
+            )
+        return jnp.concatenate(parts)
+
+    values = jax.tree.map_with_path(join, *(values for values, _ in stacks))
+    weights = jnp.concatenate([weights for _, weights in stacks])
+    kinds = as_reductions(boxes.per_leaf_values("aux_reduction", reductions, values), nested=True)
+    reduced = (_reduce(x, weights, kind, axes) for x, kind in zip(jax.tree.leaves(values), kinds))
+    return trees.with_leaves(values, reduced)
+
+
+def merge_model_state(model_state: Tree, stacks: list[Stacked], axes: devices.Axes) -> Tree:
+    """One model state for all devices: the weighted mean of floats, and the largest of counters."""
+    if not axes:
+        return model_state
+    weight = jnp.concatenate([stack.weights for stack in stacks]).sum()
+
+    def merge(x: Any) -> jax.Array:
+        if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):  # The first device's serves all.
+            first = trees.keep_if(devices.position(axes)[0] == 0, jax.random.key_data(x))
+            return jax.random.wrap_key_data(devices.total(first, axes), dtype=x.dtype)
+        kind = "mean" if trees.is_inexact(x) else "max"
+        return _reduce(x[None], weight[None], kind, axes).astype(x.dtype)
+
+    return jax.tree.map(merge, model_state)
+
+
+def _reduce(x: jax.Array, weights: jax.Array, kind: str, axes: devices.Axes) -> jax.Array:
+    is_short = not trees.is_inexact(x) and x.dtype.itemsize < 4
+    x = x.astype(jnp.int32) if x.dtype == bool or (is_short and kind == "sum") else trees.widen(x)
+    counts = (weights > 0).reshape(-1, *[1] * (x.ndim - 1))
+    if kind == "max":
+        lowest = -jnp.inf if trees.is_inexact(x) else jnp.iinfo(x.dtype).min
+        largest = jnp.where(counts, x, jnp.array(lowest, x.dtype)).max(0)
+        return lax.pmax(largest, axes) if axes else largest
+    if kind == "sum":
+
+        def total_of(x: jax.Array) -> jax.Array:
+            return devices.total(trees.keep_if(counts, x).sum(0), axes)
+
+        if is_short or x.dtype.itemsize > 4 or trees.is_inexact(x):
+            return total_of(x)
+        # A sum of 32-bit integers can wrap. Those of their halves are exact, and are rounded once.
+        high, low = (total_of(half).astype(weights.dtype) for half in (x >> 16, x & 0xFFFF))
+        return high * 65536 + low
+    x = x if trees.is_inexact(x) else x.astype(weights.dtype)
+    weights = weights.reshape(counts.shape).astype(x.dtype)
+    total, weight = devices.total((trees.keep_if(counts, x * weights).sum(0), weights.sum()), axes)
+    return total / weight

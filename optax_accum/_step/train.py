@@ -1,0 +1,195 @@
+"""The fused step: one call is one window."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar, cast, overload
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from optax_accum._core import checks, collectives, devices, partition, trees
+from optax_accum._core.states import AccumulateState, Outcome
+from optax_accum._core.trees import Tree
+from optax_accum._gradients import to_compute_dtype
+from optax_accum._metrics import Metrics, metrics
+from optax_accum._step.backward import add_gradient
+from optax_accum._step.loop import scan_microbatches
+from optax_accum._step.objective import LossFn, Objective, Output, check_keywords
+from optax_accum._step.reductions import as_reductions, merge_model_state, reduce_aux
+from optax_accum._step.replay import Run, check_can_replay, replay
+from optax_accum._step.split import split
+from optax_accum._transforms.accumulate.buffers import gradient_shapes
+from optax_accum._transforms.accumulate.rules import Rules
+from optax_accum._transforms.accumulate.transformation import Accumulator
+from optax_accum._transforms.accumulate.window import Closing, Window
+from optax_accum._transforms.wrapper import wrapper_of
+
+Params = TypeVar("Params")
+ModelState = TypeVar("ModelState")
+
+
+class Step(Protocol):
+    """What `make_step` returns."""
+
+    @overload
+    def __call__(
+        self,
+        params: Params,
+        state: optax.OptState,
+        batch: Tree,
+        *,
+        key: jax.Array | None = None,
+        model_state: None = None,
+        **extra_args: Any,
+    ) -> tuple[Params, optax.OptState, Metrics]: ...
+
+    @overload
+    def __call__(
+        self,
+        params: Params,
+        state: optax.OptState,
+        batch: Tree,
+        *,
+        key: jax.Array | None = None,
+        model_state: ModelState,
+        **extra_args: Any,
+    ) -> tuple[Params, optax.OptState, Metrics, ModelState]: ...
+
+
+def make_step(
+    loss_fn: LossFn,
+    tx: optax.GradientTransformation,
+    *,
+    microbatch_size: int | None = None,
+    has_aux: bool = False,
+    aux_reduction: Tree = "mean",
+    keep_float32: Tree | Callable[[Tree], Tree] = False,
+    max_replays: int = 0,
+    direct_add: bool = True,
+) -> Step:
+    """Makes `step(params, state, batch) -> (params, state, metrics)`, for you to jit.
+
+    One call scans `batch` in microbatches and closes the window, whatever `accumulation_steps` and
+    `target_weight` say. It uses the state and the rules of `tx.update`, so a run can move between
+    the two, and a window that is open when the call begins is finished by it.
+
+    `step` takes two more keywords, and passes any others to the inner optimizer:
+
+    - `key`: `loss_fn` gets `key=`, a distinct one for each microbatch and device.
+    - `model_state`: `loss_fn` gets `model_state=` and returns the new one last; so does `step`.
+      It is left as it was by a microbatch of zero weight, and by a window that is not applied.
+
+    Args:
+        loss_fn: `loss_fn(params, microbatch)` returns `(loss, weight)`, or `(loss, weight, aux)`.
+        tx: A transformation whose outermost wrapper is `accumulate`.
+        microbatch_size: The rows in a microbatch; under `pmap` or `shard_map`, on one device. By
+            default the batch is cut into `accumulation_steps` parts. Rows need not divide evenly.
+        has_aux: Whether `loss_fn` returns `aux`. Its reduction is in `metrics.aux`.
+        aux_reduction: `"mean"` (weighted), `"sum"` or `"max"`; or a tree of these that is a prefix
+            of `aux`. Microbatches of zero weight take no part. A sum of 32-bit integers is a
+            float, so that it cannot wrap.
+        keep_float32: As in `value_and_grad`.
+        max_replays: On overflow, how often to back off and run the window again in the same call.
+            Each overflow counts in `total_skipped`, and the data counts once.
+        direct_add: Has no effect, and is accepted so that programs which pass it keep working.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, optax, optax_accum as oa
+        >>> tx = oa.accumulate(optax.sgd(1.0), accumulation_steps=2)
+        >>> step = jax.jit(oa.make_step(lambda p, x: (jnp.mean(p * x), len(x)), tx))
+        >>> params = jnp.zeros(())
+        >>> params, state, m = step(params, tx.init(params), jnp.array([1.0, 2.0, 6.0]))
+        >>> print(params, m.weight)
+        -3.0 3.0
+    """
+    accumulator = wrapper_of(tx)
+    if not isinstance(accumulator, Accumulator):
+        raise TypeError(
+            "`make_step` needs `accumulate` as the outermost wrapper of tx. Move the rest inside "
+            "it, as in accumulate(dynamic_loss_scale(chain_or_partition), accumulation_steps)."
+        )
+    rules, axes = accumulator.rules, accumulator.rules.axes
+    steps = _microbatches_in_a_batch(rules, microbatch_size)
+    reductions = as_reductions(aux_reduction)
+    checks.check_count("max_replays", max_replays, minimum=0)
+
+    def step(
+        params: Tree,
+        state: AccumulateState,
+        batch: Tree,
+        *,
+        key: jax.Array | None = None,
+        model_state: Tree = None,
+        **extra_args: Any,
+    ) -> tuple[Any, ...]:
+        rules.check_state(state)
+        check_keywords(loss_fn, extra_args)
+        objective, parts = Objective(loss_fn, has_aux, axes, key), partition.Partition.split(params)
+        like = partition.with_zeros(partition.trained(parts.floats), gradient_shapes(state), params)
+        partition.check_gradients(like, gradient_shapes(state))
+        stacks = split(jax.tree.map(jnp.asarray, batch), steps, microbatch_size)
+
+        def run_window(window: Window, run: Run) -> Run:
+            compute = to_compute_dtype(parts.select(run.params), run.state, keep_float32)
+            trained, crossing = devices.vary(partition.trained(compute), axes), []
+
+            def visit(window: Window, *inputs: Tree) -> tuple[Window, Output]:
+                def forward(trained: Tree) -> Output:
+                    return objective.microbatch(
+                        parts.merge(partition.with_trained(compute, trained)), *inputs
+                    )
+
+                window, out, crosses = add_gradient(window, forward, trained, run.params)
+                crossing.append(crosses)
+                return window, out
+
+            moving = partition.trained(run.params)
+            window, model_state, outputs = scan_microbatches(
+                visit, window.for_loop(moving), stacks, run.model_state, axes
+            )
+            # Without a collective, parameters that differ by device can only be copies.
+            shards = (
+                collectives.split_axes(moving, state.window.total_weight, axes)
+                if any(crossing)
+                else None
+            )
+            params, new_state = window.close(
+                run.state, Closing(run.params, extra_args, apply=True), shards
+            )
+            applied = new_state.last_call.outcome == Outcome.APPLIED
+            model_state = jax.tree.map(
+                lambda new, old: lax.select(applied, new, old),
+                merge_model_state(model_state, outputs, axes),
+                run.model_state,
+            )
+            return Run(params, new_state, model_state, reduce_aux(outputs, reductions, axes))
+
+        moving = trees.on_device(partition.with_updates(params, like))
+        run = Run(moving, state, jax.tree.map(jnp.asarray, model_state))
+        if max_replays:
+            check_can_replay(rules, state)
+            run, replays = replay(run_window, rules, run, max_replays)
+        else:
+            run, replays = run_window(Window.open(rules, state), run), None
+        result = (
+            parts.merge(run.params),
+            run.state,
+            metrics(run.state).replace(aux=run.aux, replays=replays),
+        )
+        return result if model_state is None else (*result, run.model_state)
+
+    return cast(Step, step)
+
+
+def _microbatches_in_a_batch(rules: Rules, microbatch_size: int | None) -> int | None:
+    steps = int(rules.steps) if isinstance(rules.steps, numbers.Integral) else None
+    if microbatch_size is not None:
+        checks.check_count("microbatch_size", microbatch_size)
+    elif steps is None:
+        raise ValueError(
+            "A schedule or a target_weight does not say how to cut a batch. Pass microbatch_size, "
+            "or give `accumulate` an int for accumulation_steps."
+        )
+    return steps

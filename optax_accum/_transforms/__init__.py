@@ -1,0 +1,1 @@
+"""The Optax transformations. A gradient enters at `Wrapper.update` and leaves at `Inner.run`."""

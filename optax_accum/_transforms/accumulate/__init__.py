@@ -1,0 +1,1 @@
+"""`accumulate`: its arguments, and the window that it fills and closes."""

@@ -1,0 +1,150 @@
+"""Weighted gradient accumulation: the public functions."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike, DTypeLike
+
+from optax_accum._core import boxes, checks, devices, nesting, partition, trees
+from optax_accum._core.states import AccumulateState
+from optax_accum._core.trees import Tree
+from optax_accum._transforms import notes, wrapper
+from optax_accum._transforms.accumulate.buffers import gradient_shapes
+from optax_accum._transforms.accumulate.rules import Rules
+from optax_accum._transforms.accumulate.transformation import Accumulator
+
+# A dtype object, since `optax.inject_hyperparams` would take `jnp.float32` for a schedule.
+_FLOAT32 = jnp.dtype(jnp.float32)
+
+
+def accumulate(
+    inner: optax.GradientTransformation,
+    accumulation_steps: int | Callable[[jax.Array], ArrayLike] | None = None,
+    *,
+    target_weight: float | None = None,
+    reduction: Literal["mean", "sum"] = "mean",
+    weighted: bool = True,
+    dtype: DTypeLike = _FLOAT32,
+    loss_scale: float = 1.0,
+    drop_nonfinite: bool = False,
+    axis_name: str | tuple[str, ...] | None = None,
+    track_noise: bool = False,
+    noise_decay: float = 0.99,
+) -> optax.GradientTransformationExtraArgs:
+    """Runs `inner` once a window, on the weighted mean `sum(w * g) / sum(w)` of the gradients.
+
+    Call it as `tx.update(grads, state, params, weight=w, value=loss, flush=False)`. `weight` is
+    the microbatch's count of tokens or samples. `value`, the unscaled loss, is optional and reaches
+    `inner` as the window's weighted mean. `flush`, which may be traced, closes the window after
+    this microbatch. Other keywords reach `inner` from the closing call. On all other calls the
+    updates are exact zeros and the state of `inner` is untouched.
+
+    A weight of zero adds nothing, even with NaN gradients. A negative or non-finite weight raises,
+    or under a trace has its microbatch rejected and counted in `metrics(state).total_rejected`.
+
+    Args:
+        inner: The optimizer, with everything that has state or is not linear, such as clipping.
+        accumulation_steps: Microbatches in a window, or a schedule of the number of applied
+            updates, whose values are rounded and raised to at least 1.
+        target_weight: Closes a window once its weight reaches this. With `accumulation_steps`,
+            whichever comes first.
+        reduction: Whether your loss is a `"mean"` over `weight` or a `"sum"`.
+        weighted: False ignores `weight` and counts each microbatch as 1, as `MultiSteps` does.
+        dtype: The dtype of all arithmetic, float32 or float64. `inner` is initialized with
+            parameters of at least this precision, so its moments are never half precision.
+        loss_scale: A fixed scale that you apply to the loss, removed at the close.
+        drop_nonfinite: Drops a microbatch with a non-finite gradient and goes on with the rest.
+            Otherwise the whole window goes to `inner`, for a guard there to skip.
+        axis_name: The axis of `pmap` or `shard_map` over which gradients are summed, once a
+            window. Pass each device's own gradients, weight and loss.
+        track_noise: Estimates the gradient noise scale, as `metrics(state).noise_scale`.
+        noise_decay: How much of that estimate is kept from one window to the next.
+
+    Example:
+        >>> import jax.numpy as jnp, optax, optax_accum as oa
+        >>> tx = oa.accumulate(optax.sgd(1.0), accumulation_steps=2)
+        >>> state = tx.init(jnp.zeros(()))
+        >>> for grad, tokens in [(1.0, 1), (5.0, 3)]:
+        ...     update, state = tx.update(grad, state, weight=tokens)
+        ...     print(update)
+        0.0
+        -4.0
+    """
+    wrapped = wrapper.Inner(inner)
+    if accumulation_steps is None and target_weight is None:
+        raise ValueError("Nothing would close a window. Pass accumulation_steps or target_weight.")
+    if callable(accumulation_steps):
+        checks.check_number("accumulation_steps(0)", accumulation_steps(jnp.int32(0)), above=0.5)
+    elif accumulation_steps is not None:
+        checks.check_count("accumulation_steps", accumulation_steps)
+    if target_weight is not None:
+        checks.check_number("target_weight", target_weight)
+    if reduction not in ("mean", "sum"):
+        raise ValueError(f"reduction={reduction!r} is unknown. Pass 'mean' or 'sum'.")
+    checks.check_scale("loss_scale", loss_scale)
+    checks.check_number("noise_decay", noise_decay, below=1)
+    rules = Rules(
+        inner=wrapped,
+        steps=accumulation_steps,
+        target_weight=target_weight,
+        reduction=reduction,
+        weighted=weighted,
+        dtype=checks.as_dtype("dtype", dtype, ("float32", "float64")),
+        loss_scale=loss_scale,
+        drop_nonfinite=drop_nonfinite,
+        axes=devices.as_axes(axis_name),
+        noise_decay=noise_decay if track_noise else None,
+    )
+    return Accumulator(rules).as_transformation()
+
+
+def flush(
+    tx: optax.GradientTransformation, state: optax.OptState, params: Tree = None, **extra_args: Any
+) -> tuple[optax.Updates, optax.OptState]:
+    """Closes a partial window without adding a microbatch, as at the end of an epoch.
+
+    If the window is empty the updates are zeros and only the outcome changes, to `EMPTY`.
+
+    Args:
+        tx: A transformation that is or contains `accumulate`.
+        state: Its state. The `opt_state` of an `nnx.Optimizer` comes back wrapped as it came.
+        params: The parameters. Needed if the optimizer needs them, or if `accumulate` sees only
+            some of them, as under `optax.partition`.
+        **extra_args: Passed on to the inner optimizer, whose `value` is the window's mean loss.
+
+    Returns:
+        The updates and the new state, as `tx.update` does.
+
+    Example:
+        >>> import jax.numpy as jnp, optax, optax_accum as oa
+        >>> tx = oa.accumulate(optax.sgd(1.0), accumulation_steps=4)
+        >>> _, state = tx.update(3.0, tx.init(jnp.zeros(())), weight=7)
+        >>> print(oa.flush(tx, state)[0])
+        -3.0
+    """
+    plain_state, plain_params = boxes.unbox((state, params))
+    zeros = _zero_gradients(plain_state, partition.trained(plain_params))
+    extra_args |= {"weight": 0, "flush": True}
+    noted = notes.deliver(plain_state, jnp.array(False), bare=True)
+    updates, noted = tx.update(zeros, noted, plain_params, **extra_args)
+    if trees.same_structure(updates, plain_params):
+        updates = boxes.rebox(updates, params)
+    return updates, boxes.rebox(notes.remove(notes.Delivery, noted), state)
+
+
+def _zero_gradients(state: optax.OptState, params: Tree) -> Tree:
+    accumulators = nesting.outermost(state, AccumulateState)
+    if not accumulators:
+        raise ValueError(
+            "There is no window to flush: the state does not come from `accumulate`. "
+            "The call is flush(tx, state, params)."
+        )
+    shapes = boxes.unbox(gradient_shapes(accumulators[0]))
+    if not nesting.outermost(shapes, optax.MaskedNode) and len(accumulators) == 1:
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+    if params is None:
+        raise ValueError("`accumulate` sees only some of the parameters. Pass params to `flush`.")
+    return jax.tree.map(lambda x: jnp.zeros_like(x) if hasattr(x, "dtype") else None, params)

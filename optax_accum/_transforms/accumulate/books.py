@@ -1,0 +1,129 @@
+"""The scalars of a window: what it counts and weighs. All devices keep them alike."""
+
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+
+from optax_accum._core import checks, devices, trees
+from optax_accum._core.counters import add_to_tally, count
+from optax_accum._core.devices import Axes
+from optax_accum._core.states import (
+    AccumulateState,
+    LastCall,
+    NoiseState,
+    Totals,
+    WeightedAccumulationState,
+)
+from optax_accum._core.trees import Tree
+
+
+class Microbatch(NamedTuple):
+    """What one device knows of a microbatch, apart from its gradient.
+
+    Attributes:
+        weight: Its weight, in the caller's dtype.
+        loss_sum: The loss times the weight, if a loss was given.
+        present: False if the call only flushes.
+        flush: Whether the caller asks to close the window.
+        common_factor: If the gradient holds parts of other devices' losses, already weighted: what
+            is left to multiply it by.
+        finite: False if the gradient is to be dropped.
+        weighted_square: The weight times the squared norm of the unscaled mean gradient.
+    """
+
+    weight: jax.Array
+    loss_sum: jax.Array | None
+    present: jax.Array | bool = True
+    flush: jax.Array | bool = False
+    common_factor: jax.Array | None = None
+    finite: jax.Array | bool = True
+    weighted_square: jax.Array | float = 0.0
+
+
+class Verdict(NamedTuple):
+    """What became of a microbatch.
+
+    Attributes:
+        add: Whether this device's gradient is added.
+        counts: Whether this device's own loss is.
+        flush: Whether any device asked to close the window.
+    """
+
+    add: jax.Array
+    counts: jax.Array
+    flush: jax.Array
+
+
+class Books(NamedTuple):
+    """The fields of `AccumulateState` that a microbatch changes, but for the buffer."""
+
+    window: WeightedAccumulationState
+    dropped_in_window: jax.Array
+    totals: Totals
+    noise: NoiseState | None
+    last_call: LastCall
+
+    @classmethod
+    def open(cls, state: AccumulateState, stray: jax.Array) -> Self:
+        """Goes on from `state`, or starts at zero if its window is empty or has a `stray` share."""
+        # A sum that has lost a device's share cannot be finished, so its microbatches are rejected.
+        lost = jnp.where(stray, state.window.microbatches, 0)
+        is_open = (state.window.microbatches > 0) & ~stray
+
+        def so_far(record: Tree, *fields: str) -> Tree:
+            return record._replace(
+                **{x: trees.keep_if(is_open, getattr(record, x)) for x in fields}
+            )
+
+        return cls(
+            window=so_far(state.window, "total_weight", "microbatches"),
+            dropped_in_window=is_open & state.dropped_in_window,
+            totals=state.totals._replace(total_rejected=count(state.totals.total_rejected, lost)),
+            noise=state.noise and so_far(state.noise, "weighted_squares", "samples"),
+            last_call=so_far(state.last_call, "loss_sum", "loss_weight"),
+        )
+
+    def admit(self, micro: Microbatch, axes: Axes) -> tuple["Books", Verdict]:
+        """Counts a microbatch in, or rejects it."""
+        window, dropped_before, totals, noise, call = self
+        dtype = window.dtype.dtype
+        weight = micro.weight.astype(dtype)
+        valid = checks.is_valid_weight(weight)
+        matters = valid & (weight > 0)
+        needed = matters if micro.common_factor is None else micro.common_factor > 0
+        flags = (~valid, needed & ~jnp.asarray(micro.finite), jnp.asarray(micro.flush))
+        invalid, overflowed, flush = devices.anywhere(flags, axes)
+        accepted, rejected = micro.present & ~invalid, micro.present & invalid
+        dropped = accepted & overflowed
+        add, counts = (accepted & x & ~dropped for x in (needed, matters))
+
+        exact = micro.weight if micro.weight.dtype == jnp.int32 else weight
+        loss_sum = 0 if micro.loss_sum is None else micro.loss_sum
+        sums = jnp.stack([jnp.asarray(x, dtype) for x in (weight, loss_sum, micro.weighted_square)])
+        shares = trees.keep_if(counts, (sums, exact, jnp.int32(1)))
+        (weight, loss_sum, square), exact, samples = devices.total(shares, axes)
+
+        books = Books(
+            window=window._replace(
+                total_weight=window.total_weight + weight,
+                microbatches=count(window.microbatches, accepted),
+            ),
+            dropped_in_window=dropped_before | dropped,
+            totals=totals._replace(
+                total_micro_batches=count(totals.total_micro_batches, accepted),
+                total_rejected=count(totals.total_rejected, rejected),
+                total_dropped=count(totals.total_dropped, dropped),
+                lifetime_weight=add_to_tally(totals.lifetime_weight, exact),
+            ),
+            noise=noise
+            and noise._replace(
+                weighted_squares=noise.weighted_squares + square,
+                samples=count(noise.samples, samples),
+            ),
+            last_call=call._replace(
+                loss_sum=call.loss_sum + loss_sum,
+                loss_weight=call.loss_weight + (0 if micro.loss_sum is None else weight),
+            ),
+        )
+        return books, Verdict(add, counts, flush)

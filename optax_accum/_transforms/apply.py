@@ -1,0 +1,63 @@
+"""One microbatch's update, applied where it is made."""
+
+from typing import Any, TypeVar
+
+import optax
+
+from optax_accum._core import partition, trees
+from optax_accum._transforms.wrapper import complete, wrapper_of
+
+Params = TypeVar("Params")
+
+
+def apply_gradients(
+    tx: optax.GradientTransformation,
+    grads: optax.Updates,
+    state: optax.OptState,
+    params: Params,
+    **extra_args: Any,
+) -> tuple[Params, optax.OptState]:
+    """Does `tx.update` and then `optax.apply_updates`, with the same result but faster.
+
+    Between updates, `optax.apply_updates` adds zeros to every parameter, which costs as much as
+    the accumulation itself. Here, if `accumulate`, `dynamic_loss_scale` or `skip_spikes` is the
+    outermost wrapper of `tx`, only a call that applies an update reads or writes the parameters.
+
+    Args:
+        tx: Any transformation.
+        grads: One microbatch's gradients.
+        state: The state of `tx`.
+        params: The parameters. A leaf whose gradient is `None`, such as a function in an Equinox
+            model, comes back as it is.
+        **extra_args: The keywords of `tx.update`, such as `weight`, `value` and `flush`. A plain
+            Optax transformation that takes no keywords ignores them.
+
+    Returns:
+        The new parameters and the new state.
+
+    Example:
+        >>> import jax.numpy as jnp, optax, optax_accum as oa
+        >>> tx = oa.accumulate(optax.sgd(1.0), accumulation_steps=2)
+        >>> params = jnp.array(10.0)
+        >>> state = tx.init(params)
+        >>> for grad, tokens in [(1.0, 1), (5.0, 3)]:
+        ...     params, state = oa.apply_gradients(tx, grad, state, params, weight=tokens)
+        ...     print(params)
+        10.0
+        6.0
+    """
+    if not hasattr(tx, "init") or params is None:
+        raise TypeError(
+            "The call is apply_gradients(tx, grads, state, params, weight=...), but it got a "
+            f"{type(tx).__name__} for tx and a {type(params).__name__} for params."
+        )
+    if wrapper := wrapper_of(tx):
+        grads = complete(grads, state, params)
+        moving = trees.on_device(partition.with_updates(params, grads))
+        new, state = wrapper.run(grads, state, moving, extra_args, apply=True)
+    else:
+        updates, state = optax.with_extra_args_support(tx).update(
+            grads, state, params, **extra_args
+        )
+        new = optax.apply_updates(partition.with_updates(params, updates), updates)
+    return partition.merge(params, new), state

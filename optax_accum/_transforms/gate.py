@@ -1,0 +1,59 @@
+"""The gate: what runs an inner optimizer on some calls, and leaves everything alone on the rest."""
+
+from collections.abc import Callable
+
+import jax
+
+from optax_accum._core import trees
+from optax_accum._core.checks import is_traced
+from optax_accum._core.control import conform, run_if, zeros
+from optax_accum._core.trees import Tree
+
+# (gradients, state, params) -> (the updates or the new parameters, state)
+Step = Callable[[Tree, Tree, Tree], tuple[Tree, Tree]]
+
+
+def step_if(
+    condition: jax.Array, step: Step, grads: Tree, state: Tree, params: Tree, apply: bool
+) -> tuple[Tree, Tree, Tree]:
+    """Runs `step` if `condition` holds, in place.
+
+    Returns:
+        What `step` gave, or else zeros for updates and the same parameters; the gradients' buffer,
+        which is intact if `condition` was false and is otherwise meaningless; and the state, with
+        the dtypes that it had.
+    """
+
+    def conforming(grads: Tree, state: Tree, moving: Tree) -> tuple[Tree, Tree]:
+        result, new_state = step(grads, state, moving if apply else params)
+        result = jax.tree.map(conform, result, moving) if apply else result
+        return result, jax.tree.map(conform, new_state, state)
+
+    if not is_traced(condition) and condition:
+        result, state = conforming(grads, state, params)
+        return result, grads, state
+
+    traced = jax.jit(conforming)  # Its cache lets one trace serve both `eval_shape` and the gate.
+    types = traced.eval_shape(grads, state, params if apply else None)
+    state = jax.tree.map(conform, state, types[1])
+    if apply:
+        params = jax.tree.map(conform, params, types[0])
+        _, (params, state) = run_if(condition, lambda c: traced(grads, c[1], c[0]), (params, state))
+        return params, grads, state
+    if _same_types(types[0], grads):
+        # The updates overwrite the gradients, and the zeros fuse into `optax.apply_updates`.
+        condition, (grads, state) = run_if(condition, lambda c: traced(*c, None), (grads, state))
+        return trees.keep_if(condition, grads), grads, state
+    # Updates of another type, such as lookahead's, need a buffer of their own.
+    _, (updates, state) = run_if(
+        condition, lambda c: traced(grads, c[1], None), (zeros(types[0]), state)
+    )
+    return updates, grads, state
+
+
+def _same_types(a: Tree, b: Tree) -> bool:
+    def types(tree: Tree) -> list[tuple[object, ...]]:
+        avals = map(jax.typeof, jax.tree.leaves(tree))
+        return [(t.shape, t.dtype, t.sharding.spec, t.manual_axis_type) for t in avals]
+
+    return trees.same_structure(a, b) and types(a) == types(b)

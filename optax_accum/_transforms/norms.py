@@ -1,0 +1,198 @@
+"""Norms and learning rates by parameter group."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_accum._core import boxes, checks, fp8, nesting, partition, trees
+from optax_accum._core.counters import count, zero
+from optax_accum._core.states import LastCall, OptimizationStep, Outcome, TrackNormsState
+from optax_accum._core.static import Static, is_placeholder
+from optax_accum._core.trees import Tree
+from optax_accum._transforms import wrapper
+from optax_accum._transforms.wrapper import Keywords
+
+Rates: TypeAlias = optax.ScalarOrSchedule | Mapping[Any, optax.ScalarOrSchedule] | None
+
+_INJECTED = (optax.InjectHyperparamsState, optax.InjectStatefulHyperparamsState)
+
+
+def track_norms(
+    inner: optax.GradientTransformation,
+    groups: Tree | Callable[[Tree], Tree] | None = None,
+    learning_rates: Rates = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Records the norms and learning rates of each applied update, as `metrics(state).step`.
+
+    It goes inside `accumulate` and `dynamic_loss_scale`, and around clipping, so that it sees the
+    real gradient and the real update. Norms are computed in float32. Without `params`, the
+    parameter norms are NaN.
+
+    Args:
+        inner: The optimizer.
+        groups: Labels as in `optax.partition`: a tree, a prefix, or a function of the parameters,
+            such as `by_path`. By default there is one group, `"all"`. The sorted names are in
+            `metrics(state).group_names`.
+        learning_rates: A number, a schedule, or a mapping from groups to either. It is recorded,
+            not applied. A rate that is not given is read from an `optax.inject_hyperparams` in
+            `inner` that covers everything, or the partition with the group's label; else it is NaN.
+
+    Example:
+        >>> import jax.numpy as jnp, optax, optax_accum as oa
+        >>> params = {"body": jnp.zeros(2), "head": jnp.zeros(())}
+        >>> tx = oa.track_norms(optax.sgd(0.5), groups=oa.by_path, learning_rates=0.5)
+        >>> grads = {"body": jnp.array([3.0, 4.0]), "head": jnp.array(2.0)}
+        >>> m = oa.metrics(tx.update(grads, tx.init(params), params)[1])
+        >>> print(m.group_names, m.step.gradient_norms, m.step.update_norms)
+        ('body', 'head') [5. 2.] [2.5 1. ]
+    """
+    wrapped = wrapper.Inner(inner)
+    groups = "all" if groups is None else groups
+    if isinstance(groups, float):
+        raise TypeError(
+            f"groups={groups} is not a label. For a rate, pass learning_rates={groups}."
+        )
+    tracker = _Tracker(wrapped, groups, learning_rates)
+    return tracker.as_transformation()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Tracker(wrapper.Wrapper):
+    inner: wrapper.Inner
+    groups: Tree
+    learning_rates: Rates
+
+    def _label(self, tree: Tree) -> tuple[list[Hashable], list[Hashable]]:
+        """Each leaf's group, and the sorted groups."""
+        labels = boxes.per_leaf_values("groups", self.groups, tree)
+        try:
+            return labels, sorted(set(labels))
+        except TypeError:
+            raise ValueError("`groups` must hold labels that sort, such as strings.") from None
+
+    def init(self, params: Tree) -> TrackNormsState:
+        inner_state = self.inner.init(params)
+        wrapper.check_sees_real_gradients("track_norms", inner_state)
+        names: Any
+        if is_placeholder(params):
+            size, names = 0, Static((self.groups,)) if isinstance(self.groups, str) else zero()
+        else:
+            order = self._label(partition.trained(params))[1]
+            _check_rates(self.learning_rates, order)
+            size, names = len(order), Static(tuple(map(str, order)))
+        rates, grads, weights, updates = (jnp.zeros(size, jnp.float32) for _ in range(4))
+        record = OptimizationStep(zero(), rates, grads, weights, updates, jnp.float32(0))
+        return TrackNormsState(names, record, LastCall.empty(jnp.float32), inner_state)
+
+    def run(
+        self,
+        grads: Tree,
+        state: TrackNormsState,
+        params: Tree,
+        extra_args: Keywords,
+        apply: bool,
+    ) -> tuple[Tree, TrackNormsState]:
+        wrapper.check_state("track_norms", state, TrackNormsState)
+        labels, order = self._label(grads)
+        params = trees.on_device(params)
+
+        @jax.named_scope("track_norms")
+        def squares(tree: Tree) -> list[jax.Array]:
+            if tree is None:
+                return [jnp.float32(jnp.nan)] * len(labels)
+            return list(
+                map(
+                    trees.squared_norm,
+                    jax.tree.leaves(fp8.zeroed(partition.with_gradients(tree, grads))),
+                )
+            )
+
+        def norms(squares: list[jax.Array]) -> jax.Array:
+            members: dict[Hashable, list[jax.Array]] = {group: [] for group in order}
+            for group, square in zip(labels, squares):
+                members[group].append(square)
+            return jnp.sqrt(jnp.array([jnp.array(part).sum() for part in members.values()]))
+
+        updates, inner_state, outcome = self.inner.run(
+            grads, state.inner_state, params, extra_args, apply=False
+        )
+        of_params, of_updates = squares(params), squares(updates)
+        if apply and trees.same_structure(updates, grads):
+            leaves = map(_after, jax.tree.leaves(updates), of_params, of_updates)
+            updates = trees.with_leaves(updates, leaves)
+        call = wrapper.describe_call(outcome, extra_args, jnp.float32)
+        rates = [
+            _rate(self.learning_rates, group, state.record.step, inner_state) for group in order
+        ]
+        record = OptimizationStep(
+            step=count(state.record.step),
+            learning_rates=jnp.array(rates, jnp.float32),
+            gradient_norms=norms(squares(grads)),
+            parameter_norms=norms(of_params),
+            update_norms=norms(of_updates),
+            loss=call.mean_loss(),
+        )
+        record = optax.tree.where(call.outcome == Outcome.APPLIED, record, state.record)
+        result = fp8.finish(updates, grads, params, outcome == Outcome.APPLIED, apply)
+        return result, TrackNormsState(state.group_names, record, call, inner_state)
+
+
+def by_path(params: Tree, depth: int | None = None) -> Tree:
+    """Labels each leaf with its path, for `track_norms(groups=by_path)`.
+
+    Args:
+        params: The parameters.
+        depth: Keeps only this many levels, as in `groups=lambda p: by_path(p, depth=1)`. By
+            default, one group a leaf.
+
+    Example:
+        >>> import optax_accum as oa
+        >>> params = {"head": {"b": 0.0, "w": 0.0}}
+        >>> oa.by_path(params), oa.by_path(params, depth=1)
+        ({'head': {'b': 'head/b', 'w': 'head/w'}}, {'head': {'b': 'head', 'w': 'head'}})
+    """
+    if depth is not None:
+        checks.check_count("depth", depth)
+    return jax.tree.map_with_path(
+        lambda path, _: trees.path_name(path[:depth]) or "all", boxes.unbox(params)
+    )
+
+
+def _after(update: jax.Array, parameter_square: jax.Array, update_square: jax.Array) -> jax.Array:
+    """`update`, once its norms are known. Else XLA copies the parameter to take them later."""
+    never = (parameter_square < 0) | (update_square < 0)
+    return jnp.where(never, never.astype(jnp.result_type(update)), update)
+
+
+def _check_rates(rates: Rates, order: list[Hashable]) -> None:
+    by_group = rates if isinstance(rates, Mapping) else dict.fromkeys(order, rates)
+    for group, rate in by_group.items():
+        if group not in order:
+            raise ValueError(f"learning_rates names the group {group!r}. Use one of {order}.")
+        if rate is not None and not callable(rate):
+            checks.as_scalar("learning_rates", rate, "Pass a number, a schedule or a dict of them.")
+
+
+def _rate(rates: Rates, group: Hashable, step: jax.Array, inner_state: optax.OptState) -> jax.Array:
+    rate = rates.get(group) if isinstance(rates, Mapping) else rates
+    if rate is None:
+        found = list(_injected_rates(inner_state, group))
+        rate = found[0] if len(found) == 1 and jnp.ndim(found[0]) == 0 else jnp.nan
+    return jnp.asarray(rate(step) if callable(rate) else rate).astype(jnp.float32)
+
+
+def _injected_rates(state: optax.OptState, group: Hashable) -> Iterator[Any]:
+    """The injected rates that may apply to `group`; NaN for each whose reach is not known."""
+    for node in nesting.outermost(state, (*_INJECTED, optax.PartitionState, optax.MaskedState)):
+        if isinstance(node, _INJECTED):
+            if "learning_rate" in node.hyperparams:
+                yield node.hyperparams["learning_rate"]
+            yield from _injected_rates(node.inner_state, group)
+        elif isinstance(node, optax.PartitionState) and group in node.inner_states:
+            yield from _injected_rates(node.inner_states[group].inner_state, group)
+        else:
+            yield from (jnp.nan for _ in _injected_rates(node[0], group))

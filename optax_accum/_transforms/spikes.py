@@ -1,0 +1,142 @@
+"""Skipping gradients that are not finite, or far larger than the recent ones."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_accum._core import checks, fp8, trees
+from optax_accum._core.counters import count, zero
+from optax_accum._core.states import LastCall, Outcome, SkipSpikesState, choose
+from optax_accum._core.trees import Tree
+from optax_accum._transforms import wrapper
+from optax_accum._transforms.wrapper import Keywords
+
+# Of the mean. Without it, steady norms would make the slightest rise a spike.
+_MIN_DEVIATION = 0.1
+
+
+def skip_spikes(
+    inner: optax.GradientTransformation,
+    *,
+    threshold: float = 6.0,
+    warmup_steps: int = 20,
+    max_norm: float | None = None,
+    decay: float = 0.98,
+    patience: int = 5,
+) -> optax.GradientTransformationExtraArgs:
+    """Skips `inner` on a gradient that is not finite, or whose norm is far above recent ones.
+
+    A skip gives zero updates, leaves the state of `inner` untouched, and stays out of the
+    statistics. Its outcome is `SPIKE`, or `NONFINITE` if the norm is not finite in float32. It goes
+    inside `accumulate` and `dynamic_loss_scale`, and around clipping.
+
+    Args:
+        inner: The optimizer.
+        threshold: A spike is this many standard deviations above the moving mean of the norm. The
+            deviation counts as at least a tenth of the mean.
+        warmup_steps: The gradients to accept before `threshold` applies.
+        max_norm: An absolute cap. It holds from the first step, and never gives way.
+        decay: How much of the statistics is kept from one step to the next.
+        patience: After this many spikes in a row, the next is accepted as the new level.
+
+    Example:
+        >>> import jax.numpy as jnp, optax, optax_accum as oa
+        >>> tx = oa.skip_spikes(optax.sgd(1.0), warmup_steps=2)
+        >>> state = tx.init(jnp.zeros(()))
+        >>> for grad in [1.0, 1.5, 90.0, 1.25]:
+        ...     update, state = tx.update(grad, state)
+        ...     print(update, oa.Outcome(int(oa.metrics(state).outcome)).name)
+        -1.0 APPLIED
+        -1.5 APPLIED
+        0.0 SPIKE
+        -1.25 APPLIED
+    """
+    wrapped = wrapper.Inner(inner)
+    checks.check_number("threshold", threshold)
+    checks.check_count("warmup_steps", warmup_steps)
+    checks.check_number("decay", decay, below=1)
+    checks.check_count("patience", patience)
+    if max_norm is not None:
+        checks.check_number("max_norm", max_norm)
+    guard = _Guard(wrapped, threshold, warmup_steps, max_norm, decay, patience)
+    return guard.as_transformation()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Guard(wrapper.Wrapper):
+    inner: wrapper.Inner
+    threshold: float
+    warmup_steps: int
+    max_norm: float | None
+    decay: float
+    patience: int
+
+    def init(self, params: Tree) -> SkipSpikesState:
+        inner_state = self.inner.init(params)
+        wrapper.check_sees_real_gradients("skip_spikes", inner_state)
+        return SkipSpikesState(
+            norm_mean=jnp.zeros((), jnp.float32),
+            norm_deviation=jnp.zeros((), jnp.float32),
+            norms_seen=zero(),
+            spike_streak=zero(),
+            total_spikes=zero(),
+            last_call=LastCall.empty(jnp.float32),
+            inner_state=inner_state,
+        )
+
+    @jax.named_scope("skip_spikes")
+    def run(
+        self,
+        updates: Tree,
+        state: SkipSpikesState,
+        params: Tree,
+        extra_args: Keywords,
+        apply: bool,
+    ) -> tuple[Tree, SkipSpikesState]:
+        wrapper.check_state("skip_spikes", state, SkipSpikesState)
+        norm = jnp.sqrt(trees.squared_norm(fp8.zeroed(updates)))
+        finite = jnp.isfinite(norm)
+        allowed = finite if self.max_norm is None else norm <= self.max_norm
+        deviation = jnp.maximum(state.norm_deviation, _MIN_DEVIATION * state.norm_mean)
+        high = (state.norms_seen >= self.warmup_steps) & (
+            norm > state.norm_mean + self.threshold * deviation
+        )
+        accepted = allowed & (~high | (state.spike_streak >= self.patience))
+
+        skip = choose((finite, Outcome.SPIKE), otherwise=Outcome.NONFINITE)
+        updates, inner_state, outcome = self.inner.run_if(
+            accepted, skip, updates, state.inner_state, params, extra_args, apply
+        )
+
+        statistics = optax.tree.where(
+            high, _relevel(state, norm), _average_in(state, norm, self.decay)
+        )
+        mean, deviation = optax.tree.where(
+            accepted, statistics, (state.norm_mean, state.norm_deviation)
+        )
+        return updates, SkipSpikesState(
+            norm_mean=mean,
+            norm_deviation=deviation,
+            norms_seen=count(state.norms_seen, accepted),
+            spike_streak=jnp.where(accepted, 0, count(state.spike_streak, allowed)),
+            total_spikes=count(state.total_spikes, finite & ~accepted),
+            last_call=wrapper.describe_call(outcome, extra_args, jnp.float32),
+            inner_state=inner_state,
+        )
+
+
+def _average_in(
+    state: SkipSpikesState, norm: jax.Array, decay: float
+) -> tuple[jax.Array, jax.Array]:
+    """The mean and deviation with one more norm: plain ones at first, then moving ones."""
+    share = jnp.maximum(jnp.float32(1 - decay), 1 / (state.norms_seen.astype(jnp.float32) + 1))
+    gap = norm - state.norm_mean
+    deviation = jnp.sqrt(1 - share) * jnp.hypot(state.norm_deviation, jnp.sqrt(share) * gap)
+    return state.norm_mean + share * gap, deviation
+
+
+def _relevel(state: SkipSpikesState, norm: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The mean and deviation at a new level, with the relative spread of the old one."""
+    return norm, norm * (state.norm_deviation / jnp.where(state.norm_mean > 0, state.norm_mean, 1))
