@@ -8,7 +8,13 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-MODULES = ("optax_accum", "optax_accum.checkpoint", "optax_accum.history", "optax_accum.linen")
+MODULES = (
+    "optax_accum",
+    "optax_accum.checkpoint",
+    "optax_accum.history",
+    "optax_accum.linen",
+    "optax_accum.nnx",
+)
 PAGE = pathlib.Path(__file__).with_name("api.md")
 
 

@@ -11,6 +11,7 @@ from optax_accum._metrics import (
     metrics,
 )
 from optax_accum._sharding import init_sharded, state_shardings, state_specs
+from optax_accum._step.evaluate import make_eval_step
 from optax_accum._step.train import make_step
 from optax_accum._transforms.accumulate.api import accumulate, flush
 from optax_accum._transforms.apply import apply_gradients
@@ -36,6 +37,7 @@ __all__ = [
     "flush",
     "init_sharded",
     "inner_state",
+    "make_eval_step",
     "make_step",
     "metrics",
     "scale_loss",

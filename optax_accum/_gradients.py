@@ -2,19 +2,32 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
-from optax_accum._core import boxes, checks, collectives, devices, fp8, jaxprs, nesting, trees
+from optax_accum._core import (
+    arithmetic,
+    boxes,
+    checks,
+    collectives,
+    devices,
+    jaxprs,
+    nesting,
+    partition,
+    trees,
+)
 from optax_accum._core.control import conform, run_if
 from optax_accum._core.partition import Partition
 from optax_accum._core.states import AccumulateState, LossScaleState
 from optax_accum._core.trees import Tree
+
+# A tree of booleans, a prefix of one, or a function of the parameters that returns one.
+Mask: TypeAlias = Tree | Callable[[Tree], Tree]
 
 
 def scale_loss(loss: ArrayLike, state: optax.OptState) -> jax.Array:
@@ -57,8 +70,9 @@ def value_and_grad(
     state: optax.OptState,
     *,
     has_aux: bool = False,
-    keep_float32: Tree | Callable[[Tree], Tree] = False,
+    keep_float32: Mask = False,
     weight: ArrayLike | Callable[[Any], ArrayLike] | None = None,
+    reduction: Literal["mean", "sum"] | None = None,
 ) -> Callable[..., tuple[Any, Tree]]:
     """Like `jax.value_and_grad`, but returns the unscaled loss and the scaled gradients.
 
@@ -73,8 +87,9 @@ def value_and_grad(
         keep_float32: True for parameters that are not to be cast: a tree of booleans, a prefix of
             one, or a function of the parameters that returns one.
         weight: Needed only if the model has a collective over the `axis_name` of `accumulate`:
-            this device's weight, or a function that picks it from `aux`. With `reduction="sum"`,
-            pass `weight > 0` here. The call of `update` stays as it is.
+            this device's weight, or a function that picks it from `aux`. The call of `update`
+            stays as it is.
+        reduction: Needed with `weight`: the `reduction` of `accumulate`, which is not in the state.
 
     Example:
         >>> import jax.numpy as jnp, optax, optax_accum as oa
@@ -84,6 +99,8 @@ def value_and_grad(
         >>> print(*oa.value_and_grad(square, tx.init(params))(params))
         9.0 48.0
     """
+    if weight is not None and reduction not in ("mean", "sum"):
+        raise ValueError("With weight=, also pass the reduction of `accumulate`: 'mean' or 'sum'.")
     state = boxes.unbox(state)
     axes = nesting.accumulation_axes(state)
 
@@ -114,12 +131,14 @@ def value_and_grad(
         if crosses and weight is not None:
             _check_whole(floats, state, axes)
             own = weight(out[1] if has_aux else out) if callable(weight) else weight
-            return out, _weighable_gradient(backward, loss, own, axes)
+            own = checks.as_weight(own)
+            factor = own if reduction == "mean" else own > 0
+            return out, _weighable_gradient(backward, loss, factor, axes)
         if crosses:
             warnings.warn(
                 f"The model has a collective over {axes}, so the update is exact only while all "
                 "devices have the same weight. Pass this device's weight to `value_and_grad`, as "
-                "in weight=lambda aux: aux, or use make_step.",
+                "in weight=lambda aux: aux, with its reduction=. Or use make_step.",
                 stacklevel=2,
             )
         return out, backward(jnp.ones_like(loss))[0]
@@ -128,21 +147,21 @@ def value_and_grad(
 
 
 def _weighable_gradient(
-    backward: Callable[[jax.Array], Tree], loss: jax.Array, weight: ArrayLike, axes: devices.Axes
+    backward: Callable[[jax.Array], Tree], loss: jax.Array, factor: jax.Array, axes: devices.Axes
 ) -> Tree:
-    """Gradients whose sum over the devices is exact once each is multiplied by its `weight`."""
-    share, _ = collectives.shares(checks.as_weight(weight).astype(loss.dtype), axes)
+    """Gradients whose sum over the devices is exact once each is multiplied by its `factor`."""
+    share, _ = collectives.shares(factor.astype(loss.dtype), axes)
     share = devices.vary(share, axes)
     grads = trees.widen(backward(conform(share, loss))[0])
     all_shares = devices.total(share, axes)
 
     def pool(grads: Tree) -> Tree:
         """A device of weight 0 cannot hand in its part, so all hand in the mean."""
-        pooled = fp8.multiply(fp8.over_devices(grads, axes), share / all_shares)
+        pooled = arithmetic.multiply(arithmetic.over_devices(grads, axes), share / all_shares)
         return jax.tree.map(conform, pooled, grads)
 
     _, grads = run_if(devices.anywhere(share == 0, axes) & (all_shares > 0), pool, grads)
-    return fp8.multiply(grads, 1 / jnp.where(share > 0, share, 1))
+    return arithmetic.multiply(grads, 1 / jnp.where(share > 0, share, 1))
 
 
 def _check_whole(floats: Tree, state: optax.OptState, axes: devices.Axes) -> None:
@@ -154,18 +173,23 @@ def _check_whole(floats: Tree, state: optax.OptState, axes: devices.Axes) -> Non
         )
 
 
-def to_compute_dtype(floats: Tree, state: optax.OptState, keep_float32: Tree) -> Tree:
+def to_compute_dtype(floats: Tree, state: optax.OptState, keep_float32: Mask) -> Tree:
     scaler = nesting.only(state, LossScaleState, "dynamic_loss_scale")
-    if scaler is None:
-        return floats
+    return floats if scaler is None else _cast(floats, scaler.compute_dtype.dtype, keep_float32)
+
+
+def cast_parameters(params: Tree, dtype: DTypeLike, keep_float32: Mask) -> Tree:
+    """Casts a model as training would. Of an NNX module, only the float32 parameters are cast."""
+    return partition.merge(params, _cast(partition.castable(params), dtype, keep_float32))
+
+
+def _cast(floats: Tree, dtype: DTypeLike, keep_float32: Mask) -> Tree:
     flags = boxes.per_leaf_values("keep_float32", keep_float32, floats)
     if not all(isinstance(flag, bool | np.bool_) for flag in flags):
         raise ValueError("`keep_float32` must hold booleans: True for each part that is not cast.")
-    kept = trees.with_leaves(floats, flags)
-    dtype = scaler.compute_dtype.dtype
-    return fp8.map_by_kind(
+    return arithmetic.map_by_kind(
         floats,
-        kept,
+        trees.with_leaves(floats, flags),
         trained=lambda x, keep: x if keep or jnp.iscomplexobj(x) else jnp.asarray(x).astype(dtype),
     )
 

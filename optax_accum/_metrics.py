@@ -88,7 +88,7 @@ class Metrics(struct.PyTreeNode):
         lifetime_weight: All weight ever accepted. On the host, `int()` and `float()` read it
             exactly. Under jit, use `flat()["lifetime_weight"]`.
         total_rejected: Microbatches turned away for an invalid weight or because
-            their window lost a device's share.
+            only one replica of their window was restored.
         total_dropped: Microbatches dropped by `drop_nonfinite`.
         noise_scale: The gradient noise scale, in the units of `weight`.
         stalled: Whether the last two or more steps overflowed at `min_scale`.

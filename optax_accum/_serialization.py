@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from optax_accum import _metrics
 from optax_accum._core import counters, states, static
+from optax_accum._step.evaluate import Evaluation
 from optax_accum._transforms import scale_rules
 
 # A pickle names each class by its module, and these are the modules of format 1.
@@ -42,6 +43,7 @@ def register() -> None:
     for node, (write, read) in {
         static.Static: as_json,
         _metrics.Metrics: as_json,
+        Evaluation: as_json,
         _metrics.AccumulationStats: as_json,
         static.DType: (
             lambda fields: fields[0].name.encode(),

@@ -9,8 +9,8 @@ import optax
 from flax.training import train_state
 
 from optax_accum._core import checks, devices, nesting, outcomes, trees
+from optax_accum._core.arithmetic import COLLECTION
 from optax_accum._core.counters import count, zero
-from optax_accum._core.fp8 import COLLECTION
 from optax_accum._core.states import AccumulateState, Outcome
 from optax_accum._transforms.accumulate.api import flush
 from optax_accum._transforms.apply import apply_gradients

@@ -15,7 +15,7 @@ from docs.build_api import public_objects, signature
 PACKAGE = ROOT / "optax_accum"
 # Each imports only from those before it.
 LAYERS = ["_core", "_transforms", "_metrics", "_gradients", "_sharding", "_step", "_serialization"]
-LAYERS += ["__init__", "linen", "history", "checkpoint", "demo"]
+LAYERS += ["__init__", "linen", "nnx", "history", "checkpoint", "demo"]
 
 
 def test_the_public_names_and_signatures_are_those_released():
@@ -26,7 +26,7 @@ def test_the_public_names_and_signatures_are_those_released():
 
 
 def test_importing_loads_neither_orbax_nor_matplotlib():
-    code = "import sys, optax_accum, optax_accum.history, optax_accum.linen; print(*sys.modules)"
+    code = "import sys; from optax_accum import history, linen, nnx; print(*sys.modules)"
     loaded = {name.split(".")[0] for name in finish(start_python("-c", code)).split()}
     assert "optax" in loaded
     assert not loaded & {"orbax", "matplotlib"}

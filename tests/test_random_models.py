@@ -156,8 +156,11 @@ def window(case, tx):
 
     def microbatch(run, inputs):
         (params, state), (batch, last) = run, inputs
-        weight = (lambda count: count > 0) if case["loss"] == "sum" else (lambda count: count)
-        (loss, count), grads = oa.value_and_grad(loss_fn, state, has_aux=True, weight=weight)(
+        options = {
+            "weight": lambda count: count,
+            "reduction": "sum" if case["loss"] == "sum" else "mean",
+        }
+        (loss, count), grads = oa.value_and_grad(loss_fn, state, has_aux=True, **options)(
             params, batch
         )
         keywords = {"weight": count, "value": loss, "flush": last & case["flush"]}
@@ -176,7 +179,7 @@ def window(case, tx):
     return lambda *args: step(*args)[0]
 
 
-@pytest.mark.parametrize("seed", sweep(range(int(os.environ.get("MODELS", 40))), quick=range(8)))
+@pytest.mark.parametrize("seed", sweep(range(int(os.environ.get("MODELS", 40))), quick=range(5)))
 def test_the_update_is_the_full_batchs(seed):
     case, params, batch = draw(seed)
     print(case)

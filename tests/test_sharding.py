@@ -1,5 +1,7 @@
 """Sharded jit, on Auto and Explicit meshes."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -15,6 +17,7 @@ from helpers import (
     micro_step,
     momentum,
     place,
+    sweep,
     take,
 )
 
@@ -42,9 +45,13 @@ def gathering(loss_fn, mesh):
     return lambda params, batch: loss_fn(jax.sharding.reshard(params, jax.P()), batch)
 
 
-@either_mesh
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("fused", [False, True], ids=["update", "make_step"])
+@pytest.mark.parametrize(
+    ("layout", "explicit", "fused"),
+    sweep(
+        itertools.product(LAYOUTS, [False, True], [False, True]),
+        [("fsdp", False, False), ("2x2", True, True)],
+    ),
+)
 def test_a_mesh_gives_the_full_batch_update_and_keeps_its_shardings(layout, explicit, fused):
     shape, names, split = LAYOUTS[layout]
     mesh, tx, batch = make_mesh(shape, names, explicit), wrapped(), make_batch(16, lengths=LENGTHS)

@@ -13,7 +13,14 @@ from typing import NamedTuple
 import jax
 
 from benchmarks import show
-from benchmarks.accelerators import compilers, growth, limits, optimizer_step, whole_step
+from benchmarks.accelerators import (
+    compilers,
+    frozen_base,
+    growth,
+    limits,
+    optimizer_step,
+    whole_step,
+)
 from benchmarks.measure import Json
 
 
@@ -30,6 +37,7 @@ def parts() -> dict[str, Part]:
             found[f"whole step, {layout}, {layers}"] = Part(
                 partial(whole_step.run, **case), partial(limits.whole_step, **case)
             )
+    found["frozen base, in units of its bytes"] = Part(frozen_base.run, limits.frozen_base)
     return found | {"growth": Part(growth.run, limits.growth)}
 
 

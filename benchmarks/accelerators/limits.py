@@ -40,3 +40,9 @@ def whole_step(rows: Json, layout: str, scanned: bool) -> Limits:
 
 def growth(rows: Json) -> Limits:
     yield from ((name, "growth", 3.3) for name in rows if name != "MultiSteps")
+
+
+def frozen_base(rows: Json) -> Limits:
+    for name in rows:
+        yield name, "memory", 0.49  # A device's shard is 0.25, so this rules out a second one.
+        yield name, "program", 1.01

@@ -13,6 +13,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 INT32_MAX = 2**31 - 1
+FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
 def is_traced(value: object) -> bool:
@@ -53,6 +54,11 @@ def check_scale(name: str, value: Any) -> None:
             f"{name}={value!r} would unscale every float32 gradient to zero or infinity. "
             "Pass a scale from 2**-126 to 2**126."
         )
+
+
+def check_reduction(reduction: str) -> None:
+    if reduction not in ("mean", "sum"):
+        raise ValueError(f"reduction={reduction!r} is unknown. Pass 'mean' or 'sum'.")
 
 
 def as_dtype(name: str, value: Any, allowed: tuple[str, ...]) -> np.dtype:

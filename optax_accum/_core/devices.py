@@ -81,7 +81,7 @@ def vary(tree: Tree, axes: Axes) -> Tree:
 def check_own_loss(loss: jax.Array, axes: Axes) -> None:
     if not _checked(axes) <= varying_axes(loss):
         raise ValueError(
-            f"The loss is already reduced over {axes}, which would scale its gradient wrongly. "
+            f"The loss is already reduced over {axes}, and would be counted once for each device. "
             "Return each device's own loss and weight, with no psum or pmean."
         )
 

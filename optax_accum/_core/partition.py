@@ -30,7 +30,8 @@ class Partition:
         if isinstance(model, nnx.Module) and nnx.state(model, nnx.Not(nnx.Param)):
             raise TypeError(
                 "This NNX module has state besides its parameters, such as dropout's random "
-                "stream, whose changes would be lost here. Use nnx.grad with scale_loss."
+                "stream, whose changes would be lost here. Use optax_accum.nnx.make_step, "
+                "or nnx.grad with optax_accum.scale_loss."
             )
         # Among arrays a Python float is a setting, such as the rate of Equinox's Dropout.
         has_arrays = any(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(model))
@@ -49,6 +50,18 @@ class Partition:
         return jax.tree.map(
             lambda _, x, new: None if x is None else new, self.model, self.floats, model
         )
+
+
+def castable(model: Tree) -> Tree:
+    """`Partition.floats`, but of an NNX module its float32 parameters, whatever else it holds."""
+    if not isinstance(model, nnx.Module):
+        return Partition.split(model).floats
+
+    def keep(node: Any) -> Any:
+        is_param = isinstance(node, nnx.Param)
+        return jax.tree.map(lambda x: x if is_param and x.dtype == jnp.float32 else None, node)
+
+    return jax.tree.map(keep, model, is_leaf=lambda node: isinstance(node, nnx.Variable))
 
 
 def merge(model: Tree, part: Tree) -> Tree:

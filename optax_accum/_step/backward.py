@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from optax_accum._core import collectives, jaxprs, partition
+from optax_accum._core import collectives, devices, jaxprs, partition
 from optax_accum._core.control import conform
 from optax_accum._core.trees import Tree
 from optax_accum._gradients import multiply_loss
@@ -27,6 +27,7 @@ def add_gradient(
 
     def scaled(trained: Tree) -> tuple[jax.Array, Output]:
         out = forward(trained)
+        _check_axes(out.loss, trained)
         return multiply_loss(out.loss, window.loss_scale), out
 
     differentiated = jaxprs.with_safe_means(scaled) if rules.axes else scaled
@@ -46,3 +47,13 @@ def add_gradient(
     window, verdict = window.add(micro, grads)
     weight = jnp.where(verdict.counts, micro.weight.astype(rules.dtype), 0)
     return window, out._replace(weight=weight), crosses
+
+
+def _check_axes(loss: jax.Array, params: Tree) -> None:
+    unsummed = devices.varying_axes(loss).difference(
+        *map(devices.varying_axes, jax.tree.leaves(params))
+    )
+    if unsummed:
+        raise ValueError(
+            f"The loss differs along {tuple(unsummed)}. Pass that as axis_name to `accumulate`."
+        )

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from optax_accum._core import checks, devices, trees
 from optax_accum._core.devices import Axes
 from optax_accum._core.trees import Tree
+from optax_accum._step.reductions import kinds_of
 
 # (params, microbatch, ...) -> (loss, weight, ...)
 LossFn: TypeAlias = Callable[..., tuple[Any, ...]]
@@ -33,7 +34,9 @@ class Objective:
     loss_fn: LossFn
     has_aux: bool
     axes: Axes
+    args: tuple[Tree, ...]
     key: jax.Array | None
+    aux_reduction: Tree
 
     def __post_init__(self) -> None:
         if self.key is not None and not hasattr(self.key, "dtype"):
@@ -42,24 +45,58 @@ class Objective:
             )
 
     def microbatch(self, model: Tree, rows: Tree, index: jax.Array, model_state: Tree) -> Output:
-        stateful = model_state is not None
-        keywords = {"model_state": model_state} if stateful else {}
-        if (key := self.key) is not None:
-            key = jax.random.fold_in(key, devices.position(self.axes)[0]) if self.axes else key
-            keywords["key"] = jax.random.fold_in(key, index)
-        out = self.loss_fn(model, rows, **keywords)
+        def call(rows: Tree) -> tuple[Any, ...]:
+            # A copy of the tree, because Equinox's State can be used only once.
+            keywords = {"model_state": jax.tree.map(lambda x: x, model_state)} if stateful else {}
+            if (key := self.key) is not None:
+                key = jax.random.fold_in(key, devices.position(self.axes)[0]) if self.axes else key
+                keywords["key"] = jax.random.fold_in(key, index)
+            return self.loss_fn(model, rows, *self.args, **keywords)
 
-        names = ["loss", "weight"] + ["aux"] * self.has_aux + ["model_state"] * stateful
-        fits = isinstance(out, tuple | list) and len(out) == len(names)
-        if not fits or not trees.is_inexact(out[0]):
-            raise TypeError(
-                f"With has_aux={self.has_aux}, loss_fn must return ({', '.join(names)})."
-            )
+        stateful = model_state is not None
+        out = call(rows)
+        check_results(out, self.has_aux, stateful)
         loss = checks.as_scalar("loss", out[0], "Reduce it over the microbatch.")
-        _check_axes(loss, model, self.axes)
-        new_state = out[-1] if stateful else None
+        devices.check_own_loss(loss, self.axes)
+        aux, new_state = out[2] if self.has_aux else None, out[-1] if stateful else None
         _check_model_state(new_state, model_state)
-        return Output(loss, checks.as_weight(out[1]), out[2] if self.has_aux else None, new_state)
+        _warn_of_mixed_rows(aux, self.aux_reduction, rows, lambda rows: call(rows)[2])
+        return Output(loss, checks.as_weight(out[1]), aux, new_state)
+
+
+def check_results(out: object, has_aux: bool, stateful: bool) -> None:
+    names = ["loss", "weight"] + ["aux"] * has_aux + ["model_state"] * stateful
+    if not (isinstance(out, tuple | list) and len(out) == len(names) and trees.is_inexact(out[0])):
+        raise TypeError(f"With has_aux={has_aux}, loss_fn must return ({', '.join(names)}).")
+
+
+def _warn_of_mixed_rows(
+    aux: Tree, reductions: Tree, rows: Tree, aux_of: Callable[[Tree], Tree]
+) -> None:
+    """Warns if a per-row value would be reduced with those of unrelated rows."""
+    count, leaves = len(jax.tree.leaves(rows)[0]), jax.tree.leaves_with_path(aux)
+    suspects = [
+        index
+        for index, ((_, leaf), kind) in enumerate(zip(leaves, kinds_of(reductions, aux)))
+        if kind != "concat" and jnp.shape(leaf)[:1] == (count,)
+    ]
+    if not suspects:
+        return
+    # The size may be a coincidence, so see whether it follows the rows.
+    try:
+        larger = jax.eval_shape(
+            lambda: jax.tree.leaves(aux_of(jax.tree.map(lambda x: jnp.concatenate([x, x]), rows)))
+        )
+    except Exception:  # A loss may take one size only, and then we cannot tell.
+        return
+    for index in suspects:
+        if larger[index].shape[:1] == (2 * count,):
+            warnings.warn(
+                f"aux{jax.tree_util.keystr(leaves[index][0])} has one entry for each row, so its "
+                "reduction mixes unrelated rows. Pass aux_reduction='concat' to keep each row's "
+                "value, or reduce it over the rows in loss_fn.",
+                stacklevel=2,
+            )
 
 
 def check_keywords(loss_fn: LossFn, extra_args: dict[str, Any]) -> None:
@@ -68,26 +105,15 @@ def check_keywords(loss_fn: LossFn, extra_args: dict[str, Any]) -> None:
         if name in ("weight", "value", "flush") or name in inspect.signature(loss_fn).parameters:
             raise TypeError(
                 f"`step` does not take {name}=. It passes only key= and model_state= to loss_fn, "
-                "which returns the loss and the weight. Bind anything else with functools.partial."
+                "which returns the loss and the weight. Pass anything else after the batch."
             )
     if extra_args and any(
         p.kind is p.VAR_KEYWORD for p in inspect.signature(loss_fn).parameters.values()
     ):
         warnings.warn(
             f"{', '.join(extra_args)} goes to the optimizer, and not to the **keywords of loss_fn. "
-            "If it is meant for the loss, bind it with functools.partial.",
+            "If it is meant for the loss, pass it by position, after the batch.",
             stacklevel=3,
-        )
-
-
-def _check_axes(loss: jax.Array, params: Tree, axes: Axes) -> None:
-    devices.check_own_loss(loss, axes)
-    unsummed = devices.varying_axes(loss).difference(
-        *map(devices.varying_axes, filter(trees.is_inexact, jax.tree.leaves(params)))
-    )
-    if unsummed:
-        raise ValueError(
-            f"The loss differs along {tuple(unsummed)}. Pass that as axis_name to `accumulate`."
         )
 
 

@@ -10,6 +10,7 @@ from jax import lax
 
 from optax_accum._core import boxes, devices, trees
 from optax_accum._core.trees import Tree
+from optax_accum._step.split import Split
 
 
 class Stacked(NamedTuple):
@@ -23,7 +24,7 @@ _NAMES: dict[Any, str] = {
     key: name
     for name in ("mean", "sum", "max")
     for key in (name, getattr(jnp, name), getattr(np, name))
-} | {sum: "sum", max: "max"}
+} | {sum: "sum", max: "max", "concat": "concat"}
 
 
 def as_reductions(reductions: Tree, nested: bool = False) -> Tree:
@@ -35,27 +36,36 @@ def as_reductions(reductions: Tree, nested: bool = False) -> Tree:
         library = getattr(leaf, "__module__", "").partition(".")[0] in ("jax", "numpy", "builtins")
         if callable(leaf) and leaf is reductions and not nested and not library:
             return leaf
-        raise ValueError(f"aux_reduction={leaf!r} is unknown. Use 'mean', 'sum' or 'max'.")
+        raise ValueError(
+            f"aux_reduction={leaf!r} is unknown. Use 'concat', 'mean', 'sum' or 'max'."
+        )
 
     return jax.tree.map(name, reductions)
 
 
-def reduce_aux(stacks: list[Stacked], reductions: Tree, axes: devices.Axes) -> Tree:
-    """Reduces over the microbatches and devices. A weight of zero takes no part."""
+def kinds_of(reductions: Tree, aux: Tree) -> list[str]:
+    """The reduction of each leaf of `aux`."""
+    return as_reductions(boxes.per_leaf_values("aux_reduction", reductions, aux), nested=True)
 
-    def join(path: jax.tree_util.KeyPath, *parts: jax.Array) -> jax.Array:
+
+def reduce_aux(stacks: list[Stacked], kinds: list[str], split: Split, axes: devices.Axes) -> Tree:
+    """Reduces over the microbatches and devices. But for "concat", padding takes no part."""
+    weights = jnp.concatenate([stack.weights for stack in stacks])
+
+    def reduce(path: jax.tree_util.KeyPath, kind: str, *parts: jax.Array) -> jax.Array:
+        name = f"aux{jax.tree_util.keystr(path)}"
+        if kind == "concat":
+            return _gather(split.join(name, parts), axes)
         if len({part.shape[1:] for part in parts}) > 1:
             raise ValueError(
-                f"aux{jax.tree_util.keystr(path)} has a shape that depends on the size of the "
-                "microbatch. Reduce it over the rows in `loss_fn`."
+                f"{name} has a shape that depends on the size of the microbatch. Reduce it over "
+                "the rows in `loss_fn`, or pass aux_reduction='concat' for it."
             )
-        return jnp.concatenate(parts)
+        return _reduce(jnp.concatenate(parts), weights, kind, axes)
 
-    values = jax.tree.map_with_path(join, *(values for values, _ in stacks))
-    weights = jnp.concatenate([weights for _, weights in stacks])
-    kinds = as_reductions(boxes.per_leaf_values("aux_reduction", reductions, values), nested=True)
-    reduced = (_reduce(x, weights, kind, axes) for x, kind in zip(jax.tree.leaves(values), kinds))
-    return trees.with_leaves(values, reduced)
+    return jax.tree.map_with_path(
+        reduce, trees.with_leaves(stacks[0].aux, kinds), *(stack.aux for stack in stacks)
+    )
 
 
 def merge_model_state(model_state: Tree, stacks: list[Stacked], axes: devices.Axes) -> Tree:
@@ -72,6 +82,16 @@ def merge_model_state(model_state: Tree, stacks: list[Stacked], axes: devices.Ax
         return _reduce(x[None], weight[None], kind, axes).astype(x.dtype)
 
     return jax.tree.map(merge, model_state)
+
+
+def _gather(x: jax.Array, axes: devices.Axes) -> jax.Array:
+    """Every device's rows, in order. As a sum, `shard_map` knows that all devices have the same."""
+    if not axes:
+        return x
+    mine = jnp.arange(lax.axis_size(axes)) == devices.position(axes)[0]
+    spread = trees.keep_if(mine.reshape(-1, *[1] * x.ndim), x[None])
+    total = devices.total(spread.astype(jnp.int32) if x.dtype == bool else spread, axes)
+    return total.astype(x.dtype).reshape(-1, *x.shape[1:])
 
 
 def _reduce(x: jax.Array, weights: jax.Array, kind: str, axes: devices.Axes) -> jax.Array:

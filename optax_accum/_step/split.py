@@ -1,7 +1,11 @@
 """Cutting a batch into microbatches without moving a row between devices."""
 
+import dataclasses
+import functools
+import itertools
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,49 +15,76 @@ from jax.sharding import PartitionSpec
 from optax_accum._core.trees import Tree
 
 
-def split(batch: Tree, steps: int | None, size: int | None) -> list[Tree]:
-    """Cuts `batch` into microbatches of `size` rows or, without a size, into `steps` of them.
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """Which rows make which microbatch.
 
     Rows are never padded, since only the loss knows how to give a row no weight. Instead there are
     up to two stacks of microbatches, each of one size, with a leading axis to scan over.
+
+    Attributes:
+        blocks: The batch is this many equal blocks of rows, none of which spans two devices.
+        stacks: For each stack, its microbatches and the rows that each takes from one block.
     """
-    rows = _count_rows(batch)
-    blocks = _count_blocks(batch, rows, steps, size)
-    local = rows // blocks
-    if size is not None:
-        full, rest = divmod(local, size // blocks)
-        stacks = [(full, size // blocks), (1, rest)]
-    else:
-        assert steps is not None
-        small, larger = divmod(local, steps)
-        stacks = [(larger, small + 1), (steps - larger, small)]
 
-    result, start = [], 0
-    for count, height in stacks:
-        if count and height:
-            result.append(_stack(batch, blocks, start, count, height))
-            start += count * height
-    return result
+    blocks: int
+    stacks: tuple[tuple[int, int], ...]
+
+    @classmethod
+    def of(cls, batch: Tree, steps: int | None, size: int | None) -> Self:
+        """Microbatches of `size` rows or, without a size, `steps` of them."""
+        batch = jax.tree.map(jnp.asarray, batch)
+        rows = _count_rows(batch)
+        blocks = _count_blocks(batch, rows, steps, size)
+        local = rows // blocks
+        if size is not None:
+            full, rest = divmod(local, size // blocks)
+            stacks = [(full, size // blocks), (1, rest)]
+        else:
+            assert steps is not None
+            small, larger = divmod(local, steps)
+            stacks = [(larger, small + 1), (steps - larger, small)]
+        return cls(blocks, tuple(stack for stack in stacks if all(stack)))
+
+    def deal(self, batch: Tree) -> list[Tree]:
+        """Deals the rows of each block to the microbatches, like cards."""
+
+        def stack(start: int, count: int, height: int, x: jax.Array) -> jax.Array:
+            x = jnp.asarray(x)
+            rows = jax.typeof(x).sharding.spec[0]
+            x = _reshape(x, 1, (self.blocks, x.shape[0] // self.blocks), (rows, None))
+            x = lax.slice_in_dim(x, start, start + count * height, axis=1)
+            x = _reshape(x, 2, (self.blocks, height, count), (rows, None, None))
+            return _reshape(jnp.moveaxis(x, 2, 0), 3, (count, self.blocks * height), (None, rows))
+
+        starts = itertools.accumulate((count * height for count, height in self.stacks), initial=0)
+        return [
+            jax.tree.map(functools.partial(stack, start, *sizes), batch)
+            for start, sizes in zip(starts, self.stacks)
+        ]
+
+    def join(self, name: str, parts: Sequence[jax.Array]) -> jax.Array:
+        """Undoes `deal` for one array of per-row values from each stack."""
+        pieces = []
+        for x, (count, height) in zip(parts, self.stacks):
+            if x.shape[1:2] != (self.blocks * height,) or x.shape[2:] != parts[0].shape[2:]:
+                raise ValueError(
+                    f"{name} has shape {x.shape[1:]} on a microbatch of {self.blocks * height} "
+                    "rows. For 'concat', return one entry for each row, along the first axis."
+                )
+            rows = jax.typeof(x).sharding.spec[1]
+            x = jnp.moveaxis(_reshape(x, 2, (count, self.blocks, height), (None, rows, None)), 0, 2)
+            pieces.append(_reshape(x, 3, (self.blocks, height * count), (rows, None)))
+        x = jnp.concatenate(pieces, axis=1)
+        return _reshape(x, 2, (x.shape[0] * x.shape[1],), (rows,))
 
 
-def _stack(batch: Tree, blocks: int, start: int, count: int, height: int) -> Tree:
-    """Deals `count * height` rows of each block, from `start` on, to `count` microbatches."""
-
-    def deal(x: jax.Array) -> jax.Array:
-        sharding, rest = jax.typeof(x).sharding, x.shape[1:]
-        row_axes, *other_axes = sharding.spec
-
-        def reshape(x: jax.Array, lead: tuple[int, ...], *axes: Any) -> jax.Array:
-            spec = PartitionSpec(*axes, *other_axes)
-            explicit = sharding.update(spec=spec) if sharding.mesh.explicit_axes else None
-            return lax.reshape(x, (*lead, *rest), out_sharding=explicit)
-
-        x = reshape(x, (blocks, x.shape[0] // blocks), row_axes, None)
-        x = lax.slice_in_dim(x, start, start + count * height, axis=1)
-        x = reshape(x, (blocks, height, count), row_axes, None, None)
-        return reshape(jnp.moveaxis(x, 2, 0), (count, blocks * height), None, row_axes)
-
-    return jax.tree.map(deal, batch)
+def _reshape(x: jax.Array, old: int, lead: tuple[int, ...], axes: tuple[Any, ...]) -> jax.Array:
+    """Turns the first `old` axes into `lead`, which on an Explicit mesh are split over `axes`."""
+    sharding = jax.typeof(x).sharding
+    spec = PartitionSpec(*axes, *sharding.spec[old:])
+    explicit = sharding.update(spec=spec) if sharding.mesh.explicit_axes else None
+    return lax.reshape(x, (*lead, *x.shape[old:]), out_sharding=explicit)
 
 
 def _count_rows(batch: Tree) -> int:
@@ -66,7 +97,7 @@ def _count_rows(batch: Tree) -> int:
         found = ", ".join(f"{name} has {n[0] if n else 'none'}" for name, n in rows.items())
         raise ValueError(
             f"Every leaf of the batch needs the same, positive number of rows, but "
-            f"{found or 'it has no leaves'}. Close over what is not per row in `loss_fn`."
+            f"{found or 'it has no leaves'}. Pass what is not per row after the batch."
         )
     return sizes.pop()[0]
 

@@ -1,7 +1,6 @@
 """The fused step: one call is one window."""
 
 import numbers
-from collections.abc import Callable
 from typing import Any, Protocol, TypeVar, cast, overload
 
 import jax
@@ -12,14 +11,14 @@ from jax import lax
 from optax_accum._core import checks, collectives, devices, partition, trees
 from optax_accum._core.states import AccumulateState, Outcome
 from optax_accum._core.trees import Tree
-from optax_accum._gradients import to_compute_dtype
+from optax_accum._gradients import Mask, to_compute_dtype
 from optax_accum._metrics import Metrics, metrics
 from optax_accum._step.backward import add_gradient
 from optax_accum._step.loop import scan_microbatches
 from optax_accum._step.objective import LossFn, Objective, Output, check_keywords
-from optax_accum._step.reductions import as_reductions, merge_model_state, reduce_aux
+from optax_accum._step.reductions import as_reductions, kinds_of, merge_model_state, reduce_aux
 from optax_accum._step.replay import Run, check_can_replay, replay
-from optax_accum._step.split import split
+from optax_accum._step.split import Split
 from optax_accum._transforms.accumulate.buffers import gradient_shapes
 from optax_accum._transforms.accumulate.rules import Rules
 from optax_accum._transforms.accumulate.transformation import Accumulator
@@ -39,7 +38,7 @@ class Step(Protocol):
         params: Params,
         state: optax.OptState,
         batch: Tree,
-        *,
+        *args: Tree,
         key: jax.Array | None = None,
         model_state: None = None,
         **extra_args: Any,
@@ -51,7 +50,7 @@ class Step(Protocol):
         params: Params,
         state: optax.OptState,
         batch: Tree,
-        *,
+        *args: Tree,
         key: jax.Array | None = None,
         model_state: ModelState,
         **extra_args: Any,
@@ -65,15 +64,18 @@ def make_step(
     microbatch_size: int | None = None,
     has_aux: bool = False,
     aux_reduction: Tree = "mean",
-    keep_float32: Tree | Callable[[Tree], Tree] = False,
+    keep_float32: Mask = False,
     max_replays: int = 0,
     direct_add: bool = True,
 ) -> Step:
-    """Makes `step(params, state, batch) -> (params, state, metrics)`, for you to jit.
+    """Makes `step(params, state, batch, *args) -> (params, state, metrics)`, for you to jit.
 
-    One call scans `batch` in microbatches and closes the window, whatever `accumulation_steps` and
-    `target_weight` say. It uses the state and the rules of `tx.update`, so a run can move between
-    the two, and a window that is open when the call begins is finished by it.
+    One call cuts `batch` into microbatches and always closes the window: `accumulation_steps` only
+    says how to cut, and `target_weight` is not read. It uses the state of `tx.update`, so a run can
+    move between the two. A window that is open when the call begins is finished by it.
+
+    `args` reach `loss_fn` as they are. They are not cut, differentiated or cast, and keep their
+    shardings, so they suit a frozen base, a reference model or a coefficient.
 
     `step` takes two more keywords, and passes any others to the inner optimizer:
 
@@ -82,14 +84,15 @@ def make_step(
       It is left as it was by a microbatch of zero weight, and by a window that is not applied.
 
     Args:
-        loss_fn: `loss_fn(params, microbatch)` returns `(loss, weight)`, or `(loss, weight, aux)`.
+        loss_fn: `loss_fn(params, microbatch, *args)` returns `(loss, weight)`, or
+            `(loss, weight, aux)`.
         tx: A transformation whose outermost wrapper is `accumulate`.
         microbatch_size: The rows in a microbatch; under `pmap` or `shard_map`, on one device. By
             default the batch is cut into `accumulation_steps` parts. Rows need not divide evenly.
         has_aux: Whether `loss_fn` returns `aux`. Its reduction is in `metrics.aux`.
-        aux_reduction: `"mean"` (weighted), `"sum"` or `"max"`; or a tree of these that is a prefix
-            of `aux`. Microbatches of zero weight take no part. A sum of 32-bit integers is a
-            float, so that it cannot wrap.
+        aux_reduction: `"mean"` (weighted), `"sum"` or `"max"`, in which microbatches of zero weight
+            take no part; `"concat"`, for one value a row, in the order of the batch; or a tree of
+            these that is a prefix of `aux`. A sum of 32-bit integers is a float, so cannot wrap.
         keep_float32: As in `value_and_grad`.
         max_replays: On overflow, how often to back off and run the window again in the same call.
             Each overflow counts in `total_skipped`, and the data counts once.
@@ -119,17 +122,21 @@ def make_step(
         params: Tree,
         state: AccumulateState,
         batch: Tree,
-        *,
+        *args: Tree,
         key: jax.Array | None = None,
         model_state: Tree = None,
         **extra_args: Any,
     ) -> tuple[Any, ...]:
         rules.check_state(state)
         check_keywords(loss_fn, extra_args)
-        objective, parts = Objective(loss_fn, has_aux, axes, key), partition.Partition.split(params)
+        objective, parts = (
+            Objective(loss_fn, has_aux, axes, args, key, reductions),
+            partition.Partition.split(params),
+        )
         like = partition.with_zeros(partition.trained(parts.floats), gradient_shapes(state), params)
         partition.check_gradients(like, gradient_shapes(state))
-        stacks = split(jax.tree.map(jnp.asarray, batch), steps, microbatch_size)
+        split = Split.of(batch, steps, microbatch_size)
+        stacks = split.deal(batch)
 
         def run_window(window: Window, run: Run) -> Run:
             compute = to_compute_dtype(parts.select(run.params), run.state, keep_float32)
@@ -164,7 +171,12 @@ def make_step(
                 merge_model_state(model_state, outputs, axes),
                 run.model_state,
             )
-            return Run(params, new_state, model_state, reduce_aux(outputs, reductions, axes))
+            return Run(
+                params,
+                new_state,
+                model_state,
+                reduce_aux(outputs, kinds_of(reductions, outputs[0].aux), split, axes),
+            )
 
         moving = trees.on_device(partition.with_updates(params, like))
         run = Run(moving, state, jax.tree.map(jnp.asarray, model_state))

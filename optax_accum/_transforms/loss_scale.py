@@ -1,6 +1,7 @@
 """Dynamic loss scaling."""
 
 import dataclasses
+import warnings
 from typing import NamedTuple
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from optax_accum._core import checks, collectives, devices, fp8, nesting, partition, trees
+from optax_accum._core import arithmetic, checks, collectives, devices, nesting, partition, trees
 from optax_accum._core.counters import count, zero
 from optax_accum._core.devices import Axes
 from optax_accum._core.states import AccumulateState, LastCall, LossScaleState, Outcome, choose
@@ -35,7 +36,8 @@ def dynamic_loss_scale(
     leaves the state of `inner` untouched, schedules included.
 
     Inside `accumulate` it must come first, and acts once a window. Around `accumulate` it acts on
-    each microbatch, and one that overflows is as if it never came, except that its `flush` holds.
+    each microbatch, and one that overflows is not counted. If it came with `flush=True`, the
+    window is still closed.
 
     Args:
         inner: The optimizer. It gets unscaled gradients in at least float32.
@@ -57,8 +59,7 @@ def dynamic_loss_scale(
     wrapped = wrapper.Inner(inner)
     if not isinstance(config, LossScaleConfig):
         raise TypeError(f"config={config!r} is refused. Pass a LossScaleConfig(init_scale=...).")
-    floats = ("float16", "bfloat16", "float32", "float64")
-    compute = DType(checks.as_dtype("compute_dtype", compute_dtype, floats))
+    compute = DType(checks.as_dtype("compute_dtype", compute_dtype, checks.FLOATS))
     scaler = _Scaler(wrapped, config, compute, devices.as_axes(axis_name))
     return scaler.as_transformation()
 
@@ -98,6 +99,13 @@ class _Scaler(wrapper.Wrapper):
 
     def init(self, params: Tree) -> LossScaleState:
         wrapper.warn_of_rounding(params)
+        if arithmetic.has_fp8(params) and self.config.min_scale != self.config.max_scale:
+            warnings.warn(
+                "FP8 layers scale their own gradients, and clip where float16 would overflow. Each "
+                "time the loss scale grows, they would clip unnoticed. Pass a scale that stays "
+                "fixed, as in LossScaleConfig(init_scale=1.0, max_scale=1.0), with bfloat16.",
+                stacklevel=2,
+            )
         inner_state = self.inner.init(trees.widen(params))
         if nesting.outermost(inner_state, LossScaleState):
             raise ValueError("One `dynamic_loss_scale` is inside another. Keep only one of them.")
@@ -135,7 +143,9 @@ class _Scaler(wrapper.Wrapper):
 
         wrapper.check_state("dynamic_loss_scale", state, LossScaleState)
         wrapper.check_no_line_search(grads, extra_args)
-        grads = fp8.multiply(trees.widen(grads, state.current_scale.dtype), 1 / state.current_scale)
+        grads = arithmetic.multiply(
+            trees.widen(grads, state.current_scale.dtype), 1 / state.current_scale
+        )
         found = self._inspect(grads, state, extra_args)
         step = self._guard_window if _is_around_window(state) else self._guard
         return step(found, grads, state, params, extra_args, apply)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_accum._core import boxes, checks, fp8, nesting, partition, trees
+from optax_accum._core import arithmetic, boxes, checks, nesting, partition, trees
 from optax_accum._core.counters import count, zero
 from optax_accum._core.states import LastCall, OptimizationStep, Outcome, TrackNormsState
 from optax_accum._core.static import Static, is_placeholder
@@ -107,7 +107,7 @@ class _Tracker(wrapper.Wrapper):
             return list(
                 map(
                     trees.squared_norm,
-                    jax.tree.leaves(fp8.zeroed(partition.with_gradients(tree, grads))),
+                    jax.tree.leaves(arithmetic.without_fp8(partition.with_gradients(tree, grads))),
                 )
             )
 
@@ -137,7 +137,7 @@ class _Tracker(wrapper.Wrapper):
             loss=call.mean_loss(),
         )
         record = optax.tree.where(call.outcome == Outcome.APPLIED, record, state.record)
-        result = fp8.finish(updates, grads, params, outcome == Outcome.APPLIED, apply)
+        result = arithmetic.finish(updates, grads, params, outcome == Outcome.APPLIED, apply)
         return result, TrackNormsState(state.group_names, record, call, inner_state)
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_accum._core import checks, fp8, trees
+from optax_accum._core import arithmetic, checks, trees
 from optax_accum._core.counters import count, zero
 from optax_accum._core.states import LastCall, Outcome, SkipSpikesState, choose
 from optax_accum._core.trees import Tree
@@ -96,7 +96,7 @@ class _Guard(wrapper.Wrapper):
         apply: bool,
     ) -> tuple[Tree, SkipSpikesState]:
         wrapper.check_state("skip_spikes", state, SkipSpikesState)
-        norm = jnp.sqrt(trees.squared_norm(fp8.zeroed(updates)))
+        norm = jnp.sqrt(trees.squared_norm(arithmetic.without_fp8(updates)))
         finite = jnp.isfinite(norm)
         allowed = finite if self.max_norm is None else norm <= self.max_norm
         deviation = jnp.maximum(state.norm_deviation, _MIN_DEVIATION * state.norm_mean)

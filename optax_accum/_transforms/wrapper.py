@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from optax_accum._core import checks, devices, fp8, nesting, outcomes, partition, trees
+from optax_accum._core import arithmetic, checks, devices, nesting, outcomes, partition, trees
 from optax_accum._core.states import AccumulateState, LastCall, LossScaleState, Outcome
 from optax_accum._core.trees import Tree
 from optax_accum._transforms.accumulate.buffers import gradient_shapes
@@ -95,7 +95,7 @@ class Inner:
         params = trees.on_device(params)
         # A window further in takes the FP8 state itself.
         passes_on = bool(nesting.outermost(state, AccumulateState))
-        seen = grads if passes_on else fp8.zeroed(grads)
+        seen = grads if passes_on else arithmetic.without_fp8(grads)
         updates, new_state = self._tx.update(seen, state, params, **extra_args)
         updates, new_state, outcome = outcomes.settle(updates, new_state, state)
         if params is not None and trees.same_structure(updates, params):
@@ -105,7 +105,7 @@ class Inner:
                 params,
             )
         replacements = None if passes_on else grads
-        result = fp8.finish(updates, replacements, params, outcome == Outcome.APPLIED, apply)
+        result = arithmetic.finish(updates, replacements, params, outcome == Outcome.APPLIED, apply)
         return result, new_state, outcome
 
     def run_if(

@@ -47,7 +47,11 @@ def loop(tx, **options):
 @pytest.mark.parametrize("path", ["make_step", "loop"])
 def test_sequence_parallelism_is_exact(path, lengths):
     tx, batch = oa.accumulate(MEAN, 2, axis_name=("data", "seq")), make_batch(4, lengths=lengths)
-    step = oa.make_step(sequence_loss, tx) if path == "make_step" else loop(tx, weight=lambda n: n)
+    step = (
+        oa.make_step(sequence_loss, tx)
+        if path == "make_step"
+        else loop(tx, weight=lambda n: n, reduction="mean")
+    )
     gradient, text = on_sequence_shards(step, tx, batch)
     assert_close(gradient, sequence_gradient(make_params(), batch), 1e-6)
     assert path == "loop" or gradient_all_reduces(text) == ["ENTRY"]
@@ -72,6 +76,11 @@ def test_the_loop_warns_without_the_weight_and_still_runs():
     with pytest.warns(UserWarning, match="collective.*weight=lambda"):
         gradient, _ = on_sequence_shards(loop(tx), tx, batch)
     assert_close(gradient, sequence_gradient(make_params(), batch), 1e-6)
+
+
+def test_the_weight_needs_its_reduction():
+    with pytest.raises(ValueError, match="also pass the reduction"):
+        oa.value_and_grad(sequence_loss, (), weight=1)
 
 
 def test_the_noise_scale_warns_that_its_samples_are_mixed():
@@ -139,7 +148,9 @@ def test_split_parameters_refuse_a_norm_and_the_loop():
         with_experts(tx, oa.make_step(expert_loss, tx), make_batch(8))
 
     def looped(params, state, batch):
-        return oa.value_and_grad(expert_loss, state, has_aux=True, weight=1)(params, batch)
+        return oa.value_and_grad(expert_loss, state, has_aux=True, weight=1, reduction="mean")(
+            params, batch
+        )
 
     with pytest.raises(ValueError, match="Use make_step"):
         with_experts(tx, looped, make_batch(8))

@@ -55,7 +55,9 @@ def assert_like_flax(ours, variables):
 
 def scaled(inner, **options):
     return oa.dynamic_loss_scale(
-        inner, oa.LossScaleConfig(4.0), **{"compute_dtype": "f4"} | options
+        inner,
+        oa.LossScaleConfig(4.0, min_scale=4.0, max_scale=4.0),
+        **{"compute_dtype": "f4"} | options,
     )
 
 
@@ -113,6 +115,11 @@ def test_devices_take_the_largest_and_so_does_fold(variables):
         return tx.update(grads, tx.init(variables), variables, weight=count)[1]
 
     assert history(fold(jax.jit(jax.vmap(add, axis_name="data"))(PADDED[:, None])).buffer)[0] == 8
+
+
+def test_a_scale_that_moves_gets_a_warning(variables):
+    with pytest.warns(UserWarning, match="clip unnoticed"):
+        oa.dynamic_loss_scale(OPTIMIZER).init(variables)
 
 
 def test_update_asks_for_the_values_that_it_replaces(variables):

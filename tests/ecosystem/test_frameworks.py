@@ -1,5 +1,7 @@
 """Linen, NNX and Equinox, end to end in float16, stopped and resumed in mid-window."""
 
+import itertools
+
 import chex
 import equinox as eqx
 import flax.linen as nn
@@ -10,7 +12,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from helpers import assert_close, make_batch, momentum, take
+from helpers import assert_close, make_batch, make_mesh, momentum, place, sweep, take
 from orbax.checkpoint import v1
 
 import optax_accum as oa
@@ -48,7 +50,7 @@ def through_checkpointer(path, tree, target):
         return ckpt.restore(target)
 
 
-@pytest.mark.parametrize("storage", ["flax", "orbax", "ours"])
+@pytest.mark.parametrize("storage", sweep(["flax", "orbax", "ours"], ["ours"]))
 def test_linen(tmp_path, storage):
     model, tx = nn.Sequential([nn.Dense(12), nn.tanh, nn.Dense(4)]), make_tx()
     start = TrainState.create(
@@ -257,3 +259,66 @@ def test_equinox_dropout_and_masks_take_the_whole_model():
 def test_an_nnx_module_whose_state_would_be_lost_is_refused():
     with pytest.raises(TypeError, match="scale_loss"):
         oa.value_and_grad(lambda m: 0.0, ())(nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
+
+
+class Counting(eqx.Module):
+    layer: eqx.nn.Linear
+    tokens: eqx.nn.StateIndex
+
+    def __init__(self):
+        self.layer, self.tokens = (
+            eqx.nn.Linear(8, 4, key=jax.random.key(0)),
+            eqx.nn.StateIndex(jnp.int32(0)),
+        )
+
+    def __call__(self, x):
+        return jax.vmap(jax.vmap(self.layer))(x.astype(self.layer.weight.dtype))
+
+
+FUSED = itertools.product(["equinox", "linen"], [1, 4], ["float32", "float16"])
+
+
+@pytest.mark.parametrize(
+    ("framework", "devices", "dtype"),
+    sweep(FUSED, [("equinox", 4, "float16"), ("linen", 1, "float32")]),
+)
+def test_a_stateful_equinox_model_and_a_train_state_take_the_fused_step(framework, devices, dtype):
+    tx = oa.accumulate(
+        oa.dynamic_loss_scale(momentum(), oa.LossScaleConfig(256.0), compute_dtype=dtype), 2
+    )
+    mesh, whole = make_mesh((devices,)), make_batch(16)
+    batch = place(whole, mesh, "data")
+    if framework == "equinox":
+        start, counts = eqx.nn.make_with_state(Counting)()
+        forward = Counting.__call__
+
+        def loss_fn(model, batch, model_state):
+            loss, tokens = masked_loss(model(batch["x"]), batch)
+            return (
+                loss,
+                tokens,
+                model_state.set(model.tokens, model_state.get(model.tokens) + tokens),
+            )
+
+        model = place(start, mesh, "data")
+        params, _, _, counts = eqx.filter_jit(oa.make_step(loss_fn, tx))(
+            model, tx.init(model), batch, model_state=counts
+        )
+        assert counts.get(start.tokens) == whole["mask"].sum()
+    else:
+        start = jax.jit(nn.Dense(4).init)(jax.random.key(0), whole["x"])
+        forward = nn.Dense(4).apply
+        state = TrainState.create(apply_fn=forward, params=place(start, mesh, "data"), tx=tx)
+        step = oa.make_step(
+            lambda p, b: masked_loss(state.apply_fn(p, b["x"].astype(dtype)), b), state.tx
+        )
+        params, opt_state, m = jax.jit(step)(state.params, state.opt_state, batch)
+        assert (
+            state.replace(
+                params=params, opt_state=opt_state, step=m.accumulation.total_updates
+            ).step
+            == 1
+        )
+    grads = jax.jit(jax.grad(lambda p: masked_loss(forward(p, whole["x"]), whole)[0]))(start)
+    expected = optax.apply_updates(start, momentum().update(grads, momentum().init(start))[0])
+    assert_close(params, expected, 1e-5 if dtype == "float32" else 5e-3, start=start)

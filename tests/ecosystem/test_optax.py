@@ -147,7 +147,7 @@ HOSTS = {
 }
 
 
-@pytest.mark.parametrize("host", HOSTS)
+@pytest.mark.parametrize("host", sweep(HOSTS, ["chain", "partition"]))
 def test_the_wrappers_work_inside_optaxs_combinators(host):
     tx, start, batch = HOSTS[host](wrap(momentum())), make_params(), make_batch(6)
     params, state, step = start, tx.init(start), jax.jit(micro_step(tx))

@@ -1,10 +1,17 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from helpers import (
+    assert_close,
     data_parallel,
+    make_batch,
     make_mesh,
+    place,
+    sweep,
 )
 
 import optax_accum as oa
@@ -61,3 +68,44 @@ def test_keywords_reach_the_optimizer_and_a_loss_that_might_want_them_gets_a_war
     assert jax.jit(oa.make_step(lambda p, x: (p + x[0], 1), tx))(*args, beta=0.5)[0] == 2
     with pytest.warns(UserWarning, match="beta goes to the optimizer"):
         jax.eval_shape(oa.make_step(lambda p, x, **keywords: (p + x[0], 1), tx), *args, beta=0.5)
+
+
+def lora_loss(params, batch, base, factor):
+    weight = base.astype(params["a"].dtype) / 8 + params["a"] @ params["b"]
+    out = jnp.tanh(batch["x"].astype(weight.dtype) @ weight).astype(jnp.float32)
+    return factor * ((out - batch["y"]) ** 2).mean(-1).mean(where=batch["mask"]), batch[
+        "mask"
+    ].sum()
+
+
+LORA = itertools.product(
+    ["one device", "fsdp"], ["float32", "float16"], ["bfloat16", "int8", "float8_e4m3fn"]
+)
+QUICK = [("one device", "float32", "int8"), ("fsdp", "float16", "float8_e4m3fn")]
+
+
+@pytest.mark.parametrize(("devices", "compute", "dtype"), sweep(LORA, QUICK))
+def test_a_frozen_base_is_passed_on_as_it_is(devices, compute, dtype):
+    def loss_fn(params, batch, base, factor):
+        assert (base.dtype.name, base.shape, params["a"].dtype.name) == (dtype, (8, 4), compute)
+        return lora_loss(params, batch, base, factor)
+
+    rng, batch = np.random.default_rng(0), make_batch(16)
+    params = {
+        "a": np.float32(0.3 * rng.normal(size=(8, 4))),
+        "b": np.float32(0.3 * rng.normal(size=(4, 4))),
+    }
+    base = rng.integers(-4, 5, (8, 4)).astype(jnp.dtype(dtype))
+    expected, _ = jax.jit(jax.grad(lora_loss, has_aux=True))(params, batch, base, 0.5)
+    scaler = oa.dynamic_loss_scale(
+        optax.identity(), oa.LossScaleConfig(256.0), compute_dtype=compute
+    )
+    tx, start = oa.accumulate(scaler, 2), params
+    if devices == "fsdp":
+        params, batch, base = place((params, batch, base), make_mesh((4,)), "data")
+    result = jax.jit(oa.make_step(loss_fn, tx, max_replays=1))(
+        params, tx.init(params), batch, base, 0.5
+    )[0]
+    assert_close(
+        jax.tree.map(np.subtract, result, start), expected, 1e-5 if compute == "float32" else 5e-3
+    )

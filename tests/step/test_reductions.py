@@ -1,3 +1,5 @@
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,7 @@ from helpers import (
     make_mesh,
     make_params,
     mean_loss,
+    place,
     run_step,
 )
 
@@ -105,3 +108,42 @@ def test_a_key_in_the_model_state_goes_on_over_devices():
         step(0.0, tx.init(0.0), jnp.ones(4))[3]["rng"]
         == jax.random.split(jax.random.split(key)[0])[0]
     )
+
+
+@pytest.mark.parametrize("devices", ["one", "auto", "explicit", "shard_map"])
+def test_concat_gives_each_rows_value_in_the_order_of_the_batch(devices):
+    def loss_fn(param, rows):  # Some microbatches have no weight, and their rows come back too.
+        return (
+            param * rows.sum(),
+            (rows > 16).sum(),
+            {"twice": 2 * rows[:, None], "odd": rows % 2 == 1},
+        )
+
+    tx = oa.accumulate(SGD, 3, axis_name="data" if devices == "shard_map" else None)
+    step, rows = oa.make_step(loss_fn, tx, has_aux=True, aux_reduction="concat"), jnp.arange(20)
+    if devices == "shard_map":
+        step = data_parallel(step, make_mesh((4,)))
+    elif devices != "one":
+        rows = place(rows, make_mesh((4,), explicit=devices == "explicit"), "data")
+    with jax.set_mesh(rows.sharding.mesh) if devices == "explicit" else contextlib.nullcontext():
+        aux = jax.jit(step)(0.0, tx.init(0.0), rows)[2].aux
+    assert aux["twice"].tolist() == [[2 * n] for n in range(20)]
+    assert aux["odd"].tolist() == [False, True] * 10
+
+
+def trace_aux(aux, **options):
+    tx = oa.accumulate(SGD, 2)
+    step = oa.make_step(lambda p, x: (p, 1, {"x": aux(x)}), tx, has_aux=True, **options)
+    return jax.eval_shape(step, 0.0, tx.init(0.0), jnp.ones(6))[2].aux["x"].shape
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_mean_over_unrelated_rows_gets_a_warning_and_a_coincidence_gets_none():
+    with pytest.warns(UserWarning, match=r"aux\['x'\] has one entry for each row"):
+        trace_aux(lambda x: x)
+    assert trace_aux(lambda x: jnp.full(3, x.sum())) == trace_aux(lambda x: x.reshape(3)) == (3,)
+
+
+def test_concat_refuses_what_is_not_per_row():
+    with pytest.raises(ValueError, match=r"aux\['x'\] has shape \(\) on a microbatch of 3 rows"):
+        trace_aux(jnp.sum, aux_reduction="concat")

@@ -23,6 +23,7 @@ from helpers import (
     replicate,
     run_step,
     summed_loss,
+    sweep,
     take,
 )
 
@@ -63,7 +64,10 @@ def layered_loss(params, batch):
 
 
 @pytest.mark.parametrize("loss_fn", [layered_loss, jax.checkpoint(layered_loss)])
-@pytest.mark.parametrize("where", ["one device", "auto", "explicit", "vmap", "vmap of jit"])
+@pytest.mark.parametrize(
+    "where",
+    sweep(["one device", "auto", "explicit", "vmap", "vmap of jit"], ["one device", "vmap of jit"]),
+)
 def test_scanned_layers_give_the_full_gradient_despite_nan_padding(loss_fn, where):
     params = 0.3 * jax.random.normal(jax.random.key(0), (3, 8, 8))
     batch = make_batch(12, lengths=[9, 0, 1] * 4)
@@ -145,7 +149,10 @@ def test_it_finishes_an_open_window(loss_fn):
     assert_close(optax.tree.sub(result, params), jax.grad(loss_fn, has_aux=True)(params, batch)[0])
 
 
-@pytest.mark.parametrize("mode", ["pmap", "shard_map", "unchecked", "open window", "replay"])
+@pytest.mark.parametrize(
+    "mode",
+    sweep(["pmap", "shard_map", "unchecked", "open window", "replay"], ["open window", "replay"]),
+)
 def test_four_devices_give_the_full_batch_update_with_one_all_reduce(mode):
     inner = oa.dynamic_loss_scale(momentum(), compute_dtype=jnp.float32)
     tx, mesh = oa.accumulate(inner, 2, axis_name="data"), make_mesh((4,))

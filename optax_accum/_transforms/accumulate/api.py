@@ -82,8 +82,7 @@ def accumulate(
         checks.check_count("accumulation_steps", accumulation_steps)
     if target_weight is not None:
         checks.check_number("target_weight", target_weight)
-    if reduction not in ("mean", "sum"):
-        raise ValueError(f"reduction={reduction!r} is unknown. Pass 'mean' or 'sum'.")
+    checks.check_reduction(reduction)
     checks.check_scale("loss_scale", loss_scale)
     checks.check_number("noise_decay", noise_decay, below=1)
     rules = Rules(

@@ -14,7 +14,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
-from optax_accum._core import boxes, checks, devices, fp8, trees
+from optax_accum._core import arithmetic, boxes, checks, devices, trees
 from optax_accum._core.control import zeros
 from optax_accum._core.counters import zero
 from optax_accum._core.devices import Axes
@@ -167,7 +167,7 @@ def fold(
     def shares_of(x: jax.Array) -> jax.Array:
         return jnp.where(counted.reshape(slots + (1,) * (x.ndim - len(slots))), x, 0)
 
-    total = fp8.map_by_kind(
+    total = arithmetic.map_by_kind(
         _unannotated(state),
         trained=lambda x: shares_of(x).sum(range(len(slots))),
         overwritten=lambda x: shares_of(x).max(range(len(slots))),

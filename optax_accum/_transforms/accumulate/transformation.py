@@ -61,6 +61,7 @@ class Accumulator(wrapper.Wrapper):
         extra_args: wrapper.Keywords,
         apply: bool,
     ) -> tuple[Tree, optax.OptState]:
+        # `flush`, or a scaler around this window, puts a note around the state.
         noted, notes = state, []
         while isinstance(state, Delivery):
             notes.append(state)

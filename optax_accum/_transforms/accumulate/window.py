@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 
-from optax_accum._core import collectives, devices, fp8, nesting, trees
+from optax_accum._core import arithmetic, collectives, devices, nesting, trees
 from optax_accum._core.control import computed_once
 from optax_accum._core.counters import count
 from optax_accum._core.devices import Axes
@@ -61,6 +61,7 @@ class Window(struct.PyTreeNode):
         """Takes up the window in `state`. Unless `adding`, an empty one's buffer is left alone."""
         stored, mine, stray = buffers.read(state)
         books = Books.open(state, stray)
+        # The stored sum counts if the window is open, and it is not a copy of another device's.
         keep = jnp.where(books.window.microbatches > 0, mine, jnp.logical_not(adding))
         return cls(rules, books, trees.keep_if(keep, stored))
 
@@ -87,18 +88,18 @@ class Window(struct.PyTreeNode):
     def add(self, micro: Microbatch, grads: Tree) -> tuple[Self, Verdict]:
         rules = self.rules
         factor = rules.factor(micro.weight) if micro.common_factor is None else micro.common_factor
-        grads = fp8.multiply(trees.cast(grads, rules.dtype), factor)
+        grads = arithmetic.multiply(trees.cast(grads, rules.dtype), factor)
         if rules.drop_nonfinite:
             micro = micro._replace(finite=computed_once(trees.all_finite(grads)))
         if self.books.noise is not None:
             weight = jnp.where(micro.weight > 0, micro.weight, 1).astype(rules.dtype)
-            mean = _divide(fp8.zeroed(grads), weight, self.loss_scale)
+            mean = _divide(arithmetic.without_fp8(grads), weight, self.loss_scale)
             micro = micro._replace(weighted_square=weight * trees.squared_norm(mean, rules.dtype))
         books, verdict = self.books.admit(micro, rules.axes)
         # Not `keep_if`: an all-reduce is lifted out of a loop only past a constant zero. This one
         # is negative so that it is not shared with the model's.
         grads = jax.tree.map(lambda x: jnp.where(verdict.add, x, jnp.full_like(x, -0.0)), grads)
-        total = grads if self.total is None else fp8.combine(self.total, grads)
+        total = grads if self.total is None else arithmetic.combine(self.total, grads)
         return self.replace(books=books, total=total), verdict
 
     def close_if(
@@ -115,7 +116,7 @@ class Window(struct.PyTreeNode):
 
         `split` has, for each leaf, the axes along which a device holds only a shard of it.
         """
-        whole = self.replace(total=fp8.over_devices(self.total, self.rules.axes, split))
+        whole = self.replace(total=arithmetic.over_devices(self.total, self.rules.axes, split))
         any_split = tuple(axis for axis in self.rules.axes if any(axis in x for x in split or ()))
         result, total, state = whole._finish(jnp.array(True), state, how, (), any_split)
         return result, buffers.write(state, total, whole=True)
@@ -137,9 +138,9 @@ class Window(struct.PyTreeNode):
 
         def step(mean: Tree, carried: Tree, params: Tree) -> tuple[Tree, Tree]:
             inner_state, _, square = carried
-            mean = fp8.over_devices(mean, unsummed)
+            mean = arithmetic.over_devices(mean, unsummed)
             if square is not None:
-                square = trees.squared_norm(fp8.zeroed(mean), self.rules.dtype)
+                square = trees.squared_norm(arithmetic.without_fp8(mean), self.rules.dtype)
             result, *rest = self._hand_over(mean, inner_state, how._replace(params=params), split)
             return result, (*rest, square)
 
@@ -201,5 +202,5 @@ class Window(struct.PyTreeNode):
 
 def _divide(tree: Tree, weight: jax.Array, scale: jax.Array) -> Tree:
     # XLA would rewrite x / weight / scale as x / (weight * scale), whose product can overflow.
-    tree = fp8.map_by_kind(tree, trained=lambda x: x / weight.astype(x.dtype))
-    return fp8.multiply(tree, 1 / scale)
+    tree = arithmetic.map_by_kind(tree, trained=lambda x: x / weight.astype(x.dtype))
+    return arithmetic.multiply(tree, 1 / scale)

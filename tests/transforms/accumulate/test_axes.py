@@ -20,6 +20,7 @@ from helpers import (
     momentum,
     place,
     replicate,
+    sweep,
     take,
 )
 
@@ -62,7 +63,7 @@ def on_two_devices(mode, tx, calls):
     return updates, m
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", sweep(MODES, ["pmap", "shard_map"]))
 class TestDevicesAgree:
     @pytest.mark.parametrize("steps", [1, 2])
     def test_the_divisor_is_the_global_weight(self, mode, steps):
@@ -101,7 +102,9 @@ class TestDevicesAgree:
         assert (updates, m.precision.loss_scale, m.precision.total_skipped) == ([0, 2], 0.5, 1)
 
 
-@pytest.mark.parametrize("mode", [*MODES, "explicit mesh", "two axes", "with fsdp"])
+@pytest.mark.parametrize(
+    "mode", sweep([*MODES, "explicit mesh", "two axes", "with fsdp"], ["pmap", "two axes"])
+)
 def test_the_update_is_the_full_batchs_with_one_all_reduce_a_window(mode):
     axes = ("data", "more") if mode == "two axes" else "data"
     tx = oa.accumulate(scaler(oa.track_norms(momentum()), 64.0), 2, axis_name=axes)

@@ -1,5 +1,6 @@
-"""Flax's FP8 state, which lies among the parameters but is not trained.
+"""Arithmetic on trees of gradients: weighting, adding, summing over devices, and applying.
 
+It makes one exception, for Flax's FP8 state, which lies among the parameters but is not trained.
 The "gradient" of such a leaf is its next value. So it is never weighted, unscaled or summed: over
 microbatches and devices the largest counts, and it replaces the leaf.
 """
@@ -21,7 +22,7 @@ def is_overwritten(path: jax.tree_util.KeyPath) -> bool:
     return any(getattr(key, "key", None) == COLLECTION for key in path)
 
 
-def exists(tree: Tree) -> bool:
+def has_fp8(tree: Tree) -> bool:
     return any(is_overwritten(path) for path, _ in jax.tree.leaves_with_path(tree))
 
 
@@ -37,7 +38,7 @@ def map_by_kind(
     )
 
 
-def zeroed(grads: Tree) -> Tree:
+def without_fp8(grads: Tree) -> Tree:
     """The true gradients, for an optimizer or a norm."""
     return map_by_kind(grads, overwritten=jnp.zeros_like)
 
@@ -54,7 +55,7 @@ def combine(total: Tree, grads: Tree) -> Tree:
 def finish(updates: Tree, grads: Tree, params: Tree, applied: jax.Array, apply: bool) -> Tree:
     """The updates, or with `apply` the new parameters, with FP8 state overwritten if `applied`."""
     result = optax.apply_updates(params, updates) if apply else updates
-    if not exists(grads):
+    if not has_fp8(grads):
         return result
     if params is None or isinstance(params, optax.LookaheadParams):
         raise ValueError(

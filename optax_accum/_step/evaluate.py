@@ -1,0 +1,185 @@
+"""Evaluation: the fused step's loop, forward only."""
+
+from typing import Literal, Protocol, Self
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+from jax.typing import DTypeLike
+
+from optax_accum._core import checks, devices, trees
+from optax_accum._core.trees import Tree
+from optax_accum._gradients import Mask, cast_parameters
+from optax_accum._step import reductions
+from optax_accum._step.loop import scan_microbatches
+from optax_accum._step.objective import LossFn, Objective, Output
+from optax_accum._step.split import Split
+
+
+class Evaluation(struct.PyTreeNode):
+    """The result of one batch, or of several that were merged.
+
+    Attributes:
+        loss: The weighted mean loss; NaN if there was no weight.
+        weight: The total weight.
+        aux: The reduced auxiliary values.
+        remainders: For each leaf of those three, what rounding has taken from it so far.
+        kinds: For each leaf, its reduction.
+    """
+
+    loss: jax.Array
+    weight: jax.Array
+    aux: Tree
+    remainders: tuple[jax.Array | None, ...] = struct.field(repr=False)
+    kinds: tuple[str, ...] = struct.field(pytree_node=False, repr=False)
+
+    def merge(self, other: "Evaluation") -> Self:
+        """The result of both batches together. `a + b` and `sum(results)` do the same."""
+        ours, theirs = ((x.loss, x.weight, x.aux) for x in (self, other))
+        if self.kinds != other.kinds or not trees.same_structure(ours, theirs):
+            raise ValueError("These results have different aux. Merge those of one eval step.")
+        parts = zip(
+            self.kinds, *map(jax.tree.leaves, (ours, theirs)), self.remainders, other.remainders
+        )
+        values, remainders = zip(*(_merge(*part, self.weight, other.weight) for part in parts))
+        loss, weight, aux = trees.with_leaves(ours, values)
+        return self.replace(loss=loss, weight=weight, aux=aux, remainders=remainders)
+
+    def __add__(self, other: "Evaluation") -> Self:
+        return self.merge(other) if isinstance(other, Evaluation) else NotImplemented
+
+    def __radd__(self, other: int) -> Self:
+        return self if other == 0 else NotImplemented  # `sum` starts from 0.
+
+
+class EvalStep(Protocol):
+    """What `make_eval_step` returns."""
+
+    def __call__(
+        self,
+        params: Tree,
+        batch: Tree,
+        *args: Tree,
+        key: jax.Array | None = None,
+        model_state: Tree = None,
+    ) -> Evaluation: ...
+
+
+def make_eval_step(
+    loss_fn: LossFn,
+    *,
+    microbatch_size: int | None = None,
+    has_aux: bool = False,
+    aux_reduction: Tree = "mean",
+    reduction: Literal["mean", "sum"] = "mean",
+    compute_dtype: DTypeLike | None = None,
+    keep_float32: Mask = False,
+    axis_name: str | tuple[str, ...] | None = None,
+) -> EvalStep:
+    """Makes `evaluate(params, batch, *args) -> result`, for you to jit.
+
+    It runs the loss of `make_step` on each microbatch, with no gradient. The result has the
+    weighted mean `loss`, the total `weight`, and `aux`. A microbatch of zero weight takes no part,
+    and one with a negative or non-finite weight makes the loss NaN.
+
+    The results of several batches add up exactly, with `a.merge(b)`, `a + b` or `sum(results)`.
+    That includes a batch that is all padding, whose own loss is NaN.
+
+    `evaluate` takes `key=` and `model_state=` as the training step does. Every microbatch gets the
+    same model state, and the new one that the loss returns is dropped.
+
+    Args:
+        loss_fn: As in `make_step`.
+        microbatch_size: The rows in a microbatch; under `pmap` or `shard_map`, on one device. By
+            default the batch is not cut.
+        has_aux: As in `make_step`.
+        aux_reduction: As in `make_step`.
+        reduction: Whether your loss is a `"mean"` over its weight or a `"sum"`.
+        compute_dtype: What to cast the parameters to, such as the `compute_dtype` of the scaler
+            that you train with. By default they are not cast.
+        keep_float32: As in `value_and_grad`.
+        axis_name: The axis of `pmap` or `shard_map` that splits the batch. Every device gets the
+            result of the whole batch.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, optax_accum as oa
+        >>> evaluate = jax.jit(oa.make_eval_step(lambda p, x: (jnp.mean(p * x), len(x))))
+        >>> result = sum(evaluate(1.0, x) for x in [jnp.array([1.0]), jnp.array([4.0, 5.0, 6.0])])
+        >>> print(result.loss, result.weight)
+        4.0 4.0
+    """
+    if microbatch_size is not None:
+        checks.check_count("microbatch_size", microbatch_size)
+    checks.check_reduction(reduction)
+    dtype = (
+        None
+        if compute_dtype is None
+        else checks.as_dtype("compute_dtype", compute_dtype, checks.FLOATS)
+    )
+    axes, aux_kinds = devices.as_axes(axis_name), reductions.as_reductions(aux_reduction)
+
+    def evaluate(
+        params: Tree,
+        batch: Tree,
+        *args: Tree,
+        key: jax.Array | None = None,
+        model_state: Tree = None,
+    ) -> Evaluation:
+        objective = Objective(loss_fn, has_aux, axes, args, key, aux_kinds)
+        model = params if dtype is None else cast_parameters(params, dtype, keep_float32)
+        split = Split.of(batch, 1, microbatch_size)
+
+        def visit(_: None, rows: Tree, index: jax.Array, __: None) -> tuple[None, Output]:
+            out = objective.microbatch(model, rows, index, model_state)
+            loss = trees.widen(out.loss)
+            weight = out.weight.astype(loss.dtype)
+            valid = checks.is_valid_weight(weight)
+            loss = loss if reduction == "mean" else loss / jnp.where(weight > 0, weight, 1)
+            loss, weight = jnp.where(valid, loss, jnp.nan), jnp.where(valid, weight, 1)
+            return None, Output(loss, weight, (loss, weight, out.aux), None)
+
+        _, _, outputs = scan_microbatches(visit, None, split.deal(batch), None, axes)
+        kinds = ["mean", "sum", *reductions.kinds_of(aux_kinds, outputs[0].aux[2])]
+        result = reductions.reduce_aux(outputs, kinds, split, axes)
+        remainders = (
+            jnp.zeros_like(x) if kind in ("sum", "mean") and trees.is_inexact(x) else None
+            for x, kind in zip(jax.tree.leaves(result), kinds)
+        )
+        loss, weight, aux = result
+        return Evaluation(loss, weight, aux, tuple(remainders), tuple(kinds))
+
+    return evaluate
+
+
+def _merge(
+    kind: str,
+    a: jax.Array,
+    b: jax.Array,
+    a_rest: jax.Array | None,
+    b_rest: jax.Array | None,
+    a_weight: jax.Array,
+    b_weight: jax.Array,
+) -> tuple[jax.Array, jax.Array | None]:
+    if kind == "concat":
+        return jnp.concatenate([a, b]), None
+    if kind == "max":
+        return jnp.maximum(a, b), None
+    if a_rest is None or b_rest is None:
+        return a + b, None
+    if kind == "sum":
+        return _add(a, b, a_rest + b_rest)
+    share = b_weight / (a_weight + b_weight)
+    merged = _add(a, (b - a) * share, a_rest + (b_rest - a_rest) * share)
+    # The mean of a batch without weight is NaN, and takes no part.
+    return optax.tree.where(
+        a_weight > 0, optax.tree.where(b_weight > 0, merged, (a, a_rest)), (b, b_rest)
+    )
+
+
+def _add(a: jax.Array, b: jax.Array, rest: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`a + b + rest`, and what rounding took from it. Over many batches, that would add up."""
+    total = a + b
+    from_b = total - a
+    rest = jnp.where(jnp.isfinite(total), (a - (total - from_b)) + (b - from_b) + rest, 0)
+    return total + rest, rest - ((total + rest) - total)

@@ -1,0 +1,228 @@
+"""The fused step, and a flush, for a Flax NNX module and its `nnx.Optimizer`."""
+
+from collections.abc import Hashable
+from typing import Any, Protocol, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+
+from optax_accum._core import boxes, outcomes
+from optax_accum._core.states import Outcome
+from optax_accum._core.trees import Tree
+from optax_accum._gradients import Mask
+from optax_accum._metrics import Metrics, metrics
+from optax_accum._step import train
+from optax_accum._step.objective import LossFn, check_keywords, check_results
+from optax_accum._transforms.accumulate import api
+
+__all__ = ["flush", "make_step"]
+
+_Path: TypeAlias = tuple[Hashable, ...]
+
+
+class _Step(Protocol):
+    def __call__(
+        self,
+        model: nnx.Module,
+        optimizer: nnx.Optimizer,
+        batch: Tree,
+        *args: Tree,
+        key: jax.Array | None = None,
+        **extra_args: Any,
+    ) -> Metrics: ...
+
+
+def make_step(
+    loss_fn: LossFn,
+    *,
+    microbatch_size: int | None = None,
+    has_aux: bool = False,
+    aux_reduction: Tree = "mean",
+    keep_float32: Mask = False,
+    max_replays: int = 0,
+) -> _Step:
+    """Makes `step(model, optimizer, batch, *args) -> metrics`, for you to pass to `nnx.jit`.
+
+    This is `optax_accum.make_step` for a module, and it changes both objects in place.
+
+    - What the optimizer's `wrt` selects is trained. Any other `nnx.Param` is frozen: it gets no
+      gradient, cast or buffer. Donate the model, or `nnx.jit` returns a copy of it.
+    - Random streams draw anew for each microbatch, device and step.
+    - Any other variable that the loss changes, such as BatchNorm's statistics, goes on from one
+      microbatch to the next. Padding and a skipped window leave it as it was.
+    - `optimizer.step` counts the applied updates.
+
+    Args:
+        loss_fn: `loss_fn(model, microbatch, *args)` returns `(loss, weight)`, or
+            `(loss, weight, aux)`.
+        microbatch_size: As in `optax_accum.make_step`.
+        has_aux: As there.
+        aux_reduction: As there.
+        keep_float32: As there, for the tree `nnx.state(model, optimizer.wrt)`.
+        max_replays: As there.
+
+    Example:
+        >>> import jax.numpy as jnp, optax, optax_accum as oa, optax_accum.nnx
+        >>> from flax import nnx
+        >>> model = nnx.Dict(w=nnx.Param(jnp.zeros(())))
+        >>> optimizer = nnx.Optimizer(model, oa.accumulate(optax.sgd(1.0), 2), wrt=nnx.Param)
+        >>> step = nnx.jit(oa.nnx.make_step(lambda model, x: (jnp.mean(model.w * x), len(x))))
+        >>> m = step(model, optimizer, jnp.array([1.0, 2.0, 6.0]))
+        >>> print(model.w[...], optimizer.step[...], m.weight)
+        -3.0 1 3.0
+    """
+    options: dict[str, Any] = {
+        "microbatch_size": microbatch_size,
+        "has_aux": has_aux,
+        "aux_reduction": aux_reduction,
+        "keep_float32": keep_float32,
+        "max_replays": max_replays,
+    }
+
+    def step(
+        model: nnx.Module,
+        optimizer: nnx.Optimizer,
+        batch: Tree,
+        *args: Tree,
+        key: jax.Array | None = None,
+        **extra_args: Any,
+    ) -> Metrics:
+        _check_optimizer(optimizer)
+        check_keywords(loss_fn, extra_args)
+        if "model_state" in extra_args:
+            raise TypeError("An NNX module holds its own state. Leave model_state= out.")
+        parts, keyed = _Parts(model, optimizer.wrt), key is not None
+
+        def functional_loss(
+            params: Tree, rows: Tree, /, *args: Tree, key: jax.Array, model_state: Tree
+        ) -> Tree:
+            module = parts.merge(params, model_state, key)
+            out = loss_fn(module, rows, *args, **({"key": key} if keyed else {}))
+            check_results(out, has_aux, stateful=False)
+            return *out, parts.changes(module)
+
+        fused = train.make_step(functional_loss, optimizer.tx, **options)
+        arguments = boxes.unbox(parts.trained), boxes.unbox(optimizer.opt_state), batch, *args
+        key = jax.random.key(0) if key is None else key
+        while True:
+            try:
+                params, state, m, carried = fused(
+                    *arguments, key=key, model_state=parts.carried(), **extra_args
+                )
+                break
+            except _MoreToCarry:
+                continue
+        parts.write_back(params, carried)
+        _advance(optimizer, state)
+        return m
+
+    return step
+
+
+def flush(model: nnx.Module, optimizer: nnx.Optimizer, **extra_args: Any) -> Metrics:
+    """Closes the window that `optimizer.update` left open, and applies its update to `model`.
+
+    Args:
+        model: The module.
+        optimizer: Its optimizer, whose transformation is or contains `accumulate`.
+        **extra_args: Passed on to the inner optimizer.
+
+    Example:
+        >>> import jax.numpy as jnp, optax, optax_accum as oa, optax_accum.nnx
+        >>> from flax import nnx
+        >>> model = nnx.Dict(w=nnx.Param(jnp.zeros(())))
+        >>> optimizer = nnx.Optimizer(model, oa.accumulate(optax.sgd(1.0), 4), wrt=nnx.Param)
+        >>> _ = optimizer.update(model, nnx.grad(lambda model: 3 * model.w)(model), weight=7)
+        >>> print(oa.nnx.flush(model, optimizer).weight, model.w[...])
+        7.0 -3.0
+    """
+    _check_optimizer(optimizer)
+    params = boxes.unbox(nnx.state(model, optimizer.wrt))
+    updates, state = api.flush(optimizer.tx, boxes.unbox(optimizer.opt_state), params, **extra_args)
+    nnx.update(model, optax.apply_updates(params, updates))
+    _advance(optimizer, state)
+    return metrics(state)
+
+
+class _MoreToCarry(Exception):
+    """The loss changed a variable that the loop does not carry yet, so the step starts again."""
+
+
+class _Parts:
+    """A module's variables, as trained, carried from microbatch to microbatch, or only read.
+
+    Which ones the loss changes shows only when it is traced. The rest must stay out of the loop's
+    carry, or a frozen base in a variable type of its own would be copied.
+    """
+
+    def __init__(self, model: nnx.Module, wrt: nnx.filterlib.Filter) -> None:
+        self._model = model
+        self._graph, self.trained, rest = nnx.split(model, wrt, ...)
+        if not jax.tree.leaves(self.trained):
+            raise ValueError(f"The optimizer's wrt={wrt!r} selects nothing in this model.")
+        self._rest: dict[_Path, Any] = dict(nnx.to_flat_state(rest))
+        self._carried = [path for path, x in self._rest.items() if isinstance(x, nnx.BatchStat)]
+        self._given: dict[_Path, Any] = {}
+
+    def carried(self) -> list[Tree]:
+        return [boxes.unbox(self._rest[path]) for path in self._carried]
+
+    def merge(self, params: Tree, carried: list[Tree], key: jax.Array) -> nnx.Module:
+        """The module for one microbatch, whose `key` differs from every other's."""
+        values = {path: boxes.unbox(x) for path, x in self._rest.items()}
+        values |= dict(zip(self._carried, carried))
+        for path in self._paths(nnx.RngKey):
+            count = values.get((*path[:-1], "count"), 0)
+            for word in (count, *jax.random.key_data(key)):
+                values[path] = _fold_in(values[path], word)
+        self._given = values
+        rest = nnx.from_flat_state(
+            {path: boxes.rebox(values[path], x) for path, x in self._rest.items()}
+        )
+        return nnx.merge(self._graph, boxes.rebox(params, self.trained), rest)
+
+    def changes(self, module: nnx.Module) -> list[Tree]:
+        """The new values of the carried variables, in the module that `merge` last gave."""
+        values = {path: boxes.unbox(x) for path, x in nnx.to_flat_state(nnx.state(module))}
+        known = {*self._carried, *self._paths(nnx.Param), *self._paths(nnx.RngState)}
+        changed = [
+            path
+            for path, old in self._given.items()
+            if path not in known
+            and any(a is not b for a, b in zip(jax.tree.leaves(values[path]), jax.tree.leaves(old)))
+        ]
+        if changed:
+            self._carried += changed
+            raise _MoreToCarry
+        return [values[path] for path in self._carried]
+
+    def write_back(self, params: Tree, carried: list[Tree]) -> None:
+        values = dict(zip(self._carried, carried))
+        values |= {path: boxes.unbox(self._rest[path]) + 1 for path in self._paths(nnx.RngCount)}
+        nnx.update(self._model, params)
+        nnx.update(self._model, nnx.from_flat_state(values))
+
+    def _paths(self, kind: type) -> list[_Path]:
+        return [path for path, x in self._rest.items() if isinstance(x, kind)]
+
+
+def _fold_in(keys: jax.Array, word: jax.Array | int) -> jax.Array:
+    """`jax.random.fold_in` for keys of any shape, as scanned layers have."""
+    words = jnp.broadcast_to(word, keys.shape)
+    return jax.vmap(jax.random.fold_in)(keys.reshape(-1), words.reshape(-1)).reshape(keys.shape)
+
+
+def _check_optimizer(optimizer: object) -> None:
+    if not isinstance(optimizer, nnx.Optimizer):
+        raise TypeError(
+            f"Expected the model and then an nnx.Optimizer, but got a {type(optimizer).__name__}. "
+            "Pass nnx.Optimizer(model, tx, wrt=nnx.Param)."
+        )
+
+
+def _advance(optimizer: nnx.Optimizer, state: optax.OptState) -> None:
+    nnx.update(optimizer.opt_state, nnx.state(state))
+    applied = outcomes.outcome_of(state) == Outcome.APPLIED
+    optimizer.step[...] += applied.astype(optimizer.step.dtype)

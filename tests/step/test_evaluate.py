@@ -1,0 +1,102 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import NAN, make_batch, make_mesh, make_params, mean_loss, place, summed_loss, take
+
+import optax_accum as oa
+
+LENGTHS = [9, 0, 1, 0, 2, 0, 7, 0, 3, 0, 0, 0]
+REDUCTIONS = {"loss": "mean", "rows": "sum", "longest": "max", "lengths": "concat"}
+
+
+def with_aux(params, batch, factor):
+    loss, tokens = mean_loss(params, batch)
+    lengths = batch["mask"].sum(1)
+    aux = {"loss": loss, "rows": (lengths > 0).sum(), "longest": lengths.max(), "lengths": lengths}
+    return factor * loss, tokens, aux
+
+
+def assert_is_the_full_batchs(result, batch, tolerance=1e-6):
+    loss = float(jax.jit(mean_loss)(make_params(), batch)[0])
+    assert [result.loss, result.aux["loss"]] == pytest.approx([2 * loss, loss], rel=tolerance)
+    assert (result.weight, result.aux["rows"], result.aux["longest"]) == (22, 5, 9)
+    assert result.aux["lengths"].tolist() == LENGTHS
+
+
+@pytest.mark.parametrize("dtype", [None, jnp.float16])
+@pytest.mark.parametrize("devices", ["one", "fsdp", "shard_map"])
+def test_the_result_is_the_full_batchs(devices, dtype):
+    def loss_fn(params, *rest):
+        assert params["head"].dtype == (dtype or jnp.float32)
+        assert params["body"]["b"].dtype == jnp.float32
+        return with_aux(params, *rest)
+
+    options = {"has_aux": True, "aux_reduction": REDUCTIONS, "compute_dtype": dtype}
+    options["keep_float32"] = {"head": False, "body": {"w": False, "b": True}}
+    size, axis = {"one": (5, None), "fsdp": (8, None), "shard_map": (2, "data")}[devices]
+    evaluate = oa.make_eval_step(loss_fn, microbatch_size=size, axis_name=axis, **options)
+    args = make_params(), (batch := make_batch(12, lengths=LENGTHS))
+    if devices == "fsdp":
+        args = place(args, make_mesh((4,)), "data")
+    elif devices == "shard_map":
+        specs = {"in_specs": (jax.P(), jax.P("data"), jax.P()), "out_specs": jax.P()}
+        evaluate = jax.shard_map(evaluate, mesh=make_mesh((4,)), **specs)
+    assert_is_the_full_batchs(jax.jit(evaluate)(*args, 2.0), batch, 2e-3 if dtype else 1e-6)
+
+
+def test_batches_merge_into_the_whole_and_an_empty_one_changes_nothing():
+    evaluate = jax.jit(oa.make_eval_step(with_aux, has_aux=True, aux_reduction=REDUCTIONS))
+    batch = make_batch(12, lengths=LENGTHS)
+    results = [evaluate(make_params(), take(batch, slice(i, i + 3)), 2.0) for i in range(0, 12, 3)]
+    assert np.isnan(results[3].loss)
+    assert_is_the_full_batchs(sum(results), batch)
+    assert results[3].merge(results[3]).merge(results[0]).loss == pytest.approx(
+        float(results[0].loss)
+    )
+
+
+def test_a_long_sum_of_counts_is_not_rounded_away():
+    result = oa.make_eval_step(lambda p, x: (p, 4099))(3.0, jnp.ones(1))
+    total = jax.lax.fori_loop(1, 50_000, lambda _, total: total + result, result)
+    assert (total.weight, total.loss) == (np.float32(50_000 * 4099), pytest.approx(3, rel=1e-5))
+
+
+def test_a_summed_loss_is_divided_by_the_weight():
+    args = make_params(), make_batch(12, lengths=LENGTHS)
+    result = jax.jit(oa.make_eval_step(summed_loss, microbatch_size=6, reduction="sum"))(*args)
+    assert result.loss == pytest.approx(float(jax.jit(mean_loss)(*args)[0]))
+
+
+@pytest.mark.parametrize("weight", [-1.0, NAN])
+def test_a_bad_weight_shows_as_nan_even_after_a_merge(weight):
+    evaluate = jax.jit(oa.make_eval_step(lambda p, x: (p, x[0]), microbatch_size=1))
+    assert np.isnan((evaluate(1.0, jnp.array([2.0, weight])) + evaluate(1.0, jnp.ones(2))).loss)
+
+
+def test_each_microbatch_gets_a_key_of_its_own_and_the_same_model_state():
+    def loss_fn(_, rows, key, model_state):
+        return model_state, 1, jax.random.uniform(key, (1,)), model_state + 1
+
+    evaluate = oa.make_eval_step(loss_fn, microbatch_size=1, has_aux=True, aux_reduction="concat")
+    result = jax.jit(evaluate)(None, jnp.ones(3), key=jax.random.key(0), model_state=5.0)
+    assert (result.loss, len(set(result.aux.tolist()))) == (5, 3)
+
+
+@pytest.mark.parametrize(
+    "options", [{"microbatch_size": 0}, {"reduction": "max"}, {"compute_dtype": "int8"}]
+)
+def test_bad_arguments_are_refused(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        oa.make_eval_step(mean_loss, **options)
+
+
+def test_results_of_different_steps_do_not_merge():
+    a, b = (
+        oa.make_eval_step(lambda p, x: (p, 1, p), has_aux=True, aux_reduction=kind)(
+            1.0, jnp.ones(1)
+        )
+        for kind in ("sum", "max")
+    )
+    with pytest.raises(ValueError, match="different aux"):
+        a.merge(b)

@@ -1,0 +1,185 @@
+"""The fused step on NNX modules."""
+
+import itertools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from helpers import INF, assert_close, make_batch, make_mesh, momentum, place, sweep
+
+import optax_accum as oa
+import optax_accum.nnx
+
+SGD = optax.sgd(1.0)
+
+
+class Quantized(nnx.Variable):
+    pass
+
+
+class Adapted(nnx.Module):
+    """A frozen base with one adapter that is used twice, under two names."""
+
+    def __init__(self, dtype=jnp.float32, names=None):
+        rngs, annotation = nnx.Rngs(0), {"out_sharding": names} if names else {}
+        self.base = nnx.Param(jax.random.normal(rngs(), (8, 8), jnp.bfloat16) / 4, **annotation)
+        self.head = Quantized(
+            jax.random.randint(rngs(), (8, 4), -3, 4).astype(jnp.int8), **annotation
+        )
+        self.first = self.second = nnx.LoRAParam(
+            jax.random.normal(rngs(), (8, 8)) / 4, **annotation
+        )
+        self.dtype = dtype
+
+    def __call__(self, x):
+        assert (self.base.dtype, self.head.dtype, self.first.dtype) == (
+            jnp.bfloat16,
+            jnp.int8,
+            self.dtype,
+        )
+        x = jnp.tanh(x.astype(self.dtype) @ (self.base[...].astype(self.dtype) + self.first[...]))
+        return jnp.tanh(x @ self.second[...]) @ self.head[...].astype(self.dtype) / 4
+
+
+def loss_fn(model, batch, factor):
+    errors = ((model(batch["x"]).astype(jnp.float32) - batch["y"]) ** 2).mean(-1)
+    return factor * errors.mean(where=batch["mask"]), batch["mask"].sum()
+
+
+@pytest.mark.parametrize(
+    ("devices", "dtype"),
+    sweep(itertools.product([1, 4], ["float32", "float16"]), [(1, "float32"), (4, "float16")]),
+)
+def test_lora_gets_the_full_batch_update_and_the_base_is_left_alone(devices, dtype):
+    reference, batch = Adapted(), make_batch(16)
+    start, plain = reference.first[...], nnx.Optimizer(reference, momentum(), wrt=nnx.LoRAParam)
+
+    @nnx.jit
+    def plain_step(model, optimizer):
+        grad_fn = nnx.grad(loss_fn, argnums=nnx.DiffState(0, nnx.LoRAParam), has_aux=True)
+        optimizer.update(model, grad_fn(model, batch, 0.5)[0])
+
+    tx = oa.accumulate(
+        oa.dynamic_loss_scale(momentum(), oa.LossScaleConfig(256.0), compute_dtype=dtype), 2
+    )
+    step = nnx.jit(oa.nnx.make_step(loss_fn), donate_argnums=(0, 1))
+    with jax.set_mesh(mesh := make_mesh((devices,))):
+        model = Adapted(jnp.dtype(dtype), ("data", None))
+        optimizer = nnx.Optimizer(model, tx, wrt=nnx.LoRAParam)
+        for _ in range(2):
+            m = step(model, optimizer, place(batch, mesh, "data"), 0.5)
+        evaluate = nnx.jit(oa.make_eval_step(loss_fn, microbatch_size=8, compute_dtype=dtype))
+        held_out = evaluate(model, place(batch, mesh, "data"), 0.5)
+    for _ in range(2):
+        plain_step(reference, plain)
+
+    tolerance = 1e-5 if dtype == "float32" else 5e-3
+    assert_close(model.first[...], reference.first[...], tolerance, start=start)
+    assert held_out.loss == pytest.approx(float(loss_fn(reference, batch, 0.5)[0]), rel=tolerance)
+    assert (optimizer.step[...], m.accumulation.registered_params, model.first is model.second) == (
+        2,
+        1,
+        True,
+    )
+    for name in ("base", "head"):
+        np.testing.assert_array_equal(
+            getattr(model, name)[...], getattr(reference, name)[...], strict=True
+        )
+    for variable in (model.base, model.head, model.first, optimizer.opt_state.buffer["first"]):
+        assert variable[...].addressable_data(0).shape[0] == 8 // devices
+        assert variable.get_metadata()["out_sharding"] == ("data", None)
+
+
+@pytest.mark.parametrize("axis", [None, "data"])
+def test_random_streams_draw_anew_for_each_call_microbatch_device_and_step(axis):
+    def drawing(model, rows):
+        draws = [model.dropout(jnp.ones(64)) @ jnp.linspace(0, 1, 64) ** 3.3 for _ in range(2)]
+        layers = jax.vmap(jax.random.uniform)(model.layers.key[...])
+        return model.w * 1.0, 1, jnp.array([[*draws, *layers]])
+
+    layers = nnx.RngStream(jax.random.split(jax.random.key(1), 2), tag="layers")
+    model = nnx.Dict(
+        w=nnx.Param(jnp.zeros(())), dropout=nnx.Dropout(0.5, rngs=nnx.Rngs(0)), layers=layers
+    )
+    optimizer = nnx.Optimizer(model, oa.accumulate(SGD, 1, axis_name=axis), wrt=nnx.Param)
+    step = oa.nnx.make_step(drawing, microbatch_size=1, has_aux=True, aux_reduction="concat")
+    if axis:
+        specs = {"in_specs": (jax.P(), jax.P(), jax.P("data")), "out_specs": jax.P()}
+        step = nnx.shard_map(step, mesh=make_mesh((2,)), **specs)
+    step = nnx.jit(step)
+    draws = np.array([step(model, optimizer, jnp.ones(4)).aux for _ in range(3)])
+    assert len(np.unique(draws)) == draws.size == 48
+
+
+class Counter(nnx.Variable):
+    pass
+
+
+def test_statistics_and_other_variables_are_carried_and_a_skip_leaves_them():
+    def normalizing(model, rows):
+        model.calls[...] += 1
+        return model.norm(rows[0, :, None])[0, 0], (rows != 0).sum()
+
+    norm = nnx.BatchNorm(1, momentum=0.5, rngs=nnx.Rngs(0))
+    model = nnx.Dict(norm=norm, calls=Counter(jnp.int32(0)))
+    optimizer = nnx.Optimizer(model, oa.accumulate(oa.skip_spikes(SGD), 3), wrt=nnx.Param)
+    step = nnx.jit(oa.nnx.make_step(normalizing))
+    for last in (8, INF):
+        step(model, optimizer, jnp.array([[1.0, 3], [0, 0], [4, last]]))
+        assert (norm.mean[0], norm.var[0], model.calls[...], optimizer.step[...]) == (
+            3.5,
+            2.5,
+            2,
+            1,
+        )
+
+
+def test_replay_keep_float32_a_key_and_the_optimizers_keywords_are_passed_on():
+    def update(grads, state, params=None, *, beta, **_):
+        return optax.tree.scale(beta, grads), state
+
+    def keyed(model, rows, key):
+        assert (model.a.dtype, model.b.dtype, key.shape) == (jnp.float32, jnp.float16, ())
+        return model.a[...] + model.b[...].astype(jnp.float32), 1
+
+    inner = oa.dynamic_loss_scale(
+        optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
+    )
+    model = nnx.Dict(a=nnx.Param(jnp.zeros(())), b=nnx.Param(jnp.zeros(())))
+    optimizer = nnx.Optimizer(model, oa.accumulate(inner, 2), wrt=nnx.Param)
+    keep = lambda params: jax.tree.map_with_path(lambda path, _: path[0].key == "a", params)  # noqa: E731
+    step = nnx.jit(oa.nnx.make_step(keyed, max_replays=3, keep_float32=keep))
+    m = step(model, optimizer, jnp.ones(2), key=jax.random.key(0), beta=7.0)
+    assert (m.replays, model.a[...], model.b[...]) == (1, 7, 7)
+
+
+def test_flush_applies_an_open_window_once():
+    model = nnx.Dict(w=nnx.Param(jnp.zeros(())))
+    optimizer = nnx.Optimizer(model, oa.accumulate(optax.sgd(1.0, momentum=0.5), 4), wrt=nnx.Param)
+    optimizer.update(model, nnx.grad(lambda model: 3 * model.w)(model), weight=7)
+    seen = [nnx.jit(oa.nnx.flush)(model, optimizer).outcome for _ in range(2)]
+    chex.assert_equal((*seen, model.w[...]), (oa.Outcome.APPLIED, oa.Outcome.EMPTY, -3))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"optimizer": SGD}, "Pass nnx.Optimizer"),
+        ({"wrt": nnx.LoRAParam}, "selects nothing"),
+        ({"tx": SGD}, "outermost"),
+        ({"loss": lambda model, x: model.w[...]}, r"must return \(loss, weight\)\."),
+        ({"keywords": {"model_state": {}}}, "holds its own state"),
+    ],
+)
+def test_misuse_is_named(change, message):
+    model = nnx.Dict(w=nnx.Param(jnp.zeros(())))
+    optimizer = nnx.Optimizer(
+        model, change.get("tx", oa.accumulate(SGD, 2)), wrt=change.get("wrt", nnx.Param)
+    )
+    step = oa.nnx.make_step(change.get("loss", lambda model, x: (model.w[...], 1)))
+    with pytest.raises((TypeError, ValueError), match=message):
+        step(model, change.get("optimizer", optimizer), jnp.ones(2), **change.get("keywords", {}))
