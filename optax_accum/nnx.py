@@ -1,6 +1,5 @@
 """The fused step, and a flush, for a Flax NNX module and its `nnx.Optimizer`."""
 
-from collections.abc import Hashable
 from typing import Any, Protocol, TypeAlias
 
 import jax
@@ -19,7 +18,7 @@ from optax_accum._transforms.accumulate import api
 
 __all__ = ["flush", "make_step"]
 
-_Path: TypeAlias = tuple[Hashable, ...]
+_Path: TypeAlias = tuple[Any, ...]
 
 
 class _Step(Protocol):
@@ -53,6 +52,7 @@ def make_step(
     - Any other variable that the loss changes, such as BatchNorm's statistics, goes on from one
       microbatch to the next. Padding and a skipped window leave it as it was.
     - `optimizer.step` counts the applied updates.
+    - `key=` reaches the loss as it does there, and other keywords go to the optimizer.
 
     Args:
         loss_fn: `loss_fn(model, microbatch, *args)` returns `(loss, weight)`, or
@@ -159,7 +159,8 @@ class _Parts:
 
     def __init__(self, model: nnx.Module, wrt: nnx.filterlib.Filter) -> None:
         self._model = model
-        self._graph, self.trained, rest = nnx.split(model, wrt, ...)
+        parts: Any = nnx.split(model, wrt, ...)
+        self._graph, self.trained, rest = parts
         if not jax.tree.leaves(self.trained):
             raise ValueError(f"The optimizer's wrt={wrt!r} selects nothing in this model.")
         self._rest: dict[_Path, Any] = dict(nnx.to_flat_state(rest))

@@ -183,3 +183,24 @@ def test_misuse_is_named(change, message):
     step = oa.nnx.make_step(change.get("loss", lambda model, x: (model.w[...], 1)))
     with pytest.raises((TypeError, ValueError), match=message):
         step(model, change.get("optimizer", optimizer), jnp.ones(2), **change.get("keywords", {}))
+
+
+def test_a_module_that_is_only_read_may_use_nnx_transformations():
+    def rematerialized(model, rows, reference):
+        apply = nnx.remat(lambda module, x: module.w[...] * x.mean())
+        return apply(model, rows) * apply(reference, rows), len(rows)
+
+    model, reference = (nnx.Dict(w=nnx.Param(jnp.array(w))) for w in (1.0, 3.0))
+    optimizer = nnx.Optimizer(model, oa.accumulate(SGD, 2), wrt=nnx.Param)
+    nnx.jit(oa.nnx.make_step(rematerialized))(model, optimizer, jnp.full(2, 2.0), reference)
+    result = nnx.jit(oa.make_eval_step(rematerialized))(model, jnp.ones(2), reference)
+    assert (model.w[...], result.loss) == (-11, -33)
+
+
+@pytest.mark.filterwarnings("error")
+def test_evaluation_with_dropout_on_gets_a_warning():
+    model = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+    evaluate = nnx.jit(oa.make_eval_step(lambda model, rows: (model(rows).mean(), len(rows))))
+    with pytest.warns(UserWarning, match="Turn dropout off"):
+        evaluate(model, jnp.ones(8))
+    assert evaluate(nnx.view(model, deterministic=True), jnp.ones(8)).loss == 1

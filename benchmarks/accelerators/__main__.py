@@ -43,10 +43,10 @@ def parts() -> dict[str, Part]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.accelerators", description=__doc__)
-    parser.add_argument("--only", default="", metavar="TEXT", help="parts with this in their title")
+    parser.add_argument("--only", nargs="+", default=[""], metavar="TEXT", help="part of a title")
     parser.add_argument("--out", type=pathlib.Path, default="build/accelerators", metavar="DIR")
     args = parser.parse_args()
-    chosen = {title: part for title, part in parts().items() if args.only in title}
+    chosen = {title: part for title, part in parts().items() if any(x in title for x in args.only)}
     if not chosen:
         parser.error(f"--only {args.only!r} is in no title. They are: {'; '.join(parts())}")
 

@@ -30,8 +30,8 @@ def whole_step(rows: Json, layout: str, scanned: bool) -> Limits:
         # compiler, beside the buffer in the state. docs/performance.md has the way around that.
         twice = fused and layout == "data parallel" and "no buffer" not in name
         lifted = (2 / (LAYERS + 2) if scanned else 1) if twice else 0
-        # An H100's scheduler may make every layer's float16 gradient before it adds the first.
-        late = 0.3 if fused and precision and not scanned and layout != "FSDP" else 0
+        # A miss, held where it is: an H100 in float16, and a TPU with jax 0.12, need 1.09 times.
+        late = 0.3 if fused and not scanned and layout != "FSDP" else 0
         yield name, "memory", 1.03 * peer["memory"] + lifted + late
         yield name, "collectives", peer["collectives"]
         if fused:

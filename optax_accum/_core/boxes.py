@@ -1,6 +1,8 @@
 """The boxes that Flax puts around arrays: NNX's variables, and sharding annotations."""
 
-from collections.abc import Callable
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -25,6 +27,32 @@ def unbox(tree: Tree) -> Tree:
 def rebox(tree: Tree, like: Tree) -> Tree:
     """Undoes `unbox`."""
     return with_leaves(like, jax.tree.leaves(tree))
+
+
+@contextlib.contextmanager
+def lent(tree: Tree) -> Iterator[Tree]:
+    """`tree` with copies of its NNX objects, whose changes are dropped.
+
+    `nnx.scan` and `nnx.remat` refuse an object that was made outside the current loop.
+    """
+
+    def is_object(node: object) -> bool:
+        return isinstance(node, nnx.Pytree)
+
+    def counts(tree: Tree) -> list[jax.Array]:
+        objects = [x for x in jax.tree.leaves(tree, is_leaf=is_object) if is_object(x)]
+        return [x for node in objects for x in jax.tree.leaves(nnx.state(node, nnx.RngCount))]
+
+    copy = jax.tree.map(lambda x: nnx.clone(x) if is_object(x) else x, tree, is_leaf=is_object)
+    before = counts(copy)
+    yield copy
+    if any(old is not new for old, new in zip(before, counts(copy))):
+        warnings.warn(
+            "The loss seems to draw random numbers from an NNX object that it can only read, so "
+            "every microbatch gets the same ones. Turn dropout off with model.eval() or nnx.view, "
+            "or pass key= to the step and draw from that.",
+            stacklevel=2,
+        )
 
 
 def per_leaf_values(name: str, spec: Tree | Callable[[Tree], Tree], tree: Tree) -> list[Any]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
@@ -19,7 +20,7 @@ def run_if(condition: jax.Array, body: Callable[[Tree], Tree], carry: Tree) -> t
 
     This is a loop of zero or one trips. XLA's GPU compiler turns a `lax.cond` into a `select`,
     which runs `body` every time, or else copies all that passes through it. A loop has no reverse
-    derivative, so its derivative is taken from the `lax.cond`.
+    derivative, so its derivative is taken from another form.
     """
     if not is_traced(condition):  # An eager loop would compile on every call.
         return condition, body(carry) if condition else carry
@@ -32,7 +33,14 @@ def run_if(condition: jax.Array, body: Callable[[Tree], Tree], carry: Tree) -> t
         return trees.with_leaves(carry, leaves)
 
     def branch(condition: jax.Array, carry: Tree, constants: list[Any]) -> Tree:
-        return condition, lax.cond(condition, run, lambda carry, _: carry, carry, constants)
+        if jaxpr.effects:
+            return condition, lax.cond(condition, run, lambda carry, _: carry, carry, constants)
+        # Under `vmap`, the derivative of a `lax.cond` cannot be transposed. The inner `where`
+        # keeps a NaN out of the derivative when `body` is not chosen.
+        inputs = optax.tree.where(
+            condition, (carry, constants), lax.stop_gradient((carry, constants))
+        )
+        return condition, optax.tree.where(condition, run(*inputs), carry)
 
     @jax.custom_jvp
     def loop(condition: jax.Array, carry: Tree, constants: list[Any]) -> Tree:

@@ -42,7 +42,7 @@ class Evaluation(struct.PyTreeNode):
         parts = zip(
             self.kinds, *map(jax.tree.leaves, (ours, theirs)), self.remainders, other.remainders
         )
-        values, remainders = zip(*(_merge(*part, self.weight, other.weight) for part in parts))
+        values, remainders = zip(*(_merge(self.weight, other.weight, *part) for part in parts))
         loss, weight, aux = trees.with_leaves(ours, values)
         return self.replace(loss=loss, weight=weight, aux=aux, remainders=remainders)
 
@@ -97,7 +97,8 @@ def make_eval_step(
         aux_reduction: As in `make_step`.
         reduction: Whether your loss is a `"mean"` over its weight or a `"sum"`.
         compute_dtype: What to cast the parameters to, such as the `compute_dtype` of the scaler
-            that you train with. By default they are not cast.
+            that you train with. By default they are not cast. Of an NNX module, every float32
+            `nnx.Param` is cast, frozen or not.
         keep_float32: As in `value_and_grad`.
         axis_name: The axis of `pmap` or `shard_map` that splits the batch. Every device gets the
             result of the whole batch.
@@ -117,7 +118,7 @@ def make_eval_step(
         if compute_dtype is None
         else checks.as_dtype("compute_dtype", compute_dtype, checks.FLOATS)
     )
-    axes, aux_kinds = devices.as_axes(axis_name), reductions.as_reductions(aux_reduction)
+    axes, aux_reductions = devices.as_axes(axis_name), reductions.as_reductions(aux_reduction)
 
     def evaluate(
         params: Tree,
@@ -126,7 +127,7 @@ def make_eval_step(
         key: jax.Array | None = None,
         model_state: Tree = None,
     ) -> Evaluation:
-        objective = Objective(loss_fn, has_aux, axes, args, key, aux_kinds)
+        objective = Objective(loss_fn, has_aux, axes, args, key, aux_reductions)
         model = params if dtype is None else cast_parameters(params, dtype, keep_float32)
         split = Split.of(batch, 1, microbatch_size)
 
@@ -137,29 +138,34 @@ def make_eval_step(
             valid = checks.is_valid_weight(weight)
             loss = loss if reduction == "mean" else loss / jnp.where(weight > 0, weight, 1)
             loss, weight = jnp.where(valid, loss, jnp.nan), jnp.where(valid, weight, 1)
-            return None, Output(loss, weight, (loss, weight, out.aux), None)
+            return None, Output(loss, weight, ((loss, weight), out.aux), None)
 
         _, _, outputs = scan_microbatches(visit, None, split.deal(batch), None, axes)
-        kinds = ["mean", "sum", *reductions.kinds_of(aux_kinds, outputs[0].aux[2])]
-        result = reductions.reduce_aux(outputs, kinds, split, axes)
+        aux_kinds = reductions.kinds_of(aux_reductions, outputs[0].aux[1])
+        (loss, weight), aux = (
+            reductions.reduce_aux(
+                [x._replace(aux=x.aux[part]) for x in outputs], kinds, split, axes
+            )
+            for part, kinds in enumerate([["mean", "sum"], aux_kinds])
+        )
+        result, kinds = (loss, weight, aux), ["mean", "sum", *aux_kinds]
         remainders = (
             jnp.zeros_like(x) if kind in ("sum", "mean") and trees.is_inexact(x) else None
             for x, kind in zip(jax.tree.leaves(result), kinds)
         )
-        loss, weight, aux = result
         return Evaluation(loss, weight, aux, tuple(remainders), tuple(kinds))
 
     return evaluate
 
 
 def _merge(
+    a_weight: jax.Array,
+    b_weight: jax.Array,
     kind: str,
     a: jax.Array,
     b: jax.Array,
     a_rest: jax.Array | None,
     b_rest: jax.Array | None,
-    a_weight: jax.Array,
-    b_weight: jax.Array,
 ) -> tuple[jax.Array, jax.Array | None]:
     if kind == "concat":
         return jnp.concatenate([a, b]), None

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from optax_accum._core import checks, devices, trees
+from optax_accum._core import boxes, checks, devices, trees
 from optax_accum._core.devices import Axes
 from optax_accum._core.trees import Tree
 from optax_accum._step.reductions import kinds_of
@@ -51,7 +51,8 @@ class Objective:
             if (key := self.key) is not None:
                 key = jax.random.fold_in(key, devices.position(self.axes)[0]) if self.axes else key
                 keywords["key"] = jax.random.fold_in(key, index)
-            return self.loss_fn(model, rows, *self.args, **keywords)
+            with boxes.lent((model, *self.args)) as (own, *args):
+                return self.loss_fn(own, rows, *args, **keywords)
 
         stateful = model_state is not None
         out = call(rows)

@@ -110,8 +110,9 @@ def make_step(
     accumulator = wrapper_of(tx)
     if not isinstance(accumulator, Accumulator):
         raise TypeError(
-            "`make_step` needs `accumulate` as the outermost wrapper of tx. Move the rest inside "
-            "it, as in accumulate(dynamic_loss_scale(chain_or_partition), accumulation_steps)."
+            "make_step(loss_fn, tx) needs `accumulate` as the outermost wrapper of tx. Move the "
+            "rest inside it, as in "
+            "accumulate(dynamic_loss_scale(chain_or_partition), accumulation_steps)."
         )
     rules, axes = accumulator.rules, accumulator.rules.axes
     steps = _microbatches_in_a_batch(rules, microbatch_size)

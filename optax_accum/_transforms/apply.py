@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 import optax
 
 from optax_accum._core import partition, trees
+from optax_accum._core.states import WRAPPERS
 from optax_accum._transforms.wrapper import complete, wrapper_of
 
 Params = TypeVar("Params")
@@ -46,7 +47,7 @@ def apply_gradients(
         10.0
         6.0
     """
-    if not hasattr(tx, "init") or params is None:
+    if not hasattr(tx, "init") or params is None or isinstance(params, WRAPPERS):
         raise TypeError(
             "The call is apply_gradients(tx, grads, state, params, weight=...), but it got a "
             f"{type(tx).__name__} for tx and a {type(params).__name__} for params."
@@ -54,6 +55,7 @@ def apply_gradients(
     if wrapper := wrapper_of(tx):
         grads = complete(grads, state, params)
         moving = trees.on_device(partition.with_updates(params, grads))
+        partition.check_gradients(grads, partition.trained(moving))
         new, state = wrapper.run(grads, state, moving, extra_args, apply=True)
     else:
         updates, state = optax.with_extra_args_support(tx).update(

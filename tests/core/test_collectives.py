@@ -34,9 +34,9 @@ def on_sequence_shards(step, tx, batch):
     return optax.tree.sub(compiled(params, batch), params), compiled.as_text()
 
 
-def loop(tx, **options):
+def loop(tx, loss_fn=sequence_loss, **options):
     def step(params, state, batch):
-        grad_fn = oa.value_and_grad(sequence_loss, state, has_aux=True, **options)
+        grad_fn = oa.value_and_grad(loss_fn, state, has_aux=True, **options)
         (_, count), grads = grad_fn(params, batch)
         return oa.apply_gradients(tx, grads, state, params, weight=count, flush=True)
 
@@ -55,6 +55,19 @@ def test_sequence_parallelism_is_exact(path, lengths):
     gradient, text = on_sequence_shards(step, tx, batch)
     assert_close(gradient, sequence_gradient(make_params(), batch), 1e-6)
     assert path == "loop" or gradient_all_reduces(text) == ["ENTRY"]
+
+
+def test_a_summed_loss_is_exact_in_the_loop():
+    def summed(params, batch):
+        loss, count = sequence_loss(params, batch)
+        return jnp.where(count > 0, loss * count, 0), count
+
+    tx = oa.accumulate(MEAN, 2, reduction="sum", axis_name=("data", "seq"))
+    batch = make_batch(4, lengths=[9, 4, 1, 0])
+    gradient, _ = on_sequence_shards(
+        loop(tx, summed, weight=lambda n: n, reduction="sum"), tx, batch
+    )
+    assert_close(gradient, sequence_gradient(make_params(), batch), 1e-6)
 
 
 def test_large_weights_cost_float16_no_headroom():

@@ -1,5 +1,7 @@
 """Real small runs, each with one planted fault, and runs with known figures."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -171,3 +173,38 @@ def test_a_run_that_has_died_quietly_is_noticed():
 
 def test_biases_that_start_at_zero_are_not_large_updates():
     assert train(depth=None).report().findings == ()
+
+
+@pytest.fixture(scope="module")
+def mild_trouble():
+    """A loss that rises by a fifth, one norm of 5 and 3 skips: all too mild for a finding."""
+    losses = [*np.linspace(1.5, 1, 40), *np.linspace(1, 1.2, 40)]
+    norms = [NAN if n in (50, 60, 70) else 5.0 if n == 65 else 1.0 for n in range(80)]
+    scaler = functools.partial(oa.dynamic_loss_scale, config=oa.LossScaleConfig(1.0))
+    return scripted(losses, norms, wrap=scaler)
+
+
+@pytest.mark.parametrize(
+    ("threshold", "kind"),
+    [
+        ({"explosion": 0.5}, "exploding_gradient"),
+        ({"vanishing": 6.0}, "vanishing_gradient"),
+        ({"spike_factor": 4.0}, "gradient_spike"),
+        ({"update_ratio": 0.001}, "large_updates"),
+        ({"divergence": 0.1}, "divergence"),
+        ({"skip_rate": 0.01}, "frequent_skips"),
+        ({"plateau_steps": 20}, "plateau"),
+    ],
+)
+def test_each_threshold_moves_its_finding(mild_trouble, threshold, kind):
+    assert kinds(mild_trouble.report(Thresholds(**threshold))) - kinds(mild_trouble.report()) == {
+        kind
+    }
+
+
+def test_the_thresholds_of_enough_data_and_of_improvement(mild_trouble):
+    usual = mild_trouble.report()
+    assert usual.enough_data and not mild_trouble.report(Thresholds(min_steps=100)).enough_data
+    assert (
+        mild_trouble.report(Thresholds(min_improvement=0.9)).plateau_length > usual.plateau_length
+    )

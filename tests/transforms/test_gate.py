@@ -119,6 +119,17 @@ def test_the_update_has_the_derivative_of_the_weighted_mean(path):
 
 
 @either_path
+def test_runs_under_vmap_that_close_at_different_times_have_a_derivative(path):
+    tx = oa.accumulate(oa.skip_spikes(optax.sgd(0.25)), target_weight=2)
+
+    def run(params, weight):
+        return path(tx, 2 * params, tx.init(params), params, weight=weight)[0]
+
+    total = jax.grad(lambda params: jax.vmap(run, (None, 0))(params, jnp.array([0, 1, 3])).sum())
+    assert jax.jit(total)(1.0) == 1 + 1 + 0.5
+
+
+@either_path
 def test_an_exported_step_runs_for_any_size(path):
     tx = oa.accumulate(oa.dynamic_loss_scale(optax.sgd(1.0), UNIT), 2)
 
@@ -189,6 +200,10 @@ def test_apply_gradients_names_the_order_of_its_arguments():
     tx = oa.accumulate(optax.sgd(1.0), 2)
     with pytest.raises(TypeError, match=r"apply_gradients\(tx, grads, state, params"):
         oa.apply_gradients({"w": 1.0}, tx, tx.init({"w": 0.0}), {"w": 0.0}, weight=1)
+    with pytest.raises(TypeError, match=r"apply_gradients\(tx, grads, state, params"):
+        oa.apply_gradients(tx, 1.0, 0.0, tx.init(0.0), weight=1)
+    with pytest.raises(ValueError, match=r"expected shape \(2, 3\), got shape \(3,\)"):
+        oa.apply_gradients(tx, jnp.ones(3), tx.init(jnp.ones(3)), jnp.ones((2, 3)), weight=1)
 
 
 def test_an_infinity_is_found_under_fast_math(monkeypatch):

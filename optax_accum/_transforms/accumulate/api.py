@@ -139,7 +139,7 @@ def _zero_gradients(state: optax.OptState, params: Tree) -> Tree:
     if not accumulators:
         raise ValueError(
             "There is no window to flush: the state does not come from `accumulate`. "
-            "The call is flush(tx, state, params)."
+            "Use one that does, and pass it to `flush` second."
         )
     shapes = boxes.unbox(gradient_shapes(accumulators[0]))
     if not nesting.outermost(shapes, optax.MaskedNode) and len(accumulators) == 1:
