@@ -1,5 +1,6 @@
 """Lets pickle and `jax.export` find our types under names that never change."""
 
+import functools
 import json
 import sys
 from typing import Any
@@ -32,6 +33,7 @@ _NAMED_TUPLES = (
 )
 
 
+@functools.cache  # JAX refuses a second registration, as after reloading the package.
 def register() -> None:
     for name, module in _PICKLED_AS.items():
         sys.modules[f"optax_accum.{name}"] = module

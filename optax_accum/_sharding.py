@@ -59,7 +59,7 @@ def state_shardings(tx: optax.GradientTransformation, params: Tree) -> Tree:
 def init_sharded(tx: optax.GradientTransformation, params: Tree) -> optax.OptState:
     """Runs `tx.init` under jit, so that every leaf is created where `state_shardings` puts it.
 
-    With `axis_name`, the gradient buffer gets one slot for each device, as `shard_map` needs.
+    With `axis_name`, each device gets a gradient buffer of its own, as `shard_map` needs.
 
     Args:
         tx: Any transformation.

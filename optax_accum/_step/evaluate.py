@@ -36,6 +36,8 @@ class Evaluation(struct.PyTreeNode):
 
     def merge(self, other: "Evaluation") -> Self:
         """The result of both batches together. `a + b` and `sum(results)` do the same."""
+        if self.weight.ndim:  # The results of `pmap`, which are the same on each device.
+            return jax.vmap(type(self).merge)(self, other)
         ours, theirs = ((x.loss, x.weight, x.aux) for x in (self, other))
         if self.kinds != other.kinds or not trees.same_structure(ours, theirs):
             raise ValueError("These results have different aux. Merge those of one eval step.")

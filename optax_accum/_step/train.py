@@ -1,5 +1,7 @@
 """The fused step: one call is one window."""
 
+import dataclasses
+import functools
 import numbers
 from typing import Any, Protocol, TypeVar, cast, overload
 
@@ -16,14 +18,20 @@ from optax_accum._metrics import Metrics, metrics
 from optax_accum._step.backward import add_gradient
 from optax_accum._step.loop import scan_microbatches
 from optax_accum._step.objective import LossFn, Objective, Output, check_keywords
-from optax_accum._step.reductions import as_reductions, kinds_of, merge_model_state, reduce_aux
+from optax_accum._step.reductions import (
+    Stacked,
+    as_reductions,
+    kinds_of,
+    merge_model_state,
+    reduce_aux,
+)
 from optax_accum._step.replay import Run, check_can_replay, replay
 from optax_accum._step.split import Split
 from optax_accum._transforms.accumulate.buffers import gradient_shapes
 from optax_accum._transforms.accumulate.rules import Rules
 from optax_accum._transforms.accumulate.transformation import Accumulator
 from optax_accum._transforms.accumulate.window import Closing, Window
-from optax_accum._transforms.wrapper import wrapper_of
+from optax_accum._transforms.wrapper import Keywords, wrapper_of
 
 Params = TypeVar("Params")
 ModelState = TypeVar("ModelState")
@@ -130,54 +138,14 @@ def make_step(
     ) -> tuple[Any, ...]:
         rules.check_state(state)
         check_keywords(loss_fn, extra_args)
-        objective, parts = (
-            Objective(loss_fn, has_aux, axes, args, key, reductions),
-            partition.Partition.split(params),
-        )
+        objective = Objective(loss_fn, has_aux, axes, args, key, reductions)
+        parts = partition.Partition.split(params)
         like = partition.with_zeros(partition.trained(parts.floats), gradient_shapes(state), params)
         partition.check_gradients(like, gradient_shapes(state))
         split = Split.of(batch, steps, microbatch_size)
-        stacks = split.deal(batch)
-
-        def run_window(window: Window, run: Run) -> Run:
-            compute = to_compute_dtype(parts.select(run.params), run.state, keep_float32)
-            trained, crossing = devices.vary(partition.trained(compute), axes), []
-
-            def visit(window: Window, *inputs: Tree) -> tuple[Window, Output]:
-                def forward(trained: Tree) -> Output:
-                    return objective.microbatch(
-                        parts.merge(partition.with_trained(compute, trained)), *inputs
-                    )
-
-                window, out, crosses = add_gradient(window, forward, trained, run.params)
-                crossing.append(crosses)
-                return window, out
-
-            moving = partition.trained(run.params)
-            window, model_state, outputs = scan_microbatches(
-                visit, window.for_loop(moving), stacks, run.model_state, axes
-            )
-            # Without a collective, parameters that differ by device can only be copies.
-            shards = (
-                collectives.split_axes(moving, state.window.total_weight, axes)
-                if any(crossing)
-                else None
-            )
-            params, new_state = window.close(
-                run.state, Closing(run.params, extra_args, apply=True), shards
-            )
-            applied = new_state.last_call.outcome == Outcome.APPLIED
-            model_state = jax.tree.map(
-                lambda new, old: lax.select(applied, new, old),
-                merge_model_state(model_state, outputs, axes),
-                run.model_state,
-            )
-            return Run(
-                params,
-                new_state,
-                model_state,
-                reduce_aux(outputs, kinds_of(reductions, outputs[0].aux), split, axes),
-            )
+        run_window = _Batch(
+            objective, parts, split, split.deal(batch), keep_float32, extra_args
+        ).run
 
         moving = trees.on_device(partition.with_updates(params, like))
         run = Run(moving, state, jax.tree.map(jnp.asarray, model_state))
@@ -186,14 +154,57 @@ def make_step(
             run, replays = replay(run_window, rules, run, max_replays)
         else:
             run, replays = run_window(Window.open(rules, state), run), None
-        result = (
-            parts.merge(run.params),
-            run.state,
-            metrics(run.state).replace(aux=run.aux, replays=replays),
-        )
+        m = metrics(run.state).replace(aux=run.aux, replays=replays)
+        result = parts.merge(run.params), run.state, m
         return result if model_state is None else (*result, run.model_state)
 
     return cast(Step, step)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Batch:
+    """What one call of the step was given. It stays the same when a window is run again."""
+
+    objective: Objective
+    parts: partition.Partition
+    split: Split
+    stacks: list[Tree]
+    keep_float32: Mask
+    extra_args: Keywords
+
+    def run(self, window: Window, run: Run) -> Run:
+        """Adds every microbatch to `window`, and closes it."""
+        axes, trained = window.rules.axes, partition.trained(run.params)
+        window, model_state, outputs, crosses = self._add_all(window.for_loop(trained), run)
+        # Without a collective, parameters that differ by device can only be copies.
+        shards = collectives.split_axes(trained, run.state.window.total_weight, axes)
+        closing = Closing(run.params, self.extra_args, apply=True)
+        params, state = window.close(run.state, closing, shards if crosses else None)
+
+        applied = state.last_call.outcome == Outcome.APPLIED
+        model_state = merge_model_state(model_state, outputs, axes)
+        model_state = jax.tree.map(
+            functools.partial(lax.select, applied), model_state, run.model_state
+        )
+        kinds = kinds_of(self.objective.aux_reduction, outputs[0].aux)
+        return Run(params, state, model_state, reduce_aux(outputs, kinds, self.split, axes))
+
+    def _add_all(self, window: Window, run: Run) -> tuple[Window, Tree, list[Stacked], bool]:
+        """The results of `scan_microbatches`, and whether the backward pass crosses devices."""
+        axes, crossing = window.rules.axes, []
+        compute = to_compute_dtype(self.parts.select(run.params), run.state, self.keep_float32)
+        trained = devices.vary(partition.trained(compute), axes)
+
+        def visit(window: Window, *inputs: Tree) -> tuple[Window, Output]:
+            def forward(trained: Tree) -> Output:
+                model = self.parts.merge(partition.with_trained(compute, trained))
+                return self.objective.microbatch(model, *inputs)
+
+            window, out, crosses = add_gradient(window, forward, trained, run.params)
+            crossing.append(crosses)
+            return window, out
+
+        return *scan_microbatches(visit, window, self.stacks, run.model_state, axes), any(crossing)
 
 
 def _microbatches_in_a_batch(rules: Rules, microbatch_size: int | None) -> int | None:

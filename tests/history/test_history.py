@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
-from helpers import INF, feed, replicate
+from helpers import INF, feed, need_devices, replicate
 
 import optax_accum as oa
 from optax_accum.checkpoint import Checkpointer
@@ -77,6 +77,7 @@ def test_memory_is_bounded():
 
 def test_replicated_pmap_output_is_one_row():
     tx, history = full(1, axis_name="data"), History()
+    need_devices(2)
     step = jax.pmap(lambda s, g: oa.metrics(tx.update(g, s, 1.0, weight=1, value=g)[1]), "data")
     m = step(replicate(tx.init(1.0), 2), jnp.array([1.0, 3.0]))
     history.record(m)

@@ -56,6 +56,15 @@ def test_batches_merge_into_the_whole_and_an_empty_one_changes_nothing():
     )
 
 
+def test_results_with_an_axis_of_devices_merge():
+    evaluate = oa.make_eval_step(
+        lambda p, x: (x.mean(), len(x), x), has_aux=True, aux_reduction="concat", axis_name="data"
+    )
+    mapped = jax.jit(jax.vmap(lambda x: evaluate(None, x), axis_name="data"))
+    result = mapped(jnp.array([[1.0], [2.0]])) + mapped(jnp.array([[3.0], [6.0]]))
+    assert (result.loss.tolist(), result.aux.tolist()) == ([3, 3], [[1, 2, 3, 6]] * 2)
+
+
 def test_a_long_sum_of_counts_is_not_rounded_away():
     result = oa.make_eval_step(lambda p, x: (p, 4099))(3.0, jnp.ones(1))
     total = jax.lax.fori_loop(1, 50_000, lambda _, total: total + result, result)
