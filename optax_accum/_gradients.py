@@ -108,7 +108,7 @@ def value_and_grad(
         parts = Partition.split(params)
         floats = parts.floats
 
-        def scaled(floats: Tree) -> tuple[jax.Array, Any]:
+        def scaled(floats: Tree) -> tuple[jax.Array, Tree]:
             out = fun(parts.merge(to_compute_dtype(floats, state, keep_float32)), *args, **kwargs)
             if has_aux != (isinstance(out, tuple | list) and len(out) == 2):
                 expected = "a pair (loss, aux)" if has_aux else "the loss alone"

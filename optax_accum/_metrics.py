@@ -111,7 +111,7 @@ class Metrics(struct.PyTreeNode):
     noise_scale: jax.Array | None = None
     stalled: jax.Array | None = None
     total_spikes: jax.Array | None = None
-    aux: Any = None
+    aux: trees.Tree = None
     replays: jax.Array | None = None
 
     def flat(self) -> dict[str, jax.Array]:
@@ -169,7 +169,7 @@ def metrics(state: optax.OptState) -> Metrics:
     outcomes.warn_of_what_escapes(state)
 
     call = (accumulator or outer).last_call
-    skipped = scaler and scaler.skipped
+    skipped = scaler.skipped if scaler else jnp.array(False)
     if accumulator and scaler:
         skipped, call = latest_call(scaler, accumulator, outcome)
 

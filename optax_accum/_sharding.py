@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -103,7 +102,7 @@ def state_specs(state: optax.OptState) -> Tree:
         (P('data',), P())
     """
 
-    def specs(node: Any) -> Tree:
+    def specs(node: object) -> Tree:
         replicated = jax.tree.map(lambda _: PartitionSpec(), node)
         if not isinstance(node, AccumulateState):
             return replicated

@@ -1,6 +1,6 @@
 """A Flax Linen `TrainState` for our transformations."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import jax
@@ -12,6 +12,7 @@ from optax_accum._core import checks, devices, nesting, outcomes, trees
 from optax_accum._core.arithmetic import COLLECTION
 from optax_accum._core.counters import count, zero
 from optax_accum._core.states import AccumulateState, Outcome
+from optax_accum._core.trees import Tree
 from optax_accum._transforms.accumulate.api import flush
 from optax_accum._transforms.apply import apply_gradients
 
@@ -36,7 +37,12 @@ class TrainState(train_state.TrainState):
 
     @classmethod
     def create(
-        cls, *, apply_fn: Any, params: Any, tx: optax.GradientTransformation, **kwargs: Any
+        cls,
+        *,
+        apply_fn: Callable[..., object] | None,
+        params: Tree,
+        tx: optax.GradientTransformation,
+        **kwargs: Any,
     ) -> Self:
         """Creates the state. `step` is an array from the start, so a jitted step traces once."""
         state = super().create(apply_fn=apply_fn, params=params, tx=tx, **kwargs)
@@ -45,7 +51,7 @@ class TrainState(train_state.TrainState):
     def apply_gradients(
         self,
         *,
-        grads: Any,
+        grads: Tree,
         weight: jax.typing.ArrayLike | None = None,
         value: jax.typing.ArrayLike | None = None,
         flush: jax.typing.ArrayLike | None = None,
@@ -84,12 +90,12 @@ class TrainState(train_state.TrainState):
         params = optax.apply_updates(params, updates)
         return self._stepped({**self.params, "params": params} if beside else params, opt_state)
 
-    def _stepped(self, params: Any, opt_state: Any, /, **fields: Any) -> Self:
+    def _stepped(self, params: Tree, opt_state: optax.OptState, /, **fields: Any) -> Self:
         applied = outcomes.outcome_of(opt_state) == Outcome.APPLIED
         step = count(jnp.asarray(self.step), applied)
         return self.replace(step=step, params=params, opt_state=opt_state, **fields)
 
-    def _rolled_once(self, new: Any) -> Any:
+    def _rolled_once(self, new: Tree) -> Tree:
         """Gives a window one entry in each history, its largest, as the full batch would."""
         windows = nesting.outermost(self.opt_state, AccumulateState)
         if not windows:
@@ -103,7 +109,7 @@ class TrainState(train_state.TrainState):
         return jax.tree.map_with_path(merge, new, self.params[COLLECTION])
 
 
-def _is_collection(new: Any, old: Any) -> bool:
+def _is_collection(new: Tree, old: Tree) -> bool:
     """Whether `new` replaces variables that can be held back. Keys and counters always go on."""
     leaves = jax.tree.leaves(new)
     fits = trees.same_structure(new, old) and [*map(jnp.shape, leaves)] == [
@@ -112,7 +118,9 @@ def _is_collection(new: Any, old: Any) -> bool:
     return isinstance(new, Mapping) and fits and any(map(trees.is_inexact, leaves))
 
 
-def _counted(values: Any, weight: Any, opt_state: Any) -> tuple[jax.Array, jax.Array]:
+def _counted(
+    values: Tree, weight: jax.typing.ArrayLike | None, opt_state: optax.OptState
+) -> tuple[jax.Array, jax.Array]:
     """Whether this microbatch counts on this device, and whether it does on any."""
     weight = checks.as_weight(1 if weight is None else weight)
     finite = trees.all_finite(list(filter(trees.is_inexact, jax.tree.leaves(values))))
@@ -123,10 +131,10 @@ def _counted(values: Any, weight: Any, opt_state: Any) -> tuple[jax.Array, jax.A
     return here & sound, any_weight & sound
 
 
-def _choose(counted: jax.Array, new: Any, old: Any) -> Any:
+def _choose(counted: jax.Array, new: Tree, old: Tree) -> Tree:
     """`new` if it counted. A device that had only padding may still have NaN, and keeps `old`."""
 
-    def choose(new: Any, old: Any) -> jax.Array:
+    def choose(new: jax.Array, old: jax.Array) -> jax.Array:
         usable = counted & jnp.isfinite(new).all() if trees.is_inexact(new) else counted
         return jnp.where(usable, new, old)
 

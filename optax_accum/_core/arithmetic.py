@@ -6,7 +6,6 @@ microbatches and devices the largest counts, and it replaces the leaf.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,8 +28,8 @@ def has_fp8(tree: Tree) -> bool:
 def map_by_kind(
     tree: Tree,
     *rest: Tree,
-    trained: Callable[..., Any] = lambda x, *_: x,
-    overwritten: Callable[..., Any] = lambda x, *_: x,
+    trained: Callable[..., jax.Array] = lambda x, *_: x,
+    overwritten: Callable[..., jax.Array] = lambda x, *_: x,
 ) -> Tree:
     """`jax.tree.map` with one function for each kind of leaf. By default a leaf stays as it is."""
     return jax.tree.map_with_path(
@@ -63,7 +62,7 @@ def finish(updates: Tree, grads: Tree, params: Tree, applied: jax.Array, apply: 
             "`update` as params, and not as LookaheadParams."
         )
 
-    def overwrite(_: Any, new: jax.Array, old: jax.Array) -> jax.Array:
+    def overwrite(_: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
         new = jnp.where(applied & jnp.isfinite(new), new.astype(old.dtype), old)
         return new if apply else new - old
 

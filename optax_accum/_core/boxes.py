@@ -11,6 +11,7 @@ from flax.core import meta
 
 from optax_accum._core.trees import Tree, with_leaves
 
+Names = tuple[object, ...] | jax.P | jax.NamedSharding
 # A PartitionSpec reads this as None. Unlike None, it tells our axis from the parameter's first.
 _SLOT = ()
 
@@ -18,7 +19,7 @@ _SLOT = ()
 def unbox(tree: Tree) -> Tree:
     """Replaces Flax NNX variables by their arrays."""
 
-    def is_variable(node: Any) -> bool:
+    def is_variable(node: object) -> bool:
         return isinstance(node, nnx.Variable)
 
     return jax.tree.map(lambda x: x.get_value() if is_variable(x) else x, tree, is_leaf=is_variable)
@@ -80,13 +81,13 @@ def unannotated(tree: Tree) -> Tree:
     return _rename(_without_slot, tree)
 
 
-def _with_slot(names: Any) -> Any:
+def _with_slot(names: Names) -> Names:
     if isinstance(names, jax.NamedSharding):
         return names.update(spec=_with_slot(names.spec))
     return jax.P(None, *names) if isinstance(names, jax.P) else type(names)((_SLOT, *names))
 
 
-def _without_slot(names: Any) -> Any:
+def _without_slot(names: Names) -> Names:
     if isinstance(names, jax.NamedSharding):
         return names.update(spec=_without_slot(names.spec))
     if isinstance(names, jax.P):
@@ -94,7 +95,7 @@ def _without_slot(names: Any) -> Any:
     return names[1:] if tuple(names[:1]) == (_SLOT,) else names
 
 
-def _rename(change: Callable[[Any], Any], tree: Tree) -> Tree:
+def _rename(change: Callable[[Names], Names], tree: Tree) -> Tree:
     def rename(node: Any) -> Any:
         if isinstance(node, meta.Partitioned):
             return node.replace(names=change(node.names))

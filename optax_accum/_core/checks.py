@@ -20,7 +20,7 @@ def is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
-def _is_scalar_of(value: Any, *kinds: Any) -> bool:
+def _is_scalar_of(value: Any, *kinds: type) -> bool:
     dtype = getattr(value, "dtype", type(value))
     return np.shape(value) == () and any(jnp.issubdtype(dtype, kind) for kind in kinds)
 

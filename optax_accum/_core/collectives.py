@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import JaxprEqn
 
 from optax_accum._core import checks, devices, jaxprs
 from optax_accum._core.trees import Tree
@@ -66,11 +67,11 @@ def check_elementwise(jaxpr: Any, axes: devices.Axes) -> None:
         )
 
 
-def _carries_gradient(equation: Any) -> bool:
+def _carries_gradient(equation: JaxprEqn) -> bool:
     return "describe_call" not in str(equation.source_info.name_stack)
 
 
-def _communicates(equation: Any, axes: devices.Axes) -> bool:
+def _communicates(equation: JaxprEqn, axes: devices.Axes) -> bool:
     named = equation.params.get("axis_name", equation.params.get("axes", ()))
     return equation.primitive.name not in _LOCAL and not set(axes).isdisjoint(
         devices.as_axes(named)

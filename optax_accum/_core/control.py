@@ -9,13 +9,16 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
+from jax.typing import ArrayLike
 
 from optax_accum._core import devices, trees
 from optax_accum._core.checks import is_traced
 from optax_accum._core.trees import Tree
 
 
-def run_if(condition: jax.Array, body: Callable[[Tree], Tree], carry: Tree) -> tuple[Any, Tree]:
+def run_if(
+    condition: jax.Array, body: Callable[[Tree], Tree], carry: Tree
+) -> tuple[jax.Array, Tree]:
     """Returns `condition` and `body(carry) if condition else carry`.
 
     This is a loop of zero or one trips. XLA's GPU compiler turns a `lax.cond` into a `select`,
@@ -28,11 +31,11 @@ def run_if(condition: jax.Array, body: Callable[[Tree], Tree], carry: Tree) -> t
     jaxpr: Any = jax.make_jaxpr(body)(carry)
     constants = list(jaxpr.consts)
 
-    def run(carry: Tree, constants: list[Any]) -> Tree:
+    def run(carry: Tree, constants: list[jax.Array]) -> Tree:
         leaves = jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(carry))
         return trees.with_leaves(carry, leaves)
 
-    def branch(condition: jax.Array, carry: Tree, constants: list[Any]) -> Tree:
+    def branch(condition: jax.Array, carry: Tree, constants: list[jax.Array]) -> Tree:
         if jaxpr.effects:
             return condition, lax.cond(condition, run, lambda carry, _: carry, carry, constants)
         # Under `vmap`, the derivative of a `lax.cond` cannot be transposed. The inner `where`
@@ -43,7 +46,7 @@ def run_if(condition: jax.Array, body: Callable[[Tree], Tree], carry: Tree) -> t
         return condition, optax.tree.where(condition, run(*inputs), carry)
 
     @jax.custom_jvp
-    def loop(condition: jax.Array, carry: Tree, constants: list[Any]) -> Tree:
+    def loop(condition: jax.Array, carry: Tree, constants: list[jax.Array]) -> Tree:
         def trip(state: tuple[jax.Array, jax.Array, Tree]) -> tuple[jax.Array, jax.Array, Tree]:
             going, _, carry = state
             return conform(False, going), going, run(carry, constants)
@@ -77,7 +80,7 @@ def _jvp(fun: Callable[..., Tree], primals: Tree, tangents: Tree) -> tuple[Tree,
         seen.append(tangents[0])
         return primals[0], tangents[0]
 
-    def of_moving(values: dict[int, Any]) -> Tree:
+    def of_moving(values: dict[int, jax.Array]) -> Tree:
         arguments = trees.with_leaves(primals, (values.get(i, x) for i, x in enumerate(leaves)))
         return watch(fun(*arguments))
 
@@ -85,7 +88,7 @@ def _jvp(fun: Callable[..., Tree], primals: Tree, tangents: Tree) -> tuple[Tree,
     return results, seen[0] if seen else tangents
 
 
-def conform(x: Any, like: Any) -> Any:
+def conform(x: ArrayLike, like: ArrayLike | jax.ShapeDtypeStruct) -> jax.Array:
     """Gives `x` the dtype, explicit sharding and varying axes of `like`, as a loop requires."""
     wanted = jax.typeof(like)
     if jax.typeof(x).dtype != wanted.dtype:

@@ -1,7 +1,7 @@
 """Helpers for the named axes of `pmap`, `shard_map` and `vmap`."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -56,12 +56,12 @@ def _check_bound(axes: Axes) -> None:
         ) from None
 
 
-def varying_axes(x: Any) -> frozenset[Hashable]:
+def varying_axes(x: object) -> frozenset[Hashable]:
     """The axes along which `shard_map` knows that `x` may differ."""
     return jax.typeof(x).manual_axis_type.varying
 
 
-def add_varying(x: Any, axes: frozenset[Hashable]) -> Any:
+def add_varying(x: Tree, axes: frozenset[Hashable]) -> jax.Array:
     missing = axes - varying_axes(x)
     return lax.pcast(x, tuple(missing), to="varying") if missing else x
 

@@ -1,6 +1,6 @@
 """Reading and amending a traced function."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -56,7 +56,7 @@ def _amend(node: Any) -> Any:
     return node
 
 
-def _amend_equation(equation: Any) -> Any:
+def _amend_equation(equation: Any) -> core.JaxprEqn:
     if equation.primitive.name == "div":
         result, divisor = equation.outvars[0].aval, equation.invars[1]
         if result.shape or isinstance(divisor, core.Literal) or result.dtype.kind not in "fV":
@@ -70,5 +70,5 @@ def _amend_equation(equation: Any) -> Any:
     return equation if unchanged else equation.replace(params=params)
 
 
-def _same(new: Any, old: Any) -> bool:
+def _same(new: Iterable[object], old: Iterable[object]) -> bool:
     return all(a is b for a, b in zip(new, old))

@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar, overload
 
 import jax
 import optax
@@ -11,16 +11,21 @@ from optax_accum._core.devices import Axes
 from optax_accum._core.states import AccumulateState, LossScaleState
 from optax_accum._core.trees import Tree
 
+Node = TypeVar("Node")
 Kind = type | tuple[type, ...]
 
 
-def outermost(tree: Tree, kind: Kind) -> list[Any]:
+@overload
+def outermost(tree: Tree, kind: type[Node]) -> list[Node]: ...
+@overload
+def outermost(tree: Tree, kind: tuple[type, ...]) -> list[Tree]: ...
+def outermost(tree: Tree, kind: Kind) -> list[Tree]:
     """The nodes of a type that no other node of that type contains."""
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
     return [node for node in nodes if isinstance(node, kind)]
 
 
-def map_outermost(fn: Callable[..., Any], kind: Kind, tree: Tree, *rest: Tree) -> Tree:
+def map_outermost(fn: Callable[..., object], kind: Kind, tree: Tree, *rest: Tree) -> Tree:
     """Replaces each of the `outermost` nodes by `fn(node, *counterparts)`."""
     return jax.tree.map(
         lambda node, *others: fn(node, *others) if isinstance(node, kind) else node,
@@ -30,7 +35,11 @@ def map_outermost(fn: Callable[..., Any], kind: Kind, tree: Tree, *rest: Tree) -
     )
 
 
-def only(tree: Tree, kind: Kind, name: str) -> Any:
+@overload
+def only(tree: Tree, kind: type[Node], name: str) -> Node | None: ...
+@overload
+def only(tree: Tree, kind: tuple[type, ...], name: str) -> Tree: ...
+def only(tree: Tree, kind: Kind, name: str) -> Tree:
     """The one outermost node of a type, or `None`."""
     found = outermost(tree, kind)
     if len(found) > 1:

@@ -31,7 +31,7 @@ _HOLDING_BACK = (AccumulateState, LossScaleState, SkipSpikesState, optax.ApplyIf
 def outcome_of(state: optax.OptState, gave_up: jax.Array | bool = False) -> jax.Array:
     """What the call that returned `state` did. A plain optimizer always applies its update."""
 
-    def own(node: Any) -> jax.Array:
+    def own(node: Tree) -> jax.Array:
         if isinstance(node, optax.ApplyIfFiniteState):
             skipped = (~(node.last_finite | gave_up), Outcome.NONFINITE)
             return choose(skipped, otherwise=outcome_of(node.inner_state, gave_up))
@@ -78,7 +78,7 @@ def _undo(skipped: jax.Array, state: Tree, old_state: Tree) -> Tree:
 def warn_of_what_escapes(state: optax.OptState, reach: Kind = _HOLDING_BACK) -> None:
     """Warns of an optimizer that moves on a call whose outcome says that nothing did."""
 
-    def holds_links(node: Any) -> bool:
+    def holds_links(node: object) -> bool:
         return type(node) in _CHAINS or isinstance(node, (*_WITH_OUTCOME, optax.PartitionState))
 
     for node in filter(holds_links, jax.tree.leaves(state, is_leaf=holds_links)):
@@ -111,7 +111,7 @@ def warn_of_what_escapes(state: optax.OptState, reach: Kind = _HOLDING_BACK) -> 
             warn_of_what_escapes(link, reach)
 
 
-def _is_optimizer(link: Any) -> bool:
+def _is_optimizer(link: optax.OptState) -> bool:
     """Whether `link` is Optax's own state, with an array in it, and not the user's parameters."""
     if type(link) in _CHAINS:
         return any(map(_is_optimizer, link.values() if isinstance(link, dict) else link))

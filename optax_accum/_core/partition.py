@@ -57,7 +57,7 @@ def castable(model: Tree) -> Tree:
     if not isinstance(model, nnx.Module):
         return Partition.split(model).floats
 
-    def keep(node: Any) -> Any:
+    def keep(node: object) -> object:
         is_param = isinstance(node, nnx.Param)
         return jax.tree.map(lambda x: x if is_param and x.dtype == jnp.float32 else None, node)
 
@@ -117,16 +117,13 @@ def as_gradients(grads: Tree) -> Tree:
 def with_zeros(grads: Tree, like: Tree, params: Tree) -> Tree:
     """`grads` with zeros for the integer leaves of `params` that have a place in `like`."""
     shapes = dict(jax.tree.leaves_with_path(like))
-    missing = {p for p, x in jax.tree.leaves_with_path(trained(params)) if not is_inexact(x)} & set(
-        shapes
-    )
+    leaves = jax.tree.leaves_with_path(trained(params))
+    missing = {path for path, leaf in leaves if path in shapes and not is_inexact(leaf)}
 
-    def fill(path: jax.tree_util.KeyPath, x: Any) -> Any:
-        return (
-            jnp.zeros(shapes[path].shape, shapes[path].dtype)
-            if x is None and path in missing
-            else x
-        )
+    def fill(path: jax.tree_util.KeyPath, grad: jax.Array | None) -> jax.Array | None:
+        if grad is None and path in missing:
+            return jnp.zeros(shapes[path].shape, shapes[path].dtype)
+        return grad
 
     return jax.tree.map_with_path(fill, grads, is_leaf=lambda x: x is None) if missing else grads
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
@@ -91,12 +92,12 @@ class OptimizationStep(NamedTuple):
         timestamp: `None` on the device; monotonic seconds in a `History`.
     """
 
-    step: Any
-    learning_rates: Any
-    gradient_norms: Any
-    parameter_norms: Any
-    update_norms: Any
-    loss: Any
+    step: Any  # An int32 on the device, and an int in a `History`.
+    learning_rates: jax.Array | np.ndarray
+    gradient_norms: jax.Array | np.ndarray
+    parameter_norms: jax.Array | np.ndarray
+    update_norms: jax.Array | np.ndarray
+    loss: jax.Array | float | None
     timestamp: float | None = None
 
 

@@ -50,7 +50,7 @@ class NoBuffer(struct.PyTreeNode):
         return self.structure.unflatten(jax.ShapeDtypeStruct(*leaf) for leaf in self.leaves)
 
 
-def is_placeholder(params: Any) -> bool:
+def is_placeholder(params: object) -> bool:
     """Whether `init` was called by `optax.tree_map_params`, which passes no real parameters.
 
     That state has to be a prefix of the real one. So where the real state has a static node that

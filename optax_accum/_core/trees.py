@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 Tree: TypeAlias = Any
 
 
-def is_inexact(leaf: Any) -> bool:
+def is_inexact(leaf: object) -> bool:
     """Whether a leaf can have a gradient."""
     dtype = getattr(leaf, "dtype", type(leaf))
     return isinstance(leaf, jax.Array | np.ndarray | np.generic | float | complex) and bool(
@@ -35,7 +35,7 @@ def is_on_host(x: object) -> bool:
 def on_device(tree: Tree) -> Tree:
     """Fetches the leaves that are kept in the host's memory."""
 
-    def fetch(x: Any) -> Any:
+    def fetch(x: jax.Array) -> jax.Array:
         if not is_on_host(x):
             return x
         traced = isinstance(x, jax.core.Tracer)
@@ -54,7 +54,7 @@ def is_narrow(leaf: Any) -> bool:
 def widen(tree: Tree, dtype: DTypeLike = np.float32) -> Tree:
     """Gives inexact leaves at least the precision of `dtype`."""
 
-    def widen_leaf(x: Any) -> Any:
+    def widen_leaf(x: jax.Array) -> jax.Array:
         if is_inexact(x) and jnp.finfo(jnp.result_type(x)).bits < jnp.finfo(dtype).bits:
             return cast(x, dtype)
         return x
@@ -90,7 +90,7 @@ def same_structure(a: Tree, b: Tree) -> bool:
     return structure == jax.tree.structure(b)
 
 
-def with_leaves(like: Tree, leaves: Iterable[Any]) -> Tree:
+def with_leaves(like: Tree, leaves: Iterable[object]) -> Tree:
     return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -100,7 +100,7 @@ def _warn_of_mixed_rows(
             )
 
 
-def check_keywords(loss_fn: LossFn, extra_args: dict[str, Any]) -> None:
+def check_keywords(loss_fn: LossFn, extra_args: Mapping[str, object]) -> None:
     """Refuses keywords that the optimizer would swallow, though they were meant for the loss."""
     for name in extra_args:
         if name in ("weight", "value", "flush") or name in inspect.signature(loss_fn).parameters:

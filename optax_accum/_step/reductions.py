@@ -20,7 +20,7 @@ class Stacked(NamedTuple):
     weights: jax.Array
 
 
-_NAMES: dict[Any, str] = {
+_NAMES: dict[Hashable, str] = {
     key: name
     for name in ("mean", "sum", "max")
     for key in (name, getattr(jnp, name), getattr(np, name))
@@ -30,7 +30,7 @@ _NAMES: dict[Any, str] = {
 def as_reductions(reductions: Tree, nested: bool = False) -> Tree:
     """Turns `jnp.max` and the like into names. Only the whole tree may be another function."""
 
-    def name(leaf: Any) -> Any:
+    def name(leaf: object) -> object:
         if isinstance(leaf, Hashable) and leaf in _NAMES:
             return _NAMES[leaf]
         library = getattr(leaf, "__module__", "").partition(".")[0] in ("jax", "numpy", "builtins")

@@ -4,8 +4,8 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Hashable, Sequence
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -79,7 +79,9 @@ class Split:
         return _reshape(x, 2, (x.shape[0] * x.shape[1],), (rows,))
 
 
-def _reshape(x: jax.Array, old: int, lead: tuple[int, ...], axes: tuple[Any, ...]) -> jax.Array:
+def _reshape(
+    x: jax.Array, old: int, lead: tuple[int, ...], axes: tuple[Hashable, ...]
+) -> jax.Array:
     """Turns the first `old` axes into `lead`, which on an Explicit mesh are split over `axes`."""
     sharding = jax.typeof(x).sharding
     spec = PartitionSpec(*axes, *sharding.spec[old:])
@@ -121,6 +123,6 @@ def _count_blocks(batch: Tree, rows: int, steps: int | None, size: int | None) -
     )
 
 
-def _shards(mesh: Any, axes: Any) -> int:
+def _shards(mesh: jax.sharding.AbstractMesh, axes: Hashable) -> int:
     names = axes if isinstance(axes, tuple) else () if axes is None else (axes,)
     return math.prod(mesh.shape[name] for name in names)

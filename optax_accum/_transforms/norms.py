@@ -185,7 +185,7 @@ def _rate(rates: Rates, group: Hashable, step: jax.Array, inner_state: optax.Opt
     return jnp.asarray(rate(step) if callable(rate) else rate).astype(jnp.float32)
 
 
-def _injected_rates(state: optax.OptState, group: Hashable) -> Iterator[Any]:
+def _injected_rates(state: optax.OptState, group: Hashable) -> Iterator[jax.typing.ArrayLike]:
     """The injected rates that may apply to `group`; NaN for each whose reach is not known."""
     for node in nesting.outermost(state, (*_INJECTED, optax.PartitionState, optax.MaskedState)):
         if isinstance(node, _INJECTED):

@@ -47,9 +47,10 @@ def fold(tree: Tree) -> Tree:
         same = (leaf == first) | ((leaf != leaf) & (first != first))
         return first if same.all() else leaf
 
-    def fold_node(node: Any) -> Any:
-        is_window = isinstance(node, AccumulateState)
-        return buffers.fold(node, one_replica, to_host) if is_window else one_replica(node)
+    def fold_node(node: object) -> object:
+        if isinstance(node, AccumulateState):
+            return buffers.fold(node, one_replica, to_host)
+        return one_replica(node)
 
     return jax.tree.map(fold_node, tree, is_leaf=lambda node: isinstance(node, AccumulateState))
 
@@ -116,14 +117,14 @@ def replicated_scalar(tree: Tree) -> Any:
     return None
 
 
-def sharding_of(target: Any) -> Sharding | None:
+def sharding_of(target: object) -> Sharding | None:
     """`None` for what jit is still free to move, such as the result of an eager `init`."""
     if isinstance(target, jax.Array) and not target.committed:
         return None
     return getattr(target, "sharding", None)
 
 
-def to_host(x: Any) -> np.ndarray:
+def to_host(x: object) -> np.ndarray:
     if isinstance(x, jax.Array) and not x.is_fully_addressable:
         return multihost_utils.process_allgather(x, tiled=True)
     return np.asarray(x)
@@ -148,5 +149,5 @@ def _without_leading(sharding: Sharding | None, count: int) -> Sharding | None:
     return sharding
 
 
-def _devices(leaf: Any) -> int:
+def _devices(leaf: object) -> int:
     return len(leaf.sharding.device_set) if isinstance(leaf, jax.Array) else 1

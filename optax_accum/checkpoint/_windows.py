@@ -1,22 +1,24 @@
 """What a checkpoint must know about the windows in a tree."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import numpy as np
 
+from optax_accum._core.nesting import Node
 from optax_accum._core.states import AccumulateState, LossScaleState
 from optax_accum._core.trees import Tree
 from optax_accum._transforms.accumulate import buffers
 from optax_accum.checkpoint import _layout, _leaves
 
 
-def _named(tree: Tree, kind: Any) -> dict[str, Any]:
+def _named(tree: Tree, kind: type[Node]) -> dict[str, Node]:
     nodes = jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, kind))
     return {_leaves.name_of(path).rstrip("/"): x for path, x in nodes if isinstance(x, kind)}
 
 
-def _under(prefix: str, names: Any) -> list[str]:
+def _under(prefix: str, names: Iterable[str]) -> list[str]:
     return [name for name in names if f"{name}/".startswith(f"{prefix}/")]
 
 
@@ -34,7 +36,7 @@ def unsaved_buffers(target: Tree, entries: dict[str, _leaves.Entry]) -> dict[str
 def with_buffers_for_open_windows(target: Tree, entries: dict[str, _leaves.Entry]) -> Tree:
     """Lends a buffer to a run with `accumulation_steps=1` that has a longer window to finish."""
 
-    def lend(path: jax.tree_util.KeyPath, node: Any) -> Any:
+    def lend(path: jax.tree_util.KeyPath, node: object) -> object:
         if not isinstance(node, AccumulateState) or buffers.has_buffer(node):
             return node
         if not _under(_leaves.name_of(path).rstrip("/") + "/buffer", entries):
@@ -62,8 +64,8 @@ def check_windows(tree: Tree, context: str, unsaved: frozenset[str] = frozenset(
             problems.append(f"{name}/window has total_weight {weight} with {count} microbatches")
         if count.any() and _under(f"{name}/buffer", unsaved):
             problems.append(f"{name}/window has {count} microbatches but no gradient buffer")
-    for name, scale in scales.items():
-        scale = _layout.to_host(scale)
+    for name, stored in scales.items():
+        scale = _layout.to_host(stored)
         if not (np.isfinite(scale) & (scale > 0)).all():
             problems.append(f"{name} is {scale}, but a loss scale must be positive and finite")
     if problems:

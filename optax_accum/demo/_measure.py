@@ -15,12 +15,12 @@ _loss = jax.jit(loss_fn)
 _grad = jax.jit(jax.grad(loss_fn, has_aux=True))
 
 
-def mean_loss(params: Any, rows: np.ndarray) -> float:
+def mean_loss(params: optax.Params, rows: np.ndarray) -> float:
     losses, tokens = zip(*(_loss(params, batch) for batch in microbatches(rows, 16)))
     return float(np.average(losses, weights=tokens))
 
 
-def gradient_errors(params: Any, rows: np.ndarray) -> dict[str, float]:
+def gradient_errors(params: optax.Params, rows: np.ndarray) -> dict[str, float]:
     """How far each accumulator's gradient is from the full batch's, over one window."""
     window = microbatches(rows[: WINDOW * ROWS_PER_DEVICE], ROWS_PER_DEVICE)
     full, _ = _grad(params, np.concatenate(window))

@@ -1,7 +1,5 @@
 """A small byte-level transformer, which computes in the dtype of its parameters."""
 
-from typing import Any
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -35,7 +33,7 @@ class Transformer(nn.Module):
         return nn.Dense(START, name="head")(nn.LayerNorm(name="norm")(x))
 
 
-def loss_fn(params: Any, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+def loss_fn(params: optax.Params, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The mean loss a byte, and the number of bytes."""
     inputs, labels = jnp.maximum(rows[:, :-1], 0), rows[:, 1:]
     logits = jnp.asarray(Transformer().apply({"params": params}, inputs), jnp.float32)

@@ -1,7 +1,6 @@
 """The training loop."""
 
 import functools
-from typing import Any
 
 import jax
 import numpy as np
@@ -17,14 +16,14 @@ from optax_accum.history import History
 WINDOW, ROWS_PER_DEVICE, SAVE_EVERY = 4, 4, 50
 
 
-def init_params() -> Any:
+def init_params() -> optax.Params:
     variables = jax.jit(Transformer().init)(jax.random.key(0), np.zeros((1, 1), np.int32))
     return jax.tree.map(np.array, variables["params"])
 
 
 def train(
-    params: Any, rows: np.ndarray, updates: int, checkpointer: Checkpointer | None
-) -> tuple[Any, History]:
+    params: optax.Params, rows: np.ndarray, updates: int, checkpointer: Checkpointer | None
+) -> tuple[optax.Params, History]:
     rate = optax.warmup_constant_schedule(0.0, 5e-3, warmup_steps=20)
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate))
     layers = functools.partial(oa.by_path, depth=1)
@@ -37,7 +36,9 @@ def train(
     )
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
-    def step(params: Any, state: Any, batch: jax.Array, last: bool) -> tuple[Any, Any, oa.Metrics]:
+    def step(
+        params: optax.Params, state: optax.OptState, batch: jax.Array, last: bool
+    ) -> tuple[optax.Params, optax.OptState, oa.Metrics]:
         (loss, tokens), grads = oa.value_and_grad(loss_fn, state, has_aux=True)(params, batch)
         params, state = oa.apply_gradients(
             tx, grads, state, params, weight=tokens, value=loss, flush=last

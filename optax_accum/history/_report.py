@@ -9,7 +9,7 @@ import numpy as np
 
 from optax_accum._core import checks
 from optax_accum._core.states import Outcome
-from optax_accum.history._run import Run
+from optax_accum.history._run import Event, Run
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -202,7 +202,7 @@ def smooth(losses: np.ndarray) -> np.ndarray:
     return np.median(np.lib.stride_tricks.sliding_window_view(losses, width), axis=1)
 
 
-def counted_skips(run: Run) -> list[Any]:
+def counted_skips(run: Run) -> list[Event]:
     """The kept skips, without the overflows with which a scaler finds its first scale."""
     return [
         skip

@@ -3,7 +3,8 @@
 import collections
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 
@@ -78,11 +79,11 @@ class Run:
         return [skip for skip in self.skips if skip.step >= first - 1]
 
 
-def _number(value: Any) -> float:
+def _number(value: SupportsFloat | None) -> float:
     return math.nan if value is None else float(value)
 
 
-def as_update(event: Event, vectors: Any) -> tuple[OptimizationStep, Event]:
+def as_update(event: Event, vectors: Iterable[np.ndarray]) -> tuple[OptimizationStep, Event]:
     loss = None if math.isnan(event.loss) else event.loss
     rates, gradients, parameters, updates = vectors
     record = OptimizationStep(
