@@ -12,6 +12,7 @@ from optax_accum._metrics import (
 )
 from optax_accum._sharding import init_sharded, state_shardings, state_specs
 from optax_accum._step.evaluate import make_eval_step
+from optax_accum._step.objectives.whole_batch import whole_batch
 from optax_accum._step.train import make_step
 from optax_accum._transforms.accumulate.api import accumulate, flush
 from optax_accum._transforms.apply import apply_gradients
@@ -46,4 +47,5 @@ __all__ = [
     "state_specs",
     "track_norms",
     "value_and_grad",
+    "whole_batch",
 ]

@@ -72,6 +72,13 @@ class MixedPrecisionMetrics(NamedTuple):
     compute_dtype: DType
 
 
+class Term(NamedTuple):
+    """One term of a loss: its weighted mean, which is NaN if it had no weight, and its weight."""
+
+    loss: jax.Array
+    weight: jax.Array
+
+
 class Metrics(struct.PyTreeNode):
     """What `metrics` returns. A field is `None` where its wrapper or option is absent.
 
@@ -87,14 +94,15 @@ class Metrics(struct.PyTreeNode):
         group_names: The names of its groups, in order.
         lifetime_weight: All weight ever accepted. On the host, `int()` and `float()` read it
             exactly. Under jit, use `flat()["lifetime_weight"]`.
-        total_rejected: Microbatches turned away for an invalid weight or because
-            only one replica of their window was restored.
+        total_rejected: Microbatches turned away for an invalid weight, because only one replica
+            of their window was restored, or because their loss cannot join an open window.
         total_dropped: Microbatches dropped by `drop_nonfinite`.
         noise_scale: The gradient noise scale, in the units of `weight`.
         stalled: Whether the last two or more steps overflowed at `min_scale`.
         total_spikes: Gradients that `skip_spikes` skipped for their size.
         aux: From `make_step`: the reduced auxiliary values.
         replays: From `make_step`: how often this window was run again.
+        terms: From `make_step`, if the loss has terms: for each name, its `.loss` and `.weight`.
     """
 
     outcome: jax.Array
@@ -113,6 +121,7 @@ class Metrics(struct.PyTreeNode):
     total_spikes: jax.Array | None = None
     aux: trees.Tree = None
     replays: jax.Array | None = None
+    terms: dict[str, Term] | None = None
 
     def flat(self) -> dict[str, jax.Array]:
         """A `{name: scalar}` view for TensorBoard or W&B, with names like `update_norm/head`."""
@@ -133,6 +142,8 @@ class Metrics(struct.PyTreeNode):
             for column, field in GROUP_COLUMNS.items():
                 for index, group in enumerate(self.group_names):
                     flat[f"{column}/{group}"] = getattr(self.step, field)[..., index]
+        for name, term in (self.terms or {}).items():
+            flat[f"loss/{name}"], flat[f"weight/{name}"] = term
         for path, leaf in jax.tree.leaves_with_path(self.aux):
             if leaf.shape == self.outcome.shape:
                 flat[f"aux/{trees.path_name(path)}" if path else "aux"] = leaf

@@ -30,6 +30,7 @@ _NAMED_TUPLES = (
     states.WeightedAccumulationState,
     counters.Tally,
     _metrics.MixedPrecisionMetrics,
+    _metrics.Term,
 )
 
 

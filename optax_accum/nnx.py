@@ -13,7 +13,9 @@ from optax_accum._core.trees import Tree
 from optax_accum._gradients import Mask
 from optax_accum._metrics import Metrics, metrics
 from optax_accum._step import train
-from optax_accum._step.objective import LossFn, check_keywords, check_results
+from optax_accum._step.objectives.base import LossFn, check_results
+from optax_accum._step.objectives.choose import check_keywords
+from optax_accum._step.objectives.whole_batch import WholeBatch, check_encoded
 from optax_accum._transforms.accumulate import api
 
 __all__ = ["flush", "make_step"]
@@ -56,7 +58,7 @@ def make_step(
 
     Args:
         loss_fn: `loss_fn(model, microbatch, *args)` returns `(loss, weight)`, or
-            `(loss, weight, aux)`.
+            `(loss, weight, aux)`. It may have terms, or be a `whole_batch` of two such functions.
         microbatch_size: As in `optax_accum.make_step`.
         has_aux: As there.
         aux_reduction: As there.
@@ -93,17 +95,9 @@ def make_step(
         check_keywords(loss_fn, extra_args)
         if "model_state" in extra_args:
             raise TypeError("An NNX module holds its own state. Leave model_state= out.")
-        parts, keyed = _Parts(model, optimizer.wrt), key is not None
-
-        def functional_loss(
-            params: Tree, rows: Tree, /, *args: Tree, key: jax.Array, model_state: Tree
-        ) -> Tree:
-            module = parts.merge(params, model_state, key)
-            out = loss_fn(module, rows, *args, **({"key": key} if keyed else {}))
-            check_results(out, has_aux, stateful=False)
-            return *out, parts.changes(module)
-
-        fused = train.make_step(functional_loss, optimizer.tx, **options)
+        parts = _Parts(model, optimizer.wrt)
+        functional = _functional(loss_fn, parts, has_aux, keyed=key is not None)
+        fused = train.make_step(functional, optimizer.tx, **options)
         arguments = boxes.unbox(parts.trained), boxes.unbox(optimizer.opt_state), batch, *args
         key = jax.random.key(0) if key is None else key
         while True:
@@ -191,8 +185,7 @@ class _Parts:
         changed = [
             path
             for path, old in self._given.items()
-            if path not in known
-            and any(a is not b for a, b in zip(jax.tree.leaves(values[path]), jax.tree.leaves(old)))
+            if path not in known and _differ(values[path], old)
         ]
         if changed:
             self._carried += changed
@@ -207,6 +200,38 @@ class _Parts:
 
     def _paths(self, kind: type) -> list[_Path]:
         return [path for path, x in self._rest.items() if isinstance(x, kind)]
+
+
+def _functional(loss_fn: LossFn, parts: _Parts, has_aux: bool, keyed: bool) -> LossFn:
+    """`loss_fn` as a function of the trained arrays, with the carried ones for its model state."""
+    whole = loss_fn if isinstance(loss_fn, WholeBatch) else None
+    function, check = (whole.encode, check_encoded) if whole else (loss_fn, check_results)
+
+    def microbatch(
+        params: Tree, rows: Tree, /, *args: Tree, key: jax.Array, model_state: Tree
+    ) -> Tree:
+        module = parts.merge(params, model_state, key)
+        out = function(module, rows, *args, **({"key": key} if keyed else {}))
+        check(out, has_aux, False)
+        return *out, parts.changes(module)
+
+    def loss(params: Tree, features: Tree, /, *args: Tree) -> Tree:
+        assert whole
+        before = parts.carried()
+        module = parts.merge(params, before, jax.random.key(1))
+        out = whole.loss(module, features, *args)
+        if _differ(parts.changes(module), before):
+            raise ValueError(
+                "The `loss` of whole_batch changed a variable of the model, and that change would "
+                "be lost. Change variables in `encode`, and only read them in `loss`."
+            )
+        return out
+
+    return WholeBatch(microbatch, loss, whole.reduction) if whole else microbatch
+
+
+def _differ(new: Tree, old: Tree) -> bool:
+    return any(a is not b for a, b in zip(jax.tree.leaves(new), jax.tree.leaves(old)))
 
 
 def _fold_in(keys: jax.Array, word: jax.Array | int) -> jax.Array:

@@ -92,19 +92,19 @@ def as_flag(flush: ArrayLike) -> jax.Array:
     return as_scalar("flush", flush, "Pass one boolean.").astype(bool)
 
 
-def as_weight(weight: Any) -> jax.Array:
+def as_weight(weight: Any, name: str = "weight") -> jax.Array:
     """Returns a microbatch's weight as an array. Integers stay integers, and so stay exact."""
     if isinstance(weight, int | np.integer) and abs(int(weight)) > INT32_MAX:
         weight = float(weight)
-    array = as_scalar("weight", weight, "Pass the microbatch's total, such as mask.sum().")
+    array = as_scalar(name, weight, "Pass the microbatch's total, such as mask.sum().")
     if not is_traced(weight) and not 0 <= float(weight) < math.inf:
         raise ValueError(
-            f"weight={weight} is not a valid weight. Pass a finite count of tokens or samples, "
+            f"{name}={weight} is not a valid weight. Pass a finite count of tokens or samples, "
             "or 0 for a microbatch that is all padding."
         )
     if array.dtype in (jnp.float16, jnp.bfloat16):
         warnings.warn(
-            f"`weight` is {array.dtype}, which rounds large counts (bfloat16 turns 4099 into "
+            f"`{name}` is {array.dtype}, which rounds large counts (bfloat16 turns 4099 into "
             "4096). Sum the mask as integers or in float32.",
             stacklevel=2,
         )

@@ -21,7 +21,7 @@ _LOCAL = ("axis_index", "pvary", "pbroadcast_invariant")
 FINITE_CHECK = "finite_check"
 
 
-def crosses(backward: Callable[[jax.Array], Tree], loss: jax.Array, axes: devices.Axes) -> bool:
+def crosses(backward: Callable[[Tree], Tree], loss: Tree, axes: devices.Axes) -> bool:
     """Whether the function from `jax.vjp` has a collective over any of `axes`."""
     return bool(axes) and any(
         _communicates(equation, axes)

@@ -20,7 +20,7 @@ def equations(jaxpr: Any, outside: str | None = None) -> Iterator[Any]:
 
 
 def with_safe_means(fun: Callable[..., Tree]) -> Callable[..., Tree]:
-    """`fun` with the same values, but with a gradient of 0 where it divides a scalar 0 by 0.
+    """`fun` with the same values, but with a gradient of 0 where it divides 0 by a scalar 0.
 
     An empty `(x * mask).sum() / mask.sum()` has a NaN gradient even under a cotangent of 0. Where
     its backward pass is shared with other losses, that NaN cannot be masked afterwards.
@@ -29,9 +29,8 @@ def with_safe_means(fun: Callable[..., Tree]) -> Callable[..., Tree]:
     def safe(*args: Tree) -> Tree:
         jaxpr, shapes = jax.make_jaxpr(fun, return_shape=True)(*args)
         amended = _amend(jaxpr)
-        return with_leaves(
-            shapes, jax.core.eval_jaxpr(amended, jaxpr.consts, *jax.tree.leaves(args))
-        )
+        results = jax.core.eval_jaxpr(amended, jaxpr.consts, *jax.tree.leaves(args))
+        return with_leaves(shapes, map(jnp.asarray, results))
 
     return safe
 
@@ -59,7 +58,7 @@ def _amend(node: Any) -> Any:
 def _amend_equation(equation: Any) -> core.JaxprEqn:
     if equation.primitive.name == "div":
         result, divisor = equation.outvars[0].aval, equation.invars[1]
-        if result.shape or isinstance(divisor, core.Literal) or result.dtype.kind not in "fV":
+        if divisor.aval.shape or isinstance(divisor, core.Literal) or result.dtype.kind not in "fV":
             return equation
         (call,) = jax.make_jaxpr(_safe_divide)(*(x.aval for x in equation.invars)).eqns
         return call.replace(invars=equation.invars, outvars=equation.outvars)

@@ -20,6 +20,10 @@ def is_inexact(leaf: object) -> bool:
     )
 
 
+def only_floats(tree: Tree) -> Tree:
+    return jax.tree.map(lambda x: x if is_inexact(x) else None, tree)
+
+
 def cast(tree: Tree, dtype: DTypeLike) -> Tree:
     """Casts real leaves to `dtype`, and complex leaves to its complex counterpart."""
     complex_dtype = np.promote_types(dtype, np.complex64)

@@ -8,13 +8,15 @@ import optax
 from flax import struct
 from jax.typing import DTypeLike
 
-from optax_accum._core import checks, devices, trees
+from optax_accum._core import checks, devices, partition, trees
 from optax_accum._core.trees import Tree
 from optax_accum._gradients import Mask, cast_parameters
+from optax_accum._metrics import Term
 from optax_accum._step import reductions
-from optax_accum._step.loop import scan_microbatches
-from optax_accum._step.objective import LossFn, Objective, Output
-from optax_accum._step.split import Split
+from optax_accum._step.batching.split import Split
+from optax_accum._step.loop import Loop
+from optax_accum._step.objectives.base import LossFn
+from optax_accum._step.objectives.choose import with_objective
 
 
 class Evaluation(struct.PyTreeNode):
@@ -24,13 +26,15 @@ class Evaluation(struct.PyTreeNode):
         loss: The weighted mean loss; NaN if there was no weight.
         weight: The total weight.
         aux: The reduced auxiliary values.
-        remainders: For each leaf of those three, what rounding has taken from it so far.
+        terms: If the loss has terms, the `.loss` and `.weight` of each.
+        remainders: For each leaf of those four, what rounding has taken from it so far.
         kinds: For each leaf, its reduction.
     """
 
     loss: jax.Array
     weight: jax.Array
     aux: Tree
+    terms: dict[str, Term] | None
     remainders: tuple[jax.Array | None, ...] = struct.field(repr=False)
     kinds: tuple[str, ...] = struct.field(pytree_node=False, repr=False)
 
@@ -38,15 +42,22 @@ class Evaluation(struct.PyTreeNode):
         """The result of both batches together. `a + b` and `sum(results)` do the same."""
         if self.weight.ndim:  # The results of `pmap`, which are the same on each device.
             return jax.vmap(type(self).merge)(self, other)
-        ours, theirs = ((x.loss, x.weight, x.aux) for x in (self, other))
+        ours, theirs = ((x.loss, x.weight, x.aux, x.terms) for x in (self, other))
         if self.kinds != other.kinds or not trees.same_structure(ours, theirs):
-            raise ValueError("These results have different aux. Merge those of one eval step.")
-        parts = zip(
-            self.kinds, *map(jax.tree.leaves, (ours, theirs)), self.remainders, other.remainders
-        )
-        values, remainders = zip(*(_merge(self.weight, other.weight, *part) for part in parts))
-        loss, weight, aux = trees.with_leaves(ours, values)
-        return self.replace(loss=loss, weight=weight, aux=aux, remainders=remainders)
+            raise ValueError(
+                "These results have different aux or terms. Merge those of one eval step."
+            )
+        leaves = map(jax.tree.leaves, (self._weights(), other._weights(), self.kinds, ours, theirs))
+        parts = zip(*leaves, self.remainders, other.remainders)
+        values, remainders = zip(*(_merge(*part) for part in parts))
+        loss, weight, aux, terms = trees.with_leaves(ours, values)
+        loss = reductions.sum_of(terms) if terms else loss
+        return self.replace(loss=loss, weight=weight, aux=aux, terms=terms, remainders=remainders)
+
+    def _weights(self) -> Tree:
+        """The weight behind each leaf."""
+        terms = {name: (x.weight, x.weight) for name, x in (self.terms or {}).items()}
+        return jax.tree.map(lambda _: self.weight, (self.loss, self.weight, self.aux)), terms
 
     def __add__(self, other: "Evaluation") -> Self:
         return self.merge(other) if isinstance(other, Evaluation) else NotImplemented
@@ -82,11 +93,12 @@ def make_eval_step(
     """Makes `evaluate(params, batch, *args) -> result`, for you to jit.
 
     It runs the loss of `make_step` on each microbatch, with no gradient. The result has the
-    weighted mean `loss`, the total `weight`, and `aux`. A microbatch of zero weight takes no part,
-    and one with a negative or non-finite weight makes the loss NaN.
+    weighted mean `loss`, the total `weight`, `aux` and `terms`. A microbatch of zero weight takes
+    no part, and one with a negative or non-finite weight makes the loss NaN.
 
     The results of several batches add up exactly, with `a.merge(b)`, `a + b` or `sum(results)`.
-    That includes a batch that is all padding, whose own loss is NaN.
+    That includes a batch that is all padding, whose own loss is NaN. A `whole_batch` loss sees one
+    batch at a time, so its sum is the weighted mean of the batches' losses.
 
     `evaluate` takes `key=` and `model_state=` as the training step does. Every microbatch gets the
     same model state, and the new one that the loss returns is dropped.
@@ -129,33 +141,19 @@ def make_eval_step(
         key: jax.Array | None = None,
         model_state: Tree = None,
     ) -> Evaluation:
-        objective = Objective(loss_fn, has_aux, axes, args, key, aux_reductions)
+        if axes:  # As in training, so that a term of the parameters alone is this device's own.
+            params = partition.merge(params, devices.vary(partition.castable(params), axes))
         model = params if dtype is None else cast_parameters(params, dtype, keep_float32)
-        split = Split.of(batch, 1, microbatch_size)
-
-        def visit(_: None, rows: Tree, index: jax.Array, __: None) -> tuple[None, Output]:
-            out = objective.microbatch(model, rows, index, model_state)
-            loss = trees.widen(out.loss)
-            weight = out.weight.astype(loss.dtype)
-            valid = checks.is_valid_weight(weight)
-            loss = loss if reduction == "mean" else loss / jnp.where(weight > 0, weight, 1)
-            loss, weight = jnp.where(valid, loss, jnp.nan), jnp.where(valid, weight, 1)
-            return None, Output(loss, weight, ((loss, weight), out.aux), None)
-
-        _, _, outputs = scan_microbatches(visit, None, split.deal(batch), None, axes)
-        aux_kinds = reductions.kinds_of(aux_reductions, outputs[0].aux[1])
-        (loss, weight), aux = (
-            reductions.reduce_aux(
-                [x._replace(aux=x.aux[part]) for x in outputs], kinds, split, axes
-            )
-            for part, kinds in enumerate([["mean", "sum"], aux_kinds])
-        )
-        result, kinds = (loss, weight, aux), ["mean", "sum", *aux_kinds]
+        loop = Loop(Split.of(batch, 1, microbatch_size), model_state, axes, advances=False)
+        fields = has_aux, aux_reductions, reduction, axes, args, key
+        summary = with_objective(lambda x: x.evaluate(model, loop, params), loss_fn, *fields)
+        result = summary.loss, summary.weight, summary.aux, summary.terms
+        kinds = ["mean", "sum", *summary.kinds, *["mean", "sum"] * len(summary.terms or ())]
         remainders = (
             jnp.zeros_like(x) if kind in ("sum", "mean") and trees.is_inexact(x) else None
             for x, kind in zip(jax.tree.leaves(result), kinds)
         )
-        return Evaluation(loss, weight, aux, tuple(remainders), tuple(kinds))
+        return Evaluation(*result, tuple(remainders), tuple(kinds))
 
     return evaluate
 

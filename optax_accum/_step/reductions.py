@@ -1,7 +1,7 @@
 """Reducing what a loss returns besides its value, over microbatches and devices."""
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +10,8 @@ from jax import lax
 
 from optax_accum._core import boxes, devices, trees
 from optax_accum._core.trees import Tree
-from optax_accum._step.split import Split
-
-
-class Stacked(NamedTuple):
-    """The auxiliary values and this device's weights, with a leading axis of microbatches."""
-
-    aux: Tree
-    weights: jax.Array
-
+from optax_accum._metrics import Term
+from optax_accum._step.batching.plan import Tagged, map_tagged
 
 _NAMES: dict[Hashable, str] = {
     key: name
@@ -43,36 +36,48 @@ def as_reductions(reductions: Tree, nested: bool = False) -> Tree:
     return jax.tree.map(name, reductions)
 
 
-def kinds_of(reductions: Tree, aux: Tree) -> list[str]:
-    """The reduction of each leaf of `aux`."""
-    return as_reductions(boxes.per_leaf_values("aux_reduction", reductions, aux), nested=True)
-
-
-def reduce_aux(stacks: list[Stacked], kinds: list[str], split: Split, axes: devices.Axes) -> Tree:
-    """Reduces over the microbatches and devices. But for "concat", padding takes no part."""
-    weights = jnp.concatenate([stack.weights for stack in stacks])
-
-    def reduce(path: jax.tree_util.KeyPath, kind: str, *parts: jax.Array) -> jax.Array:
-        name = f"aux{jax.tree_util.keystr(path)}"
-        if kind == "concat":
-            return _gather(split.join(name, parts), axes)
-        if len({part.shape[1:] for part in parts}) > 1:
-            raise ValueError(
-                f"{name} has a shape that depends on the size of the microbatch. Reduce it over "
-                "the rows in `loss_fn`, or pass aux_reduction='concat' for it."
-            )
-        return _reduce(jnp.concatenate(parts), weights, kind, axes)
-
-    return jax.tree.map_with_path(
-        reduce, trees.with_leaves(stacks[0].aux, kinds), *(stack.aux for stack in stacks)
+def tag(name: str, tree: Tree, kinds: list[str]) -> Tree:
+    """Marks each leaf of `tree` with its reduction."""
+    pairs = zip(jax.tree.leaves_with_path(tree), kinds)
+    return trees.with_leaves(
+        tree,
+        (Tagged(jnp.asarray(x), name + jax.tree_util.keystr(path), k) for (path, x), k in pairs),
     )
 
 
-def merge_model_state(model_state: Tree, stacks: list[Stacked], axes: devices.Axes) -> Tree:
+def tag_aux(aux: Tree, reductions: Tree) -> Tree:
+    kinds = as_reductions(boxes.per_leaf_values("aux_reduction", reductions, aux), nested=True)
+    return tag("aux", aux, kinds)
+
+
+def reduce_aux(aux: Tree, weights: jax.Array, axes: devices.Axes) -> Tree:
+    """Reduces over the microbatches and devices. But for "concat", padding takes no part."""
+
+    def reduce(x: Tagged) -> jax.Array:
+        if x.kind == "concat":
+            return gather(x.value, axes)
+        return _reduce(x.value, weights, x.kind, axes)
+
+    return map_tagged(reduce, aux)
+
+
+def reduce_term(term: Term, weights: jax.Array, axes: devices.Axes) -> Term:
+    """A term over those microbatches, of all devices, that have weight."""
+    own = trees.keep_if(weights > 0, term.weight).astype(weights.dtype)
+    return Term(_reduce(term.loss, own, "mean", axes), _reduce(own, own, "sum", axes))
+
+
+def sum_of(terms: dict[str, Term]) -> jax.Array:
+    """The whole loss. A term without weight adds nothing, but if all are so the loss is NaN."""
+    losses, weights = (jnp.stack(column) for column in zip(*terms.values()))
+    return jnp.where((weights > 0).any(0), trees.keep_if(weights > 0, losses).sum(0), jnp.nan)
+
+
+def merge_model_state(model_state: Tree, weights: jax.Array, axes: devices.Axes) -> Tree:
     """One model state for all devices: the weighted mean of floats, and the largest of counters."""
     if not axes:
         return model_state
-    weight = jnp.concatenate([stack.weights for stack in stacks]).sum()
+    weight = weights.sum()
 
     def merge(x: Any) -> jax.Array:
         if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):  # The first device's serves all.
@@ -84,7 +89,7 @@ def merge_model_state(model_state: Tree, stacks: list[Stacked], axes: devices.Ax
     return jax.tree.map(merge, model_state)
 
 
-def _gather(x: jax.Array, axes: devices.Axes) -> jax.Array:
+def gather(x: jax.Array, axes: devices.Axes) -> jax.Array:
     """Every device's rows, in order. As a sum, `shard_map` knows that all devices have the same."""
     if not axes:
         return x

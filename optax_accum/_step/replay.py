@@ -23,6 +23,7 @@ class Run(NamedTuple):
     state: AccumulateState
     model_state: Tree
     aux: Tree = None
+    terms: Tree = None
 
 
 def check_can_replay(rules: Rules, state: AccumulateState) -> None:
@@ -36,9 +37,16 @@ def check_can_replay(rules: Rules, state: AccumulateState) -> None:
 
 
 def replay(
-    run_window: Callable[[Window, Run], Run], rules: Rules, start: Run, max_replays: int
+    run_window: Callable[[Window, Run], Run],
+    rules: Rules,
+    start: Run,
+    max_replays: int,
+    closes: bool,
 ) -> tuple[Run, jax.Array]:
-    """Runs the window until it no longer overflows, or the scale can go no lower."""
+    """Runs the window until it no longer overflows, or the scale can go no lower.
+
+    `closes` says whether `run_window` always leaves the window closed.
+    """
     first_window = Window.open(rules, start.state)
 
     def again(carry: tuple[Run, jax.Array]) -> jax.Array:
@@ -54,10 +62,13 @@ def replay(
 
     def body(carry: tuple[Run, jax.Array]) -> tuple[Run, jax.Array]:
         run, replays = carry
-        return jax.tree.map(conform, attempt(run._replace(aux=None)), run), replays + 1
+        return jax.tree.map(conform, attempt(run._replace(aux=None, terms=None)), run), replays + 1
 
     types = attempt.eval_shape(start)
-    first = jax.tree.map(conform, start._replace(aux=zeros(types.aux)), types)
+    first = jax.tree.map(
+        conform, start._replace(aux=zeros(types.aux), terms=zeros(types.terms)), types
+    )
     run, replays = lax.while_loop(again, body, (first, jnp.int32(-1)))
-    # The loop may carry each device's own slot, but a closed window is the same on all of them.
-    return run._replace(state=buffers.cleared(run.state, types.state)), replays
+    # The loop may carry each device's own slot, but what comes out is the same on all of them.
+    settle = buffers.cleared if closes else buffers.as_whole
+    return run._replace(state=settle(run.state, types.state)), replays

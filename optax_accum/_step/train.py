@@ -1,37 +1,28 @@
 """The fused step: one call is one window."""
 
-import dataclasses
-import functools
 import numbers
 from typing import Any, Protocol, TypeVar, cast, overload
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 
-from optax_accum._core import checks, collectives, devices, partition, trees
+from optax_accum._core import checks, partition, trees
 from optax_accum._core.states import AccumulateState, Outcome
 from optax_accum._core.trees import Tree
-from optax_accum._gradients import Mask, to_compute_dtype
+from optax_accum._gradients import Mask
 from optax_accum._metrics import Metrics, metrics
-from optax_accum._step.backward import add_gradient
-from optax_accum._step.loop import scan_microbatches
-from optax_accum._step.objective import LossFn, Objective, Output, check_keywords
-from optax_accum._step.reductions import (
-    Stacked,
-    as_reductions,
-    kinds_of,
-    merge_model_state,
-    reduce_aux,
-)
+from optax_accum._step.batching.split import Split
+from optax_accum._step.objectives.base import LossFn, Objective
+from optax_accum._step.objectives.choose import check_keywords, with_objective
+from optax_accum._step.reductions import as_reductions
 from optax_accum._step.replay import Run, check_can_replay, replay
-from optax_accum._step.split import Split
+from optax_accum._step.window_run import WindowRun
 from optax_accum._transforms.accumulate.buffers import gradient_shapes
 from optax_accum._transforms.accumulate.rules import Rules
 from optax_accum._transforms.accumulate.transformation import Accumulator
-from optax_accum._transforms.accumulate.window import Closing, Window
-from optax_accum._transforms.wrapper import Keywords, wrapper_of
+from optax_accum._transforms.accumulate.window import Window
+from optax_accum._transforms.wrapper import wrapper_of
 
 Params = TypeVar("Params")
 ModelState = TypeVar("ModelState")
@@ -80,7 +71,9 @@ def make_step(
 
     One call cuts `batch` into microbatches and always closes the window: `accumulation_steps` only
     says how to cut, and `target_weight` is not read. It uses the state of `tx.update`, so a run can
-    move between the two. A window that is open when the call begins is finished by it.
+    move between the two. A window that is open when the call begins is finished by it, unless
+    the loss has terms or is a `whole_batch`. That is an error, and under jit the batch is rejected:
+    nothing moves, the outcome is `ACCUMULATING` and the loss is NaN.
 
     `args` reach `loss_fn` as they are. They are not cut, differentiated or cast, and keep their
     shardings, so they suit a frozen base, a reference model or a coefficient.
@@ -93,7 +86,9 @@ def make_step(
 
     Args:
         loss_fn: `loss_fn(params, microbatch, *args)` returns `(loss, weight)`, or
-            `(loss, weight, aux)`.
+            `(loss, weight, aux)`. The loss and the weight may be dicts with the same keys. The loss
+            is then the sum of these terms, each a weighted mean over the window and all devices.
+            For a loss that compares rows with each other, pass a `whole_batch`.
         tx: A transformation whose outermost wrapper is `accumulate`.
         microbatch_size: The rows in a microbatch; under `pmap` or `shard_map`, on one device. By
             default the batch is cut into `accumulation_steps` parts. Rows need not divide evenly.
@@ -138,73 +133,55 @@ def make_step(
     ) -> tuple[Any, ...]:
         rules.check_state(state)
         check_keywords(loss_fn, extra_args)
-        objective = Objective(loss_fn, has_aux, axes, args, key, reductions)
         parts = partition.Partition.split(params)
         like = partition.with_zeros(partition.trained(parts.floats), gradient_shapes(state), params)
         partition.check_gradients(like, gradient_shapes(state))
-        split = Split.of(batch, steps, microbatch_size)
-        run_window = _Batch(
-            objective, parts, split, split.deal(batch), keep_float32, extra_args
-        ).run
-
+        plan = Split.of(batch, steps, microbatch_size)
         moving = trees.on_device(partition.with_updates(params, like))
-        run = Run(moving, state, jax.tree.map(jnp.asarray, model_state))
-        if max_replays:
-            check_can_replay(rules, state)
-            run, replays = replay(run_window, rules, run, max_replays)
-        else:
-            run, replays = run_window(Window.open(rules, state), run), None
-        m = metrics(run.state).replace(aux=run.aux, replays=replays)
+        start = Run(moving, state, jax.tree.map(jnp.asarray, model_state))
+
+        def train(objective: Objective) -> tuple[Run, Metrics]:
+            _check_window(objective, rules, state)
+            run_window = WindowRun(objective, parts, plan, keep_float32, extra_args)
+            if max_replays:
+                check_can_replay(rules, state)
+                closes = not objective.whole_window
+                run, replays = replay(run_window, rules, start, max_replays, closes)
+            else:
+                run, replays = run_window(Window.open(rules, state), start), None
+            m = metrics(run.state).replace(aux=run.aux, replays=replays, terms=run.terms)
+            if objective.whole_window:  # Under jit, this NaN has to stand in for the error.
+                m = m.replace(loss=jnp.where(m.outcome == Outcome.ACCUMULATING, jnp.nan, m.loss))
+            return run, m
+
+        run, m = with_objective(
+            train, loss_fn, has_aux, reductions, rules.reduction, axes, args, key
+        )
         result = parts.merge(run.params), run.state, m
         return result if model_state is None else (*result, run.model_state)
 
     return cast(Step, step)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Batch:
-    """What one call of the step was given. It stays the same when a window is run again."""
-
-    objective: Objective
-    parts: partition.Partition
-    split: Split
-    stacks: list[Tree]
-    keep_float32: Mask
-    extra_args: Keywords
-
-    def run(self, window: Window, run: Run) -> Run:
-        """Adds every microbatch to `window`, and closes it."""
-        axes, trained = window.rules.axes, partition.trained(run.params)
-        window, model_state, outputs, crosses = self._add_all(window.for_loop(trained), run)
-        # Without a collective, parameters that differ by device can only be copies.
-        shards = collectives.split_axes(trained, run.state.window.total_weight, axes)
-        closing = Closing(run.params, self.extra_args, apply=True)
-        params, state = window.close(run.state, closing, shards if crosses else None)
-
-        applied = state.last_call.outcome == Outcome.APPLIED
-        model_state = merge_model_state(model_state, outputs, axes)
-        model_state = jax.tree.map(
-            functools.partial(lax.select, applied), model_state, run.model_state
+def _check_window(objective: Objective, rules: Rules, state: AccumulateState) -> None:
+    """Refuses what would change the window behind the back of a loss that has seen all of it."""
+    if not (name := objective.whole_window):
+        return
+    for option, given in [
+        ("drop_nonfinite", rules.drop_nonfinite),
+        ("weighted=False", not rules.weighted),
+    ]:
+        if given:
+            raise ValueError(
+                f"`accumulate` has {option}, but {name} needs every microbatch at its true "
+                "weight. Leave it out. To survive an overflow, pass max_replays to make_step."
+            )
+    weight = state.window.total_weight
+    if not checks.is_traced(weight) and float(weight) > 0:
+        raise ValueError(
+            f"The state has an open window, but {name} needs its batch to be the whole window. "
+            "Close the window first, with optax_accum.flush."
         )
-        kinds = kinds_of(self.objective.aux_reduction, outputs[0].aux)
-        return Run(params, state, model_state, reduce_aux(outputs, kinds, self.split, axes))
-
-    def _add_all(self, window: Window, run: Run) -> tuple[Window, Tree, list[Stacked], bool]:
-        """The results of `scan_microbatches`, and whether the backward pass crosses devices."""
-        axes, crossing = window.rules.axes, []
-        compute = to_compute_dtype(self.parts.select(run.params), run.state, self.keep_float32)
-        trained = devices.vary(partition.trained(compute), axes)
-
-        def visit(window: Window, *inputs: Tree) -> tuple[Window, Output]:
-            def forward(trained: Tree) -> Output:
-                model = self.parts.merge(partition.with_trained(compute, trained))
-                return self.objective.microbatch(model, *inputs)
-
-            window, out, crosses = add_gradient(window, forward, trained, run.params)
-            crossing.append(crosses)
-            return window, out
-
-        return *scan_microbatches(visit, window, self.stacks, run.model_state, axes), any(crossing)
 
 
 def _microbatches_in_a_batch(rules: Rules, microbatch_size: int | None) -> int | None:

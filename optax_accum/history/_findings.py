@@ -90,7 +90,8 @@ def _lost_microbatches(run: Run) -> Iterator[Finding]:
             "warning",
             f"{run.total_rejected} microbatches were rejected.",
             "look for a negative or non-finite weight, or for a per-device state that was "
-            "restored from one replica instead of through `fold`.",
+            "restored from one replica instead of through `fold`. If the loss has terms or is a "
+            "whole_batch, close an open window with `flush` before the step.",
         )
     if run.total_dropped:
         yield Finding(
@@ -104,7 +105,7 @@ def _lost_microbatches(run: Run) -> Iterator[Finding]:
 def _nonfinite(run: Run) -> Iterator[Finding]:
     for group, norms in zip(run.group_names, run.by_group("update_norms").T):
         if not np.isfinite(norms).all():
-            step = run.updates[int(np.isfinite(norms).argmin())][0].step
+            step = run.updates[int(np.isfinite(norms).argmin())].event.step
             yield Finding(
                 "nonfinite_update",
                 "critical",

@@ -3,22 +3,21 @@
 import collections
 import io
 import json
-import operator
 import os
 import time
 from collections.abc import Iterator
+from itertools import repeat
 from typing import TYPE_CHECKING, Any, Self
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from optax_accum._core import checks
 from optax_accum._core.states import OptimizationStep, Outcome
 from optax_accum._metrics import GROUP_COLUMNS, Metrics
+from optax_accum.history._calls import Packed, pack, unpack
 from optax_accum.history._findings import diagnose
 from optax_accum.history._report import Report, Thresholds, summarize
-from optax_accum.history._run import STATUS, Event, Run, add, as_update
+from optax_accum.history._run import STATUS, Event, Run, Update, add
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -26,8 +25,6 @@ if TYPE_CHECKING:
 _FORMAT = 1
 # Records wait on the device until they are this old, so that reading them waits for nothing.
 _LAG = 64
-
-_copy = jax.jit(lambda tree: jax.tree.map(jnp.copy, tree))
 
 
 class History:
@@ -57,27 +54,31 @@ class History:
         self._run = Run(
             collections.deque(maxlen=int(max_steps)), collections.deque(maxlen=int(max_steps))
         )
-        self._pending: collections.deque[tuple[Metrics, float]] = collections.deque()
+        self._pending: collections.deque[tuple[Packed, tuple[str, ...], float]] = (
+            collections.deque()
+        )
         self._clock_offset = 0.0
         self._resume_at: float | None = None
 
     def record(self, metrics: Metrics) -> None:
-        """Takes the metrics of each call, or of a `lax.scan` of calls, without waiting for them."""
+        """Takes the metrics of each call, or of a `lax.scan` of calls, without waiting for them.
+
+        If the run's count of updates goes back, as after a restore or a new `init`, the updates
+        from there on are replaced, with a warning.
+        """
         if not isinstance(metrics, Metrics):
             raise TypeError(f"Expected optax_accum.metrics(state), got a {type(metrics).__name__}.")
         now = time.monotonic()
         if self._resume_at is not None:  # The clock goes on from where the saved run stopped.
             self._clock_offset, self._resume_at = self._resume_at - now, None
-        # A copy, because metrics read outside jit go when the state is donated.
-        local = _copy(jax.tree.map(_one_shard, metrics.replace(window=None, aux=None)))
-        self._pending.append((local, now + self._clock_offset))
+        self._pending.append((pack(metrics), metrics.group_names, now + self._clock_offset))
         if len(self._pending) >= 2 * _LAG:
             self._read(_LAG)
 
     @property
     def steps(self) -> list[OptimizationStep]:
         """The applied updates, oldest first. Without `track_norms` their vectors are empty."""
-        return [record for record, _ in self._current().updates]
+        return [update.record() for update in self._current().updates]
 
     @property
     def skips(self) -> list[dict[str, Any]]:
@@ -94,12 +95,14 @@ class History:
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         run = self._current()
-        for record, event in list(run.updates):
-            row = event._asdict() | {"loss": record.loss}
+        names = run.term_names()
+        for update in list(run.updates):
+            row = update.event._asdict() | {"loss": update.record().loss}
             del row["outcome"]
-            for column, field in GROUP_COLUMNS.items():
-                values = getattr(record, field).tolist()
-                row |= {f"{column}/{group}": x for group, x in zip(run.group_names, values)}
+            for column, values in zip(GROUP_COLUMNS, update.vectors):
+                row |= {f"{column}/{g}": x for g, x in zip(run.group_names, values.tolist())}
+            for name in names:
+                row[f"loss/{name}"], row[f"weight/{name}"] = update.term(name)
             yield row
 
     def report(self, thresholds: Thresholds | None = None) -> Report:
@@ -123,12 +126,13 @@ class History:
         """The whole history as a NumPy archive, which holds no pickle."""
         run, archive = self._current(), io.BytesIO()
         header = {"format": _FORMAT, "max_steps": run.updates.maxlen, "groups": run.group_names}
-        header |= {name: getattr(run, name) for name in STATUS}
+        header |= {name: getattr(run, name) for name in STATUS} | {"terms": run.term_names()}
         vectors = [run.by_group(field) for field in GROUP_COLUMNS.values()]
         np.savez(
             archive,
             header=json.dumps(header),
-            updates=np.array([event for _, event in run.updates], float),
+            updates=np.array([update.event for update in run.updates], float),
+            terms=run.by_term(),
             vectors=np.stack(vectors, axis=1).astype(np.float32),
             skips=np.array(run.skips, float),
         )
@@ -154,7 +158,9 @@ class History:
         run.group_names = tuple(header["groups"])
         for name in STATUS:
             setattr(run, name, header[name])
-        run.updates.extend(map(as_update, updates, arrays["vectors"]))
+        names = header.get("terms")
+        terms = (dict(zip(names, x)) for x in arrays["terms"].tolist()) if names else repeat(None)
+        run.updates.extend(map(Update, updates, arrays["vectors"], terms))
         run.skips.extend(events(arrays["skips"]))
         history._resume_at = max((x.timestamp for x in (*updates, *run.skips)), default=None)
         return history
@@ -165,22 +171,6 @@ class History:
 
     def _read(self, count: int) -> None:
         for _ in range(count):
-            metrics, timestamp = self._pending.popleft()
-            for call in _calls(jax.tree.map(np.asarray, metrics)):
-                add(self._run, call, timestamp)
-
-
-def _calls(metrics: Metrics) -> list[Metrics]:
-    """Takes off leading axes. Equal rows are replicas of one call, and others come from a scan."""
-    if not metrics.outcome.ndim:
-        return [metrics]
-    equal = all(len({row.tobytes() for row in x}) == 1 for x in jax.tree.leaves(metrics))
-    rows = range(1 if equal else len(metrics.outcome))
-    return [call for i in rows for call in _calls(jax.tree.map(operator.itemgetter(i), metrics))]
-
-
-def _one_shard(x: Any) -> Any:
-    """Metrics are the same on every device, so one of this process's will do."""
-    if checks.is_traced(x):
-        raise TypeError("`record` runs on the host. Return the metrics from jit and record those.")
-    return x.addressable_data(0) if isinstance(x, jax.Array) else x
+            packed, group_names, timestamp = self._pending.popleft()
+            for call in unpack(packed):
+                add(self._run, call, group_names, timestamp)

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,11 +16,13 @@ try:
     import matplotlib
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+    from matplotlib.legend import Legend
     from matplotlib.ticker import MaxNLocator
 except ImportError as error:
     raise ImportError("Plots need Matplotlib. Run `pip install matplotlib`.") from error
 
 _NAMED_GROUPS = 20
+_STRETCHES = 5000
 _SKIPS = {Outcome.NONFINITE: ("non-finite", "tab:red"), Outcome.SPIKE: ("spike", "tab:purple")}
 
 
@@ -36,6 +39,8 @@ def plot(run: Run) -> Figure:
     if not run.updates and not run.skips:
         raise ValueError("There is nothing to plot yet. Call `record` until a window has closed.")
     panels: dict[str, Callable[[Axes], None]] = {"Loss": functools.partial(_loss, run)}
+    if run.term_names():
+        panels["Terms of the loss"] = functools.partial(_terms, run)
     scales = [*run.column("loss_scale"), *(skip.loss_scale for skip in run.skips)]
     if np.isfinite(scales).any():
         panels["Loss scale"] = functools.partial(_scale, run)
@@ -66,7 +71,7 @@ def plot(run: Run) -> Figure:
 
 
 def _loss(run: Run, axes: Axes) -> None:
-    axes.plot(run.column("step"), run.column("loss"), color="0.2", linewidth=1.2)
+    axes.plot(*_thinned(run.column("step"), run.column("loss")), color="0.2", linewidth=1.2)
     steps, losses = finite_losses(run)
     if losses.size and 0 < 100 * losses.min() < losses.max():
         axes.set_yscale("log")
@@ -83,6 +88,28 @@ def _loss(run: Run, axes: Axes) -> None:
         axes.legend(loc="lower right", bbox_to_anchor=(1, 0.96), ncols=3, frameon=False, fontsize=8)
 
 
+def _terms(run: Run, axes: Axes) -> None:
+    steps, losses = run.column("step"), run.by_term()[..., 0]
+    # Black and other colours than the groups', which have the figure's legend.
+    colors = ["0.2", *matplotlib.colormaps["Dark2"](range(8))]
+    for column, color in zip(losses.T, itertools.cycle(colors)):
+        known = ~np.isnan(column)  # A rare term would otherwise be lone points, which do not show.
+        axes.plot(*_thinned(steps[known], column[known]), color=color, linewidth=1.1)
+    if (losses > 0).any() and 0 < 30 * np.nanmin(losses) < np.nanmax(losses):
+        axes.set_yscale("log")
+    lines = axes.get_lines()
+    _label(axes.legend(lines, ["x"] * len(lines), frameon=False, fontsize=8), run.term_names())
+
+
+def _thinned(steps: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of a long run, the least and the largest value of each short stretch, which look the same."""
+    if len(steps) <= 2 * _STRETCHES:
+        return steps, values
+    starts = np.linspace(0, len(steps), _STRETCHES, endpoint=False).astype(int)
+    ends = [extreme.reduceat(values, starts) for extreme in (np.fmin, np.fmax)]
+    return steps[starts].repeat(2), np.stack(ends, axis=1).ravel()
+
+
 def _scale(run: Run, axes: Axes) -> None:
     skips = [skip for skip in run.kept_skips() if skip.outcome == Outcome.NONFINITE]
     marks = [(skip.step + 0.5, skip.loss_scale) for skip in skips]
@@ -90,30 +117,34 @@ def _scale(run: Run, axes: Axes) -> None:
     points.sort(key=lambda point: point[0])
     axes.set_yscale("log", base=2)
     if points:
-        axes.step(*zip(*points), where="post", color="0.2", linewidth=1.2)
+        axes.step(*_thinned(*np.transpose(points)), where="post", color="0.2", linewidth=1.2)
     if marks:
         axes.plot(*zip(*marks), "x", color="tab:red")
 
 
 def _groups(run: Run, values: np.ndarray, log: bool, axes: Axes) -> None:
-    colors = matplotlib.colormaps["tab10"]
+    colors, steps = matplotlib.colormaps["tab10"], run.column("step")
     for index, column in enumerate(values.T):
         style: dict[str, Any] = {
             "color": colors(index % 10),
             "linestyle": "-" if index < 10 else "--",
         }
         style = style if index < _NAMED_GROUPS else {"color": "0.8", "zorder": 1}
-        axes.plot(run.column("step"), column, linewidth=1.1, **style)
+        axes.plot(*_thinned(steps, column), linewidth=1.1, **style)
     if log and (values > 0).any():
         axes.set_yscale("log", nonpositive="mask")
 
 
 def _legend(figure: Figure, names: tuple[str, ...]) -> None:
-    labels = [printable(name) for name in names[:_NAMED_GROUPS]]
+    labels = list(names[:_NAMED_GROUPS])
     if len(names) > _NAMED_GROUPS:
         labels.append(f"{len(names) - _NAMED_GROUPS} more")
     lines = figure.axes[-1].get_lines()[: len(labels)]
-    # The texts come afterwards: Matplotlib hides a label that starts with _, and reads $ as math.
     legend = figure.legend(lines, ["x"] * len(lines), loc="outside right upper", frameon=False)
+    _label(legend, labels)
+
+
+def _label(legend: Legend, labels: list[str]) -> None:
+    # The texts come afterwards: Matplotlib hides a label that starts with _, and reads $ as math.
     for text, label in zip(legend.get_texts(), labels):
-        text.set(text=label, parse_math=False, usetex=False)
+        text.set(text=printable(label), parse_math=False, usetex=False)

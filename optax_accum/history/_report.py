@@ -6,6 +6,7 @@ import textwrap
 from typing import Any, Literal
 
 import numpy as np
+from scipy import ndimage
 
 from optax_accum._core import checks
 from optax_accum._core.states import Outcome
@@ -199,7 +200,8 @@ def finite_losses(run: Run) -> tuple[np.ndarray, np.ndarray]:
 def smooth(losses: np.ndarray) -> np.ndarray:
     """Trailing medians over a twentieth of the run, which one bad batch does not move."""
     width = min(len(losses), max(5, len(losses) // 20))
-    return np.median(np.lib.stride_tricks.sliding_window_view(losses, width), axis=1)
+    middles = [ndimage.rank_filter(losses, rank, width) for rank in {(width - 1) // 2, width // 2}]
+    return np.mean(middles, axis=0)[width // 2 :][: len(losses) - width + 1]
 
 
 def counted_skips(run: Run) -> list[Event]:
@@ -214,7 +216,7 @@ def counted_skips(run: Run) -> list[Event]:
 def summarize(run: Run, thresholds: Thresholds) -> Report:
     steps, losses = finite_losses(run)
     enough = len(losses) >= max(thresholds.min_steps, 6)
-    events = [event for _, event in list(run.updates)[-1:]] + list(run.skips)[-1:]
+    events = [update.event for update in list(run.updates)[-1:]] + list(run.skips)[-1:]
     latest = max(events, key=lambda e: (e.step, e.outcome != Outcome.APPLIED), default=None)
     skipped = len(counted_skips(run))
     columns = zip(run.group_names, run.by_group("gradient_norms").T, run.update_ratios().T)

@@ -3,18 +3,19 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Iterable
+import warnings
+from collections.abc import Sequence
 from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 
 from optax_accum._core.states import OptimizationStep, Outcome
 from optax_accum._metrics import GROUP_COLUMNS
+from optax_accum.history._calls import Call
 
-# The fields of `Metrics` of which only the latest value is kept.
-_LATEST = ("stalled", "total_rejected", "total_dropped")
 # What a `Run` stores beside its events.
-STATUS = (*_LATEST, "empty_streak", "initial_norms")
+STATUS = ("stalled", "total_rejected", "total_dropped", "empty_streak", "initial_norms")
+_NO_VECTORS = np.empty((4, 0), np.float32)
 
 
 class Event(NamedTuple):
@@ -41,11 +42,30 @@ class Event(NamedTuple):
     timestamp: float
 
 
+class Update(NamedTuple):
+    """An applied update: its event, its vectors in the order of `GROUP_COLUMNS`, and its terms."""
+
+    event: Event
+    vectors: Any
+    terms: dict[str, Sequence[float]] | None
+
+    def record(self) -> OptimizationStep:
+        event, (rates, gradients, parameters, updates) = self.event, self.vectors
+        loss = None if math.isnan(event.loss) else event.loss
+        return OptimizationStep(
+            event.step, rates, gradients, parameters, updates, loss, event.timestamp
+        )
+
+    def term(self, name: str) -> Sequence[float]:
+        """Its loss and weight."""
+        return (self.terms or {}).get(name, (math.nan, 0.0))
+
+
 @dataclasses.dataclass
 class Run:
-    """The most recent applied updates, each with its event, and the most recent skips."""
+    """The most recent applied updates, and the most recent skips."""
 
-    updates: collections.deque[tuple[OptimizationStep, Event]]
+    updates: collections.deque[Update]
     skips: collections.deque[Event]
     group_names: tuple[str, ...] = ()
     stalled: bool = False
@@ -56,16 +76,26 @@ class Run:
 
     @property
     def last_step(self) -> int:
-        return self.updates[-1][0].step if self.updates else 0
+        return self.updates[-1].event.step if self.updates else 0
 
     def column(self, field: str) -> np.ndarray:
         """A field of the updates' events."""
-        return np.array([getattr(event, field) for _, event in self.updates], float)
+        return np.array([getattr(update.event, field) for update in self.updates], float)
 
     def by_group(self, field: str) -> np.ndarray:
         """A vector of the updates' records, as `[updates, groups]`."""
-        rows = [getattr(record, field) for record, _ in self.updates]
+        index = list(GROUP_COLUMNS.values()).index(field)
+        rows = [update.vectors[index] for update in self.updates]
         return np.array(rows, float).reshape(len(rows), len(self.group_names))
+
+    def term_names(self) -> list[str]:
+        return sorted({name for update in self.updates for name in update.terms or ()})
+
+    def by_term(self) -> np.ndarray:
+        """The terms' losses and weights, as `[updates, terms, 2]`."""
+        names = self.term_names()
+        values = [update.term(name) for update in self.updates for name in names]
+        return np.array(values, float).reshape(len(self.updates), len(names), 2)
 
     def update_ratios(self) -> np.ndarray:
         """Update norm over parameter norm; NaN where the parameters are all zero."""
@@ -75,7 +105,7 @@ class Run:
 
     def kept_skips(self) -> list[Event]:
         """The skips since the oldest update that is kept."""
-        first = self.updates[0][0].step if self.updates else 0
+        first = self.updates[0].event.step if self.updates else 0
         return [skip for skip in self.skips if skip.step >= first - 1]
 
 
@@ -83,62 +113,48 @@ def _number(value: SupportsFloat | None) -> float:
     return math.nan if value is None else float(value)
 
 
-def as_update(event: Event, vectors: Iterable[np.ndarray]) -> tuple[OptimizationStep, Event]:
-    loss = None if math.isnan(event.loss) else event.loss
-    rates, gradients, parameters, updates = vectors
-    record = OptimizationStep(
-        event.step, rates, gradients, parameters, updates, loss, event.timestamp
-    )
-    return record, event
-
-
-def add(run: Run, metrics: Any, timestamp: float) -> None:
-    """Adds the `Metrics` of one call, which are on the host."""
-    if run.updates and metrics.group_names != run.group_names:
+def add(run: Run, call: Call, group_names: tuple[str, ...], timestamp: float) -> None:
+    if run.updates and group_names != run.group_names:
         raise ValueError(
-            f"This history has the groups {run.group_names}, but was given {metrics.group_names}. "
+            f"This history has the groups {run.group_names}, but was given {group_names}. "
             "Start a new History."
         )
-    run.group_names = metrics.group_names
-    for name in _LATEST:
-        if (value := getattr(metrics, name)) is not None:
-            setattr(run, name, value.item())
+    run.group_names = group_names
+    if call.stalled is not None:
+        run.stalled = bool(call.stalled)
+    if call.total_rejected is not None:
+        run.total_rejected, run.total_dropped = call.total_rejected, call.total_dropped
 
-    outcome = Outcome(int(metrics.outcome))
+    outcome = Outcome(call.outcome)
     applied = outcome == Outcome.APPLIED
     if outcome == Outcome.ACCUMULATING:
         return
     run.empty_streak = run.empty_streak + 1 if outcome == Outcome.EMPTY else 0
     if outcome == Outcome.EMPTY:
         return
-    if metrics.step is not None:
-        step = int(metrics.step.step)
-    elif metrics.accumulation is not None:
-        step = int(metrics.accumulation.total_updates)
-    else:
-        step = run.last_step + applied
-    event = Event(
-        step=step,
-        outcome=outcome,
-        loss=float(metrics.loss),
-        weight=float(metrics.weight),
-        loss_scale=_number(metrics.precision and metrics.precision.loss_scale),
-        noise_scale=_number(metrics.noise_scale),
-        lifetime_weight=_number(metrics.lifetime_weight),
-        timestamp=timestamp,
-    )
-    # A run that went back to an older checkpoint replaces what it had recorded since.
-    while run.updates and run.last_step > step - applied:
-        run.updates.pop()
-    while run.skips and run.skips[-1].step > step - applied:
-        run.skips.pop()
-    if applied and step == 1 and metrics.step is not None:
-        run.initial_norms = metrics.step.parameter_norms.tolist()
+    counts = call.step, call.total_updates, run.last_step + applied
+    step = next(count for count in counts if count is not None)
+    numbers = map(_number, (call.loss_scale, call.noise_scale, call.lifetime_weight))
+    event = Event._make((step, outcome, call.loss, call.weight, *numbers, timestamp))
+    _go_back(run, step - applied)
     if not applied:
         run.skips.append(event)
-    elif metrics.step is None:
-        run.updates.append(as_update(event, np.empty((4, 0), np.float32)))
-    else:
-        run.updates.append(
-            as_update(event, [getattr(metrics.step, f) for f in GROUP_COLUMNS.values()])
+        return
+    if step == 1 and call.vectors is not None:
+        run.initial_norms = call.vectors[2].tolist()
+    run.updates.append(Update(event, call.vectors or _NO_VECTORS, call.terms))
+
+
+def _go_back(run: Run, step: int) -> None:
+    """A run that went back to an older checkpoint replaces what it had recorded since."""
+    if run.last_step > step + 1:
+        warnings.warn(
+            f"The run went back from update {run.last_step} to {step}, so the History drops the "
+            "updates after that. For a new run, as after `tx.init`, start a new History. To change "
+            "the optimizer and keep its counts, use optax_accum.carry_over.",
+            stacklevel=2,
         )
+    while run.updates and run.last_step > step:
+        run.updates.pop()
+    while run.skips and run.skips[-1].step > step:
+        run.skips.pop()

@@ -26,8 +26,9 @@ class Microbatch(NamedTuple):
         loss_sum: The loss times the weight, if a loss was given.
         present: False if the call only flushes.
         flush: Whether the caller asks to close the window.
-        common_factor: If the gradient holds parts of other devices' losses, already weighted: what
-            is left to multiply it by.
+        factor: If the weights entered at the start of the backward pass: what is left to multiply
+            the gradient by.
+        refused: True if the microbatch is to be rejected, whatever its weight.
         finite: False if the gradient is to be dropped.
         weighted_square: The weight times the squared norm of the unscaled mean gradient.
     """
@@ -36,7 +37,8 @@ class Microbatch(NamedTuple):
     loss_sum: jax.Array | None
     present: jax.Array | bool = True
     flush: jax.Array | bool = False
-    common_factor: jax.Array | None = None
+    factor: jax.Array | None = None
+    refused: jax.Array | bool = False
     finite: jax.Array | bool = True
     weighted_square: jax.Array | float = 0.0
 
@@ -89,9 +91,9 @@ class Books(NamedTuple):
         window, dropped_before, totals, noise, call = self
         dtype = window.dtype.dtype
         weight = micro.weight.astype(dtype)
-        valid = checks.is_valid_weight(weight)
+        valid = checks.is_valid_weight(weight) & jnp.logical_not(micro.refused)
         matters = valid & (weight > 0)
-        needed = matters if micro.common_factor is None else micro.common_factor > 0
+        needed = matters if micro.factor is None else micro.factor > 0
         flags = (~valid, needed & ~jnp.asarray(micro.finite), jnp.asarray(micro.flush))
         invalid, overflowed, flush = devices.anywhere(flags, axes)
         accepted, rejected = micro.present & ~invalid, micro.present & invalid

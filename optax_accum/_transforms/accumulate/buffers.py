@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
 from optax_accum._core import arithmetic, boxes, checks, devices, trees
-from optax_accum._core.control import zeros
+from optax_accum._core.control import conform, run_if, zeros
 from optax_accum._core.counters import zero
 from optax_accum._core.devices import Axes
 from optax_accum._core.states import AccumulateState
@@ -103,6 +103,25 @@ def cleared(state: AccumulateState, types: AccumulateState) -> AccumulateState:
     if not has_slots(state):
         return state
     return state._replace(buffer=zeros(types.buffer), owners=jnp.array([_WHOLE], jnp.int32))
+
+
+def as_whole(state: AccumulateState, types: AccumulateState) -> AccumulateState:
+    """`cleared`, unless the window is open. Then every slot must hold the whole sum."""
+    if not has_slots(state):
+        return state
+    axes, empty = state.axes.content, cleared(state, types)
+
+    def first(slot: jax.Array, like: jax.Array) -> jax.Array:
+        # Along an axis that splits the parameter, each device keeps its own shard.
+        copies = tuple(axis for axis in axes if axis not in devices.varying_axes(like))
+        mine = devices.position(copies)[0] == 0 if copies else True
+        return conform(devices.total(trees.keep_if(mine, slot), copies), like)
+
+    def restore(like: Tree) -> Tree:
+        return jax.tree.map(first, state.buffer, like)
+
+    is_open = state.window.microbatches > 0
+    return empty._replace(buffer=run_if(is_open, restore, empty.buffer)[1])
 
 
 def without_buffer(state: AccumulateState) -> AccumulateState:

@@ -87,7 +87,7 @@ class Window(struct.PyTreeNode):
     @jax.named_scope("accumulate")
     def add(self, micro: Microbatch, grads: Tree) -> tuple[Self, Verdict]:
         rules = self.rules
-        factor = rules.factor(micro.weight) if micro.common_factor is None else micro.common_factor
+        factor = rules.factor(micro.weight) if micro.factor is None else micro.factor
         grads = arithmetic.multiply(trees.cast(grads, rules.dtype), factor)
         if rules.drop_nonfinite:
             micro = micro._replace(finite=computed_once(trees.all_finite(grads)))
@@ -102,6 +102,12 @@ class Window(struct.PyTreeNode):
         total = grads if self.total is None else arithmetic.combine(self.total, grads)
         return self.replace(books=books, total=total), verdict
 
+    def add_shared(self, grads: Tree) -> Self:
+        """Adds a scaled, weighted gradient that belongs to no microbatch."""
+        return self.replace(
+            total=arithmetic.combine(self.total, trees.cast(grads, self.rules.dtype))
+        )
+
     def close_if(
         self, closing: jax.Array, state: AccumulateState, how: Closing
     ) -> tuple[Tree, AccumulateState]:
@@ -110,15 +116,19 @@ class Window(struct.PyTreeNode):
         return result, buffers.write(state, total, whole=False)
 
     def close(
-        self, state: AccumulateState, how: Closing, split: list[Axes] | None
+        self,
+        state: AccumulateState,
+        how: Closing,
+        split: list[Axes] | None,
+        unless: jax.Array | bool = False,
     ) -> tuple[Tree, AccumulateState]:
-        """Closes the window, and gives all devices the same state.
+        """Closes the window `unless` told not to, and gives all devices the same state.
 
         `split` has, for each leaf, the axes along which a device holds only a shard of it.
         """
         whole = self.replace(total=arithmetic.over_devices(self.total, self.rules.axes, split))
         any_split = tuple(axis for axis in self.rules.axes if any(axis in x for x in split or ()))
-        result, total, state = whole._finish(jnp.array(True), state, how, (), any_split)
+        result, total, state = whole._finish(jnp.logical_not(unless), state, how, (), any_split)
         return result, buffers.write(state, total, whole=True)
 
     @jax.named_scope("close_window")

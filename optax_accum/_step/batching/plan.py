@@ -1,0 +1,130 @@
+"""What every way of cutting a batch offers, and the layout of rows that they share.
+
+A batch is seen as equal blocks of rows, none of which spans two devices. A microbatch takes the
+same number of rows from each block, so no row leaves its device.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from optax_accum._core.trees import Tree
+
+Carry = TypeVar("Carry")
+
+
+class Part(NamedTuple):
+    """A microbatch, its number, and its rows of any values that are dealt out beside the batch."""
+
+    rows: Tree
+    number: jax.Array
+    beside: Tree = None
+
+
+class Tagged(struct.PyTreeNode):
+    """One of the user's arrays, with its name for errors and the reduction that it awaits."""
+
+    value: Any
+    name: str = struct.field(pytree_node=False)
+    kind: str = struct.field(pytree_node=False)
+
+
+class Plan(Protocol):
+    """One batch, and how it is cut."""
+
+    def loop(
+        self, body: Callable[[Carry, Part], tuple[Carry, Tree]], carry: Carry, beside: Tree = None
+    ) -> tuple[Carry, Tree]:
+        """Like `lax.scan` over the microbatches, but with no promise of their number.
+
+        What `body` tags as "concat" comes back in the order of the batch's rows. The rest is
+        stacked, and there may be more entries than microbatches. Those are zeros.
+        """
+
+    def example(self) -> Part:
+        """A microbatch to take shapes from."""
+
+    def without_empty_rows(self, has_weight: Callable[[Part], jax.Array]) -> Self:
+        """A plan that may leave out rows which it knows to be empty, if they have no weight."""
+
+
+def map_tagged(fn: Callable[..., object], tree: Tree, *rest: Tree) -> Tree:
+    """`jax.tree.map` that takes a `Tagged` for a leaf."""
+    return jax.tree.map(fn, tree, *rest, is_leaf=lambda node: isinstance(node, Tagged))
+
+
+def is_per_row(node: object) -> bool:
+    return isinstance(node, Tagged) and node.kind == "concat"
+
+
+def check_per_row(name: str, shape: tuple[int, ...], rows: int, rest: tuple[int, ...]) -> None:
+    if shape != (rows, *rest):
+        raise ValueError(
+            f"{name} has shape {shape} on a microbatch of {rows} rows. For 'concat', return one "
+            "entry for each row, along the first axis. For a total, use 'sum'."
+        )
+
+
+def check_one_shape(name: str, shapes: Sequence[tuple[int, ...]]) -> None:
+    if len(set(shapes)) > 1:
+        raise ValueError(
+            f"{name} has a shape that depends on the size of the microbatch. Reduce it over the "
+            "rows and positions yourself, or pass the reduction 'concat' for it."
+        )
+
+
+def reshape(x: jax.Array, old: int, lead: tuple[int, ...], axes: tuple[Hashable, ...]) -> jax.Array:
+    """Turns the first `old` axes into `lead`, which on an Explicit mesh are split over `axes`."""
+    sharding = jax.typeof(x).sharding
+    spec = PartitionSpec(*axes, *sharding.spec[old:])
+    explicit = sharding.update(spec=spec) if sharding.mesh.explicit_axes else None
+    return lax.reshape(x, (*lead, *x.shape[old:]), out_sharding=explicit)
+
+
+def to_blocks(x: jax.Array, blocks: int) -> jax.Array:
+    return reshape(x, 1, (blocks, len(x) // blocks), (jax.typeof(x).sharding.spec[0], None))
+
+
+def from_blocks(x: jax.Array) -> jax.Array:
+    return reshape(x, 2, (x.shape[0] * x.shape[1],), (jax.typeof(x).sharding.spec[0],))
+
+
+def count_rows(batch: Tree) -> int:
+    rows = {
+        f"batch{jax.tree_util.keystr(path)}": jnp.shape(leaf)[:1]
+        for path, leaf in jax.tree.leaves_with_path(batch)
+    }
+    sizes = set(rows.values())
+    if len(sizes) != 1 or sizes & {(), (0,)}:
+        found = ", ".join(f"{name} has {n[0] if n else 'none'}" for name, n in rows.items())
+        raise ValueError(
+            f"Every leaf of the batch needs the same, positive number of rows, but "
+            f"{found or 'it has no leaves'}. Pass what is not per row after the batch."
+        )
+    return sizes.pop()[0]
+
+
+def count_shards(batch: Tree) -> tuple[int, list[int]]:
+    """The shards that the rows are known to be in, and the sizes of the Auto axes.
+
+    An Auto axis does not tell how an array is split, so any of them may split the rows further.
+    """
+    shardings = [jax.typeof(leaf).sharding for leaf in jax.tree.leaves(batch)]
+    known = math.lcm(*(_shards(s.mesh, s.spec[0]) for s in shardings))
+    auto = {name: s.mesh.shape[name] for s in shardings for name in s.mesh.auto_axes}
+    return known, list(auto.values())
+
+
+def divisors(number: int) -> list[int]:
+    return [n for n in range(1, number + 1) if number % n == 0]
+
+
+def _shards(mesh: jax.sharding.AbstractMesh, axes: Hashable) -> int:
+    names = axes if isinstance(axes, tuple) else () if axes is None else (axes,)
+    return math.prod(mesh.shape[name] for name in names)
