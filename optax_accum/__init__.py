@@ -11,6 +11,8 @@ from optax_accum._metrics import (
     metrics,
 )
 from optax_accum._sharding import init_sharded, state_shardings, state_specs
+from optax_accum._step.batching.buckets import Buckets
+from optax_accum._step.batching.budget import fit_microbatch_size
 from optax_accum._step.evaluate import make_eval_step
 from optax_accum._step.objectives.whole_batch import whole_batch
 from optax_accum._step.train import make_step
@@ -19,12 +21,14 @@ from optax_accum._transforms.apply import apply_gradients
 from optax_accum._transforms.loss_scale import dynamic_loss_scale
 from optax_accum._transforms.norms import by_path, track_norms
 from optax_accum._transforms.scale_rules import LossScaleConfig
+from optax_accum._transforms.schedule import scale_by_weight_schedule
 from optax_accum._transforms.spikes import skip_spikes
 
 _serialization.register()
 
 __all__ = [
     "AccumulationStats",
+    "Buckets",
     "LossScaleConfig",
     "Metrics",
     "MixedPrecisionMetrics",
@@ -35,12 +39,14 @@ __all__ = [
     "apply_gradients",
     "by_path",
     "dynamic_loss_scale",
+    "fit_microbatch_size",
     "flush",
     "init_sharded",
     "inner_state",
     "make_eval_step",
     "make_step",
     "metrics",
+    "scale_by_weight_schedule",
     "scale_loss",
     "skip_spikes",
     "state_shardings",

@@ -8,7 +8,7 @@ import optax
 from flax import struct
 
 from optax_accum._core import boxes, nesting, outcomes, trees
-from optax_accum._core.counters import Tally
+from optax_accum._core.counters import Tally, as_float
 from optax_accum._core.states import (
     WRAPPERS,
     AccumulateState,
@@ -38,7 +38,7 @@ class AccumulationStats(struct.PyTreeNode):
     Attributes:
         total_micro_batches: The accepted microbatches.
         total_updates: The updates really applied: no skipped or empty window.
-        accumulation_steps: The steps now in force; 0 if only `target_weight` closes windows.
+        accumulation_steps: The steps now in force; 0 if no number of steps closes a window.
         registered_params: The parameter leaves, as a Python int.
         total_param_elements: Their scalar elements, as a Python int.
     """
@@ -128,8 +128,7 @@ class Metrics(struct.PyTreeNode):
         names = "outcome loss weight total_rejected total_dropped noise_scale total_spikes replays"
         flat = {name: getattr(self, name) for name in names.split()}
         if self.accumulation is not None and self.lifetime_weight is not None:
-            high, low, fraction = trees.cast(self.lifetime_weight, self.weight.dtype)
-            flat["lifetime_weight"] = high * 2.0**32 + low + fraction
+            flat["lifetime_weight"] = as_float(self.lifetime_weight, self.weight.dtype)
             for name in ("total_micro_batches", "total_updates", "accumulation_steps"):
                 flat[name] = getattr(self.accumulation, name)
         if self.precision is not None and self.stalled is not None:

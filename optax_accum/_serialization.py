@@ -27,6 +27,7 @@ _NAMED_TUPLES = (
     states.NoiseState,
     states.OptimizationStep,
     states.Totals,
+    states.WeightScheduleState,
     states.WeightedAccumulationState,
     counters.Tally,
     _metrics.MixedPrecisionMetrics,

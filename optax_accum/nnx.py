@@ -13,6 +13,7 @@ from optax_accum._core.trees import Tree
 from optax_accum._gradients import Mask
 from optax_accum._metrics import Metrics, metrics
 from optax_accum._step import train
+from optax_accum._step.batching.buckets import Buckets
 from optax_accum._step.objectives.base import LossFn, check_results
 from optax_accum._step.objectives.choose import check_keywords
 from optax_accum._step.objectives.whole_batch import WholeBatch, check_encoded
@@ -39,6 +40,7 @@ def make_step(
     loss_fn: LossFn,
     *,
     microbatch_size: int | None = None,
+    buckets: Buckets | None = None,
     has_aux: bool = False,
     aux_reduction: Tree = "mean",
     keep_float32: Mask = False,
@@ -60,6 +62,7 @@ def make_step(
         loss_fn: `loss_fn(model, microbatch, *args)` returns `(loss, weight)`, or
             `(loss, weight, aux)`. It may have terms, or be a `whole_batch` of two such functions.
         microbatch_size: As in `optax_accum.make_step`.
+        buckets: As there.
         has_aux: As there.
         aux_reduction: As there.
         keep_float32: As there, for the tree `nnx.state(model, optimizer.wrt)`.
@@ -77,6 +80,7 @@ def make_step(
     """
     options: dict[str, Any] = {
         "microbatch_size": microbatch_size,
+        "buckets": buckets,
         "has_aux": has_aux,
         "aux_reduction": aux_reduction,
         "keep_float32": keep_float32,

@@ -62,3 +62,8 @@ def add_to_tally(tally: Tally, weight: jax.Array) -> Tally:
         low=jnp.where(full, largest, low),
         fraction=jnp.where(unit, fraction - 1, fraction),
     )
+
+
+def as_float(tally: Tally, dtype: DTypeLike) -> jax.Array:
+    high, low, fraction = (jnp.asarray(x).astype(dtype) for x in tally)
+    return high * float(_WORD) + low + fraction

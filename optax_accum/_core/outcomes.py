@@ -19,6 +19,7 @@ from optax_accum._core.states import (
     Outcome,
     SkipSpikesState,
     TrackNormsState,
+    WeightScheduleState,
     choose,
 )
 from optax_accum._core.trees import Tree
@@ -115,5 +116,5 @@ def _is_optimizer(link: optax.OptState) -> bool:
     """Whether `link` is Optax's own state, with an array in it, and not the user's parameters."""
     if type(link) in _CHAINS:
         return any(map(_is_optimizer, link.values() if isinstance(link, dict) else link))
-    is_state = type(link).__module__.startswith("optax.")
+    is_state = type(link).__module__.startswith("optax.") or isinstance(link, WeightScheduleState)
     return is_state and bool(jax.tree.leaves(link)) and not outermost(link, AccumulateState)

@@ -174,4 +174,10 @@ class TrackNormsState(NamedTuple):
     inner_state: optax.OptState
 
 
+class WeightScheduleState(NamedTuple):
+    """State of `scale_by_weight_schedule`."""
+
+    applied_weight: Tally
+
+
 WRAPPERS = (AccumulateState, LossScaleState, SkipSpikesState, TrackNormsState)

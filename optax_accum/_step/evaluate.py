@@ -13,7 +13,8 @@ from optax_accum._core.trees import Tree
 from optax_accum._gradients import Mask, cast_parameters
 from optax_accum._metrics import Term
 from optax_accum._step import reductions
-from optax_accum._step.batching.split import Split
+from optax_accum._step.batching.buckets import Buckets
+from optax_accum._step.batching.choose import check_cut, cut
 from optax_accum._step.loop import Loop
 from optax_accum._step.objectives.base import LossFn
 from optax_accum._step.objectives.choose import with_objective
@@ -83,6 +84,7 @@ def make_eval_step(
     loss_fn: LossFn,
     *,
     microbatch_size: int | None = None,
+    buckets: Buckets | None = None,
     has_aux: bool = False,
     aux_reduction: Tree = "mean",
     reduction: Literal["mean", "sum"] = "mean",
@@ -107,6 +109,7 @@ def make_eval_step(
         loss_fn: As in `make_step`.
         microbatch_size: The rows in a microbatch; under `pmap` or `shard_map`, on one device. By
             default the batch is not cut.
+        buckets: As in `make_step`.
         has_aux: As in `make_step`.
         aux_reduction: As in `make_step`.
         reduction: Whether your loss is a `"mean"` over its weight or a `"sum"`.
@@ -124,8 +127,7 @@ def make_eval_step(
         >>> print(result.loss, result.weight)
         4.0 4.0
     """
-    if microbatch_size is not None:
-        checks.check_count("microbatch_size", microbatch_size)
+    check_cut(microbatch_size, buckets)
     checks.check_reduction(reduction)
     dtype = (
         None
@@ -144,7 +146,9 @@ def make_eval_step(
         if axes:  # As in training, so that a term of the parameters alone is this device's own.
             params = partition.merge(params, devices.vary(partition.castable(params), axes))
         model = params if dtype is None else cast_parameters(params, dtype, keep_float32)
-        loop = Loop(Split.of(batch, 1, microbatch_size), model_state, axes, advances=False)
+        loop = Loop(
+            cut(batch, 1, microbatch_size, buckets, axes), model_state, axes, advances=False
+        )
         fields = has_aux, aux_reductions, reduction, axes, args, key
         summary = with_objective(lambda x: x.evaluate(model, loop, params), loss_fn, *fields)
         result = summary.loss, summary.weight, summary.aux, summary.terms

@@ -12,7 +12,8 @@ from optax_accum._core.states import AccumulateState, Outcome
 from optax_accum._core.trees import Tree
 from optax_accum._gradients import Mask
 from optax_accum._metrics import Metrics, metrics
-from optax_accum._step.batching.split import Split
+from optax_accum._step.batching.buckets import Buckets
+from optax_accum._step.batching.choose import check_cut, cut
 from optax_accum._step.objectives.base import LossFn, Objective
 from optax_accum._step.objectives.choose import check_keywords, with_objective
 from optax_accum._step.reductions import as_reductions
@@ -66,6 +67,7 @@ def make_step(
     keep_float32: Mask = False,
     max_replays: int = 0,
     direct_add: bool = True,
+    buckets: Buckets | None = None,
 ) -> Step:
     """Makes `step(params, state, batch, *args) -> (params, state, metrics)`, for you to jit.
 
@@ -100,6 +102,7 @@ def make_step(
         max_replays: On overflow, how often to back off and run the window again in the same call.
             Each overflow counts in `total_skipped`, and the data counts once.
         direct_add: Has no effect, and is accepted so that programs which pass it keep working.
+        buckets: Groups the rows by length and trims their padding, in place of `microbatch_size`.
 
     Example:
         >>> import jax, jax.numpy as jnp, optax, optax_accum as oa
@@ -118,7 +121,13 @@ def make_step(
             "accumulate(dynamic_loss_scale(chain_or_partition), accumulation_steps)."
         )
     rules, axes = accumulator.rules, accumulator.rules.axes
-    steps = _microbatches_in_a_batch(rules, microbatch_size)
+    steps = int(rules.steps) if isinstance(rules.steps, numbers.Integral) else None
+    check_cut(microbatch_size, buckets)
+    if steps is microbatch_size is buckets is None:
+        raise ValueError(
+            "A schedule or a target_weight does not say how to cut a batch. Pass microbatch_size "
+            "or buckets, or give `accumulate` an int for accumulation_steps."
+        )
     reductions = as_reductions(aux_reduction)
     checks.check_count("max_replays", max_replays, minimum=0)
 
@@ -136,7 +145,7 @@ def make_step(
         parts = partition.Partition.split(params)
         like = partition.with_zeros(partition.trained(parts.floats), gradient_shapes(state), params)
         partition.check_gradients(like, gradient_shapes(state))
-        plan = Split.of(batch, steps, microbatch_size)
+        plan = cut(batch, steps, microbatch_size, buckets, axes)
         moving = trees.on_device(partition.with_updates(params, like))
         start = Run(moving, state, jax.tree.map(jnp.asarray, model_state))
 
@@ -182,15 +191,3 @@ def _check_window(objective: Objective, rules: Rules, state: AccumulateState) ->
             f"The state has an open window, but {name} needs its batch to be the whole window. "
             "Close the window first, with optax_accum.flush."
         )
-
-
-def _microbatches_in_a_batch(rules: Rules, microbatch_size: int | None) -> int | None:
-    steps = int(rules.steps) if isinstance(rules.steps, numbers.Integral) else None
-    if microbatch_size is not None:
-        checks.check_count("microbatch_size", microbatch_size)
-    elif steps is None:
-        raise ValueError(
-            "A schedule or a target_weight does not say how to cut a batch. Pass microbatch_size, "
-            "or give `accumulate` an int for accumulation_steps."
-        )
-    return steps

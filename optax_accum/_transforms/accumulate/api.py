@@ -24,7 +24,7 @@ def accumulate(
     inner: optax.GradientTransformation,
     accumulation_steps: int | Callable[[jax.Array], ArrayLike] | None = None,
     *,
-    target_weight: float | None = None,
+    target_weight: float | Callable[[jax.Array], ArrayLike] | None = None,
     reduction: Literal["mean", "sum"] = "mean",
     weighted: bool = True,
     dtype: DTypeLike = _FLOAT32,
@@ -49,8 +49,9 @@ def accumulate(
         inner: The optimizer, with everything that has state or is not linear, such as clipping.
         accumulation_steps: Microbatches in a window, or a schedule of the number of applied
             updates, whose values are rounded and raised to at least 1.
-        target_weight: Closes a window once its weight reaches this. With `accumulation_steps`,
-            whichever comes first.
+        target_weight: Closes a window once its weight reaches this, which may be a schedule of the
+            number of applied updates. With `accumulation_steps`, whichever comes first. With
+            neither, only a flush or a call of the fused step closes a window.
         reduction: Whether your loss is a `"mean"` over `weight` or a `"sum"`.
         weighted: False ignores `weight` and counts each microbatch as 1, as `MultiSteps` does.
         dtype: The dtype of all arithmetic, float32 or float64. `inner` is initialized with
@@ -74,13 +75,13 @@ def accumulate(
         -4.0
     """
     wrapped = wrapper.Inner(inner)
-    if accumulation_steps is None and target_weight is None:
-        raise ValueError("Nothing would close a window. Pass accumulation_steps or target_weight.")
     if callable(accumulation_steps):
         checks.check_number("accumulation_steps(0)", accumulation_steps(jnp.int32(0)), above=0.5)
     elif accumulation_steps is not None:
         checks.check_count("accumulation_steps", accumulation_steps)
-    if target_weight is not None:
+    if callable(target_weight):
+        checks.check_number("target_weight(0)", target_weight(jnp.int32(0)))
+    elif target_weight is not None:
         checks.check_number("target_weight", target_weight)
     checks.check_reduction(reduction)
     checks.check_scale("loss_scale", loss_scale)

@@ -24,7 +24,7 @@ class Rules:
 
     inner: wrapper.Inner
     steps: int | Callable[[jax.Array], ArrayLike] | None
-    target_weight: float | None
+    target_weight: float | Callable[[jax.Array], ArrayLike] | None
     reduction: Literal["mean", "sum"]
     weighted: bool
     dtype: np.dtype
@@ -59,11 +59,15 @@ class Rules:
         if self.steps is not None:
             full |= window.microbatches >= self.steps_in_force(total_updates)
         if self.target_weight is not None:
-            full |= window.total_weight >= jnp.asarray(self.target_weight, self.dtype)
+            target = self.target_weight
+            target = target(total_updates) if callable(target) else target
+            full |= (window.total_weight >= jnp.asarray(target, self.dtype)) & (
+                window.total_weight > 0
+            )
         return full
 
     def steps_in_force(self, total_updates: jax.Array) -> jax.Array:
-        """The microbatches that fill a window; 0 if only `target_weight` does."""
+        """The microbatches that fill a window; 0 if no number of them does."""
         if self.steps is None:
             return zero()
         steps = jnp.round(self.steps(total_updates)) if callable(self.steps) else self.steps

@@ -14,7 +14,13 @@ from optax_accum._core import arithmetic, collectives, devices, nesting, trees
 from optax_accum._core.control import computed_once
 from optax_accum._core.counters import count
 from optax_accum._core.devices import Axes
-from optax_accum._core.states import AccumulateState, LossScaleState, Outcome, choose
+from optax_accum._core.states import (
+    AccumulateState,
+    LossScaleState,
+    Outcome,
+    WeightScheduleState,
+    choose,
+)
 from optax_accum._core.trees import Tree
 from optax_accum._transforms import notes
 from optax_accum._transforms.accumulate import buffers
@@ -167,6 +173,8 @@ class Window(struct.PyTreeNode):
         """Runs the inner transformation on the window's mean."""
         inner, books = self.rules.inner, self.books
         value = {"value": books.last_call.mean_loss()} if how.with_value else {}
+        if nesting.outermost(inner_state, WeightScheduleState):
+            value["weight"] = books.window.total_weight
         rest = how.params, how.extra_args | value, how.apply
         if nesting.outermost(inner_state, LossScaleState):
             noted = nesting.map_outermost(

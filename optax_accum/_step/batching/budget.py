@@ -1,0 +1,149 @@
+"""Finding the largest microbatch that fits, from the compiler's account of memory."""
+
+import functools
+import math
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from optax_accum._core import checks
+from optax_accum._core.trees import Tree
+from optax_accum._step.batching import plan
+
+# The share of a device's memory that is left for fragmentation and for the next batch.
+_MARGIN = 0.1
+
+
+def fit_microbatch_size(
+    build: Callable[[int], Any],
+    params: Tree,
+    state: Tree,
+    batch: Tree,
+    *args: Tree,
+    memory_limit: float | None = None,
+    sizes: Iterable[int] | None = None,
+    **kwargs: Any,
+) -> int:
+    """Returns the largest of `sizes` whose compiled step fits in each device's memory.
+
+    Nothing is run. A step's memory is the compiler's account of its arguments, results and
+    temporaries. The search compiles a few sizes only. It allows for a size that needs more than the
+    next one up, or than a larger one that divides the batch.
+
+    Args:
+        build: `build(size)` returns your step, jitted as you will run it, with its donation.
+        params: The step's first argument. Any argument may be a `jax.ShapeDtypeStruct`.
+        state: Its second.
+        batch: Its third.
+        *args: Any others.
+        memory_limit: In bytes a device. By default, nine tenths of what JAX may use on the device
+            that the step is compiled for. Pass it for a device that is not attached.
+        sizes: What `build` may get, such as values of `max_tokens`. By default, numbers of rows
+            that suit the batch and its shards under `jit`.
+        **kwargs: The step's keywords, such as `key`.
+
+    Raises:
+        ValueError: If no size fits. It says by how much the smallest is over.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, optax, optax_accum as oa
+        >>> tx, params = oa.accumulate(optax.sgd(0.1)), jnp.ones((8, 4096))
+        >>> loss_fn = lambda p, x: (jnp.tanh(x @ p).mean(), len(x))
+        >>> build = lambda size: jax.jit(oa.make_step(loss_fn, tx, microbatch_size=size))
+        >>> batch = jax.ShapeDtypeStruct((1024, 8), jnp.float32)
+        >>> oa.fit_microbatch_size(build, params, tx.init(params), batch, memory_limit=2**30)
+        1024
+    """
+    if memory_limit is not None:
+        checks.check_number("memory_limit", memory_limit)
+    rows = plan.count_rows(batch)
+    sizes = _ladder(batch, rows) if sizes is None else list(sizes)
+    if not sizes:
+        raise ValueError("`sizes` is empty. Pass one or more, or leave it out.")
+    for size in sizes:
+        checks.check_count("size", size)
+    sizes = sorted(set(map(int, sizes)))
+
+    @functools.cache
+    def excess(size: int) -> tuple[float, str]:
+        """By how many bytes the step is over the limit, and that in words."""
+        step = build(size)
+        if not hasattr(step, "lower"):
+            raise TypeError("`build` must return a jitted step, as in jax.jit(make_step(...)).")
+        try:
+            compiled = step.lower(params, state, batch, *args, **kwargs).compile()
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            # A TPU's compiler refuses a program that is too large for the chip.
+            return math.inf, f"is refused by the compiler: {str(error).splitlines()[0]}"
+        # The wrappers of NNX hold JAX's own object.
+        compiled = getattr(compiled, "compiled", compiled)
+        needed, limit = _peak(compiled), memory_limit or _usable_memory(compiled)
+        words = f"needs {_show(needed)}, which is {_show(needed - limit)} over {_show(limit)}"
+        return needed - limit, words
+
+    def fits(size: int) -> bool:
+        return excess(size)[0] <= 0
+
+    if fits(sizes[-1]):  # Without a loop, the whole batch may need less than a part of it.
+        return sizes[-1]
+    # A remainder has activations of its own, so sizes that leave one are searched apart.
+    best = _largest([size for size in sizes if rows % size == 0], fits)
+    best = max(best, _largest([size for size in sizes if rows % size and size > best], fits))
+    if not best:
+        raise ValueError(
+            f"No size fits. The smallest, {sizes[0]}, {excess(sizes[0])[1]}. Donate the parameters "
+            "and the state, use jax.checkpoint in the model, or shard it over more devices."
+        )
+    return best
+
+
+def _largest(sizes: list[int], fits: Callable[[int], bool]) -> int:
+    """Bisects, but believes a failure only if the next size fails too. 0 if nothing fits."""
+    low, high = -1, len(sizes)
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if fits(sizes[middle]) else (low, middle)
+    if high + 1 < len(sizes) and fits(sizes[high + 1]):
+        return max(sizes[high + 1], _largest(sizes[high + 2 :], fits))
+    return sizes[low] if low >= 0 else 0
+
+
+def _ladder(batch: Tree, rows: int) -> list[int]:
+    """Sizes that divide each shard's rows, with powers of two where those are far apart."""
+    shardings = [(getattr(x, "sharding", None), np.shape(x)) for x in jax.tree.leaves(batch)]
+    local = min(s.shard_shape(shape)[0] if s else rows for s, shape in shardings)
+    even = plan.divisors(local)
+    powers = [2**n for n in range(local.bit_length())]
+    fill = [n for n in powers if not any(n <= size < 2 * n for size in even)]
+    return [rows // local * size for size in even + fill]
+
+
+def _peak(compiled: Any) -> int:
+    account = compiled.memory_analysis()
+    results = account.output_size_in_bytes - account.alias_size_in_bytes
+    return account.argument_size_in_bytes + results + account.temp_size_in_bytes
+
+
+def _usable_memory(compiled: Any) -> float:
+    devices = jax.tree.leaves(compiled.output_shardings)[0].device_set
+    attached = [device for device in jax.local_devices() if device in devices]
+    if attached and attached[0].platform == "cpu":
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / len(attached)
+    else:
+        memory = (attached and attached[0].memory_stats() or {}).get("bytes_limit")
+    if not memory:
+        raise ValueError(
+            f"The memory of this {next(iter(devices)).device_kind} cannot be read from here. Pass "
+            "memory_limit, in bytes a device."
+        )
+    return (1 - _MARGIN) * memory
+
+
+def _show(size: float) -> str:
+    unit, name = (2**30, "GiB") if size >= 2**30 else (2**20, "MiB")
+    return f"{size / unit:.4g} {name}"

@@ -1,0 +1,116 @@
+import types
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from flax import nnx
+from helpers import make_mesh
+
+import optax_accum as oa
+import optax_accum.nnx
+from benchmarks.measure import peak_bytes
+
+TX = oa.accumulate(optax.sgd(0.1))
+
+
+def abstract(*shape, sharding=None):
+    return jax.ShapeDtypeStruct(shape, jnp.float32, sharding=sharding)
+
+
+def loss_fn(params, x, scale, *, key):
+    return jnp.tanh(scale * x @ params).std(), len(x)
+
+
+def build(size):
+    return jax.jit(oa.make_step(loss_fn, TX, microbatch_size=size), donate_argnums=(0, 1))
+
+
+def test_it_finds_what_compiling_every_size_finds_and_allocates_nothing():
+    params, key, sizes = abstract(8, 2**24), jax.random.key(0), [2**n for n in range(6, 11)]
+    args = params, jax.eval_shape(TX.init, params), abstract(1024, 8), 0.5
+    peaks = [peak_bytes(build(size).lower(*args, key=key).compile()) for size in sizes]
+    assert oa.fit_microbatch_size(build, *args, key=key, memory_limit=peaks[2]) == 256
+    assert peaks[2] < min(peaks[3:])
+    with pytest.raises(ValueError, match=r"smallest, 64, needs .* GiB, which is 1 GiB over"):
+        oa.fit_microbatch_size(build, *args, key=key, memory_limit=peaks[0] - 2**30, sizes=sizes)
+
+
+def search(memory, rows, sharding=None, **options):
+    """Searches steps whose memory is `memory(size)`. Returns the size, and all that were tried."""
+    tried = []
+
+    def build(size):
+        def compile():
+            tried.append(size)
+            others = dict.fromkeys(
+                (f"{x}_size_in_bytes" for x in ("argument", "output", "alias")), 0
+            )
+            account = types.SimpleNamespace(temp_size_in_bytes=memory(size), **others)
+            return types.SimpleNamespace(memory_analysis=lambda: account)
+
+        return types.SimpleNamespace(lower=lambda *_: types.SimpleNamespace(compile=compile))
+
+    batch = abstract(rows, sharding=sharding)
+    return oa.fit_microbatch_size(build, None, None, batch, **options), tried
+
+
+@pytest.mark.parametrize("limit", [1, 5, 64, 130, 199, 400, 512])
+def test_few_compilations_find_the_largest_though_a_remainder_costs_more(limit):
+    def memory(size):
+        return size * (2 if 512 % size else 1)
+
+    sizes = range(1, 513)
+    size, tried = search(memory, 512, sizes=sizes, memory_limit=limit)
+    assert size == max(x for x in sizes if memory(x) <= limit)
+    assert len(tried) == len(set(tried)) <= 16
+    assert len(search(memory, 512, memory_limit=limit)[1]) <= 6
+
+
+@pytest.mark.parametrize("bump", [1, 2, 3, 4, 5])
+def test_one_size_that_needs_more_than_the_next_hides_nothing(bump):
+    def memory(size):
+        return 10**6 if size == 100 * bump else size
+
+    assert search(memory, 7, sizes=range(100, 1000, 100), memory_limit=650)[0] == 600
+
+
+def test_the_default_sizes_suit_the_shards_and_a_prime_number_of_rows():
+    sharding = jax.NamedSharding(make_mesh((4,)), jax.P("data"))
+    assert search(lambda size: size, 96, sharding, memory_limit=31)[0] == 24
+    assert search(lambda size: size, 101, memory_limit=40)[0] == 32
+
+
+def test_a_compiler_that_refuses_for_memory_is_a_size_that_does_not_fit():
+    def memory(size):
+        if size > 4:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Exceeded hbm capacity by 3G.")
+        return 0
+
+    assert search(memory, 64, memory_limit=1)[0] == 4
+    with pytest.raises(ValueError, match="by 3G"):
+        search(memory, 64, memory_limit=1, sizes=[8])
+
+
+def test_the_default_limit_is_the_devices_memory_and_nnx_works():
+    def build(size):
+        step = oa.nnx.make_step(lambda m, x: (jnp.sort(x * m.w).std(), 1), microbatch_size=size)
+        return nnx.jit(step)
+
+    model = nnx.Dict(w=nnx.Param(jnp.ones(2**16)))
+    args = model, nnx.Optimizer(model, TX, wrt=nnx.Param), abstract(2**24, 1)
+    assert oa.fit_microbatch_size(build, *args, sizes=[8, 2**23]) == 8
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"sizes": []}, "is empty"),
+        ({"sizes": [0]}, "size=0"),
+        ({"memory_limit": "8GB"}, "8GB"),
+        ({}, "must return a jitted step"),
+    ],
+)
+def test_mistakes_are_named(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        oa.fit_microbatch_size(lambda size: print, None, None, abstract(4), **options)
