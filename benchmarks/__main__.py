@@ -11,27 +11,31 @@ from functools import partial
 import jax
 import optax
 
-from benchmarks import growth, optimizer_step, ragged, show, whole_step
+from benchmarks import growth, losses, optimizer_step, ragged, show, whole_step
 from benchmarks.measure import Json
 from benchmarks.transformer import Size
 
-# The transformer, and the leaves of 1024x1024 in the optimizer step.
+# The transformer, the one for batches of many tokens, and the leaves of 1024x1024 in the
+# optimizer step.
 SIZES = {
-    "tiny": (Size(512, 32, 2), 1),
-    "27m": (Size(4096, 512, 8), 24),
-    "gpt2": (Size(50257, 768, 12), 118),
+    "tiny": (Size(512, 32, 2), Size(256, 32, 1), 1),
+    "27m": (Size(4096, 512, 8), Size(256, 256, 2), 24),
+    "gpt2": (Size(50257, 768, 12), Size(50257, 768, 12), 118),
 }
 
 
 def suites(size: str, rounds: int) -> dict[str, Callable[[], Json]]:
-    (model, leaves), few, tiny = SIZES[size], max(1, rounds // 3), size == "tiny"
+    (model, lighter, leaves), few, tiny = SIZES[size], max(1, rounds // 3), size == "tiny"
     return {
         "optimizer": partial(optimizer_step.run, leaves, 2 * rounds),
         "scanned": partial(whole_step.run, model, True, 2, rounds, all_peers=True),
         "unrolled": partial(whole_step.run, model, False, 2, rounds, all_peers=True),
         "unrolled-8x64": partial(whole_step.run, model, False, 8, few, all_peers=False),
         "unrolled-16x64": partial(whole_step.run, model, False, 16, few, all_peers=False),
-        "ragged": partial(ragged.run, model, few),
+        "ragged": partial(ragged.run, lighter, 2 * rounds),
+        "no-padding": partial(ragged.run_without_padding, lighter, 4 * rounds),
+        "terms": partial(losses.run_terms, lighter, 4 * rounds),
+        "contrastive": partial(losses.run_contrastive, lighter, 2 * rounds),
         "parameters": partial(growth.with_parameters, (1, 2) if tiny else (24, 72, 240), few),
         "microbatches": partial(growth.with_microbatches, model, (2, 16, 256), min(few, 2)),
         "leaves": partial(growth.with_leaves, (2, 4) if tiny else (100, 300, 1000)),

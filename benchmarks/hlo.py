@@ -72,6 +72,11 @@ class Program:
             if size >= at_least
         )
 
+    def bytes_copied_outside_loops(self, at_least: int) -> int:
+        """As `bytes_copied`, but only before, between and after the program's loops."""
+        copies = [op for op in self._bodies[self._entry] if self._only_copies(op)]
+        return sum(size for op in copies for size in op.sizes if size >= at_least)
+
     def bytes_in_collectives(self, at_least: int, closing: bool = True) -> int:
         """The operands of `at_least` bytes that each device hands to collectives."""
         return sum(

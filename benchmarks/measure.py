@@ -15,12 +15,16 @@ Json = dict[str, Any]
 
 @dataclasses.dataclass
 class Contender:
-    """`window(params, state)` does one whole update, with the compiled `programs`."""
+    """`window(params, state)` does one whole update, with the compiled `programs`.
+
+    `beside` has further programs, each with the arrays that stay in memory while it runs.
+    """
 
     window: Callable[[Any, Any], tuple[Any, Any]]
     init: Callable[[Any], Any]
     programs: list[Any]
     extra: Json = dataclasses.field(default_factory=dict)
+    beside: list[tuple[Any, Any]] = dataclasses.field(default_factory=list)
 
 
 def optimizer() -> optax.GradientTransformation:
@@ -48,13 +52,15 @@ def peak_bytes(program: Any) -> int:
 
 def memory(contender: Contender, params: Any) -> Json:
     """The peak of the hungriest program, in units of the parameters' bytes."""
-    return {"peak": max(map(peak_bytes, contender.programs)) / size_in_bytes(params)}
+    peaks = [peak_bytes(program) + size_in_bytes(held) for program, held in contender.beside]
+    return {"peak": max(*peaks, *map(peak_bytes, contender.programs), 0) / size_in_bytes(params)}
 
 
-def race(contenders: dict[str, Contender], params: Any, rounds: int) -> Json:
+def race(contenders: dict[str, Contender], params: Any, rounds: int, agree: bool = True) -> Json:
     """Times one window of each contender a round, in a new order each round.
 
-    `speedup[other]` is taken within each round, so that drift of the machine cancels.
+    `speedup[other]` is taken within each round, so that drift of the machine cancels. Unless
+    `agree` is false, all must make the same update.
     """
     runs, results, reference = {}, {}, None
     for name, contender in contenders.items():
@@ -67,7 +73,7 @@ def race(contenders: dict[str, Contender], params: Any, rounds: int) -> Json:
         )
         reference = reference or first
         errors = [_distance(a, b) for a, b in zip(first, reference)]
-        if not (errors[0] < 1e-2 and errors[1] < 1e-4):
+        if agree and not (errors[0] < 1e-2 and errors[1] < 1e-4):
             raise AssertionError(f"{name} makes another update: relative errors {errors}")
         results[name] = {"update_error": errors[0], "gradient_error": errors[1]}
         results[name] |= memory(contender, params) | contender.extra

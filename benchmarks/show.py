@@ -17,13 +17,14 @@ def table(result: Json) -> str:
     if "contenders" not in result:
         return _growth_table(result)
     contenders = result["contenders"]
-    close_peer = "optax.microbatch" if "optax.microbatch" in contenders else "two programs"
-    peers = [peer for peer in ("MultiSteps", close_peer) if peer in contenders]
-    rows = [["", "ms a window", *(f"speed against {p}" for p in peers), "peak"]]
+    known = ("MultiSteps", "optax.microbatch", "two programs", "host loop that trims", "make_step")
+    peers = [peer for peer in known if peer in contenders][:2]
+    rows = [["", "ms a window", *(f"speed against {p}" for p in peers), "peak", "compile s"]]
     rows.append(["---"] * len(rows[0]))
     for name, r in contenders.items():
         speeds = [_spread(r["speedup"][peer]) for peer in peers]
-        rows.append([name, _spread(r["seconds"], 1e3, 1), *speeds, f"{r['peak']:.2f} P"])
+        seconds = f"{r['compile_seconds']:.1f}" if "compile_seconds" in r else ""
+        rows.append([name, _spread(r["seconds"], 1e3, 1), *speeds, f"{r['peak']:.2f} P", seconds])
     facts = ", ".join(f"{name}: {x}" for name, x in result.items() if name != "contenders")
     return "\n".join(f"| {' | '.join(row)} |" for row in rows) + f"\n\n{facts}"
 

@@ -35,15 +35,23 @@ def _block(x: jax.Array, layer: dict[str, jax.Array]) -> tuple[jax.Array, None]:
     return x + jax.nn.gelu(jax.nn.standardize(x) @ layer["up"]) @ layer["down"], None
 
 
-def summed_loss(params: dict[str, Any], rows: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The loss summed over the tokens of `rows[:, 1:]`, and their number."""
-    x, labels = params["embed"][jnp.maximum(rows[:, :-1], 0)], rows[:, 1:]
+def hidden(params: dict[str, Any], tokens: jax.Array) -> jax.Array:
+    x = params["embed"][jnp.maximum(tokens, 0)]
     if isinstance(params["layers"], list):
         for layer in params["layers"]:
             x, _ = _block(x, layer)
     else:
         x, _ = jax.lax.scan(_block, x, params["layers"])
-    logits = jax.nn.standardize(x) @ params["embed"].T
+    return jax.nn.standardize(x)
+
+
+def summed_loss(params: dict[str, Any], rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The loss summed over the tokens of `rows[:, 1:]`, and their number."""
+    return next_token(params, hidden(params, rows[:, :-1]), rows[:, 1:])
+
+
+def next_token(params: Any, x: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
+    logits = x @ params["embed"].T
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(labels, 0))
     return jnp.sum(losses, where=labels != PAD), jnp.sum(labels != PAD)
 

@@ -14,6 +14,7 @@ import jax
 
 from benchmarks import show
 from benchmarks.accelerators import (
+    batches,
     compilers,
     frozen_base,
     growth,
@@ -38,6 +39,9 @@ def parts() -> dict[str, Part]:
                 partial(whole_step.run, **case), partial(limits.whole_step, **case)
             )
     found["frozen base, in units of its bytes"] = Part(frozen_base.run, limits.frozen_base)
+    found["contrastive loss, in MiB"] = Part(batches.contrastive, limits.contrastive)
+    found["buckets"] = Part(batches.buckets, limits.buckets)
+    found["budget"] = Part(batches.budget, limits.budget)
     return found | {"growth": Part(growth.run, limits.growth)}
 
 

@@ -46,3 +46,19 @@ def frozen_base(rows: Json) -> Limits:
     for name in rows:
         yield name, "memory", 0.49  # A device's shard is 0.25, so this rules out a second one.
         yield name, "program", 1.01
+
+
+def contrastive(rows: Json) -> Limits:
+    yield "whole_batch", "growth", 1.1 * rows["the features and the loss alone"]["growth"]
+
+
+def buckets(rows: Json) -> Limits:
+    for layers in ("scanned", "unrolled"):
+        plain = rows[f"make_step, {layers}"]
+        yield f"buckets, {layers}", "memory", 1.05 * plain["memory"]
+        yield f"buckets, {layers}", "copied", plain["copied"]
+
+
+def budget(rows: Json) -> Limits:
+    yield "fit_microbatch_size", "share of the limit", 1
+    yield "fit_microbatch_size", "compilations", 7
