@@ -20,7 +20,7 @@ def scale_by_weight_schedule(
 
     Inside `accumulate` it is told each window's weight, and a skipped window does not count.
     Alone, it reads `weight=` from each call of `update`. The clock is a counter that is exact to
-    2**64. A window's weight is exact up to 2**24, and is rounded to `accumulate`'s dtype above that.
+    2**64. A window's weight is exact up to 2**24, and rounded to `accumulate`'s dtype above that.
 
     Args:
         schedule: A function of that weight, which it gets as a float. Write a large number of

@@ -1,6 +1,7 @@
 """The training loop."""
 
 import functools
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,10 +11,10 @@ from tqdm import tqdm
 import optax_accum as oa
 from optax_accum.checkpoint import Checkpointer
 from optax_accum.demo._model import Transformer, loss_fn
-from optax_accum.demo._text import microbatches
+from optax_accum.demo._text import LENGTH, PAD, microbatches
 from optax_accum.history import History
 
-WINDOW, ROWS_PER_DEVICE, SAVE_EVERY = 4, 4, 50
+WINDOW, ROWS_PER_DEVICE, SAVE_EVERY = 4, 4, 20
 
 
 def init_params() -> optax.Params:
@@ -21,13 +22,11 @@ def init_params() -> optax.Params:
     return jax.tree.map(np.array, variables["params"])
 
 
-def train(
-    params: optax.Params, rows: np.ndarray, updates: int, checkpointer: Checkpointer | None
-) -> tuple[optax.Params, History]:
+def make_optimizer() -> optax.GradientTransformation:
     rate = optax.warmup_constant_schedule(0.0, 5e-3, warmup_steps=20)
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate))
     layers = functools.partial(oa.by_path, depth=1)
-    tx = oa.accumulate(
+    return oa.accumulate(
         oa.dynamic_loss_scale(
             oa.track_norms(optimizer, groups=layers, learning_rates=rate),
             oa.LossScaleConfig(growth_interval=50),  # Short, for a short run to meet an overflow.
@@ -35,35 +34,54 @@ def train(
         accumulation_steps=WINDOW,
     )
 
-    @functools.partial(jax.jit, donate_argnums=(0, 1))
-    def step(
-        params: optax.Params, state: optax.OptState, batch: jax.Array, last: bool
-    ) -> tuple[optax.Params, optax.OptState, oa.Metrics]:
-        (loss, tokens), grads = oa.value_and_grad(loss_fn, state, has_aux=True)(params, batch)
-        params, state = oa.apply_gradients(
-            tx, grads, state, params, weight=tokens, value=loss, flush=last
-        )
-        return params, state, oa.metrics(state)
 
-    mesh = jax.sharding.Mesh(jax.local_devices(), "data")
-    params = jax.device_put(params, jax.NamedSharding(mesh, jax.P()))
+def new_run(params: optax.Params, tx: optax.GradientTransformation) -> dict[str, Any]:
+    """All that a checkpoint holds. `calls` rises with every call, and numbers the checkpoints."""
     run = {"params": params, "state": oa.init_sharded(tx, params), "history": History()}
-    run |= {"epoch": 0, "row": 0, "calls": 0}
+    return run | {"epoch": 0, "row": 0, "calls": 0}
+
+
+def loss_and_positions(params: optax.Params, rows: jax.Array) -> tuple[jax.Array, jax.Array, int]:
+    return *loss_fn(params, rows), rows[:, 1:].size
+
+
+def train(
+    params: optax.Params, rows: np.ndarray, updates: int, checkpointer: Checkpointer | None
+) -> tuple[optax.Params, History]:
+    tx, mesh = make_optimizer(), jax.sharding.Mesh(jax.local_devices(), "data")
+    buckets = oa.Buckets(
+        lengths=lambda rows: (rows[:, 1:] != PAD).sum(1),
+        widths=(64, 128, LENGTH),
+        max_tokens=2 * LENGTH * mesh.size,
+        trim=lambda rows, width: rows[:, : width + 1],  # The start token, and `width` bytes.
+    )
+    fused = oa.make_step(loss_and_positions, tx, buckets=buckets, has_aux=True, aux_reduction="sum")
+    step = jax.jit(fused, donate_argnums=(0, 1))
+
+    run = new_run(jax.device_put(params, jax.NamedSharding(mesh, jax.P())), tx)
     if checkpointer and checkpointer.latest_step is not None:
         run = checkpointer.restore(run)
-        print(f"Resumed after microbatch {run['calls']}.")
+        print(f"Resumed at paragraph {run['row']} of epoch {run['epoch']}.")
+    if run["row"] >= len(rows):
+        raise SystemExit(
+            f"The saved run is at paragraph {run['row']}, but this text has only {len(rows)} to "
+            "train on. Pass the text that it was started with, or another --checkpoint-dir."
+        )
 
-    size, done = ROWS_PER_DEVICE * mesh.size, int(optax.tree.get(run["state"], "total_updates"))
+    size, padding, saved = WINDOW * ROWS_PER_DEVICE * mesh.size, 0, 0.0
+    done = int(optax.tree.get(run["state"], "total_updates"))
     with tqdm(initial=done, total=max(done, updates), unit="update", mininterval=0.5) as bar:
         while bar.n < updates:
             order = np.random.default_rng(run["epoch"]).permutation(len(rows))
             batch = microbatches(rows[order[run["row"] : run["row"] + size]], size)[0]
-            batch = jax.device_put(batch, jax.NamedSharding(mesh, jax.P("data")))
-            last = run["row"] + size >= len(rows)
-            run["params"], run["state"], m = step(run["params"], run["state"], batch, last)
+            sharded = jax.device_put(batch, jax.NamedSharding(mesh, jax.P("data")))
+            run["params"], run["state"], m = step(run["params"], run["state"], sharded)
             run["history"].record(m)
+            last = run["row"] + size >= len(rows)
             run["epoch"], run["row"] = run["epoch"] + last, 0 if last else run["row"] + size
             run["calls"] += 1
+            padding += (batch == PAD).sum()
+            saved += batch[:, 1:].size - float(m.aux)
 
             loss, scale, skips = m.loss, m.precision.loss_scale, m.precision.total_skipped
             bar.set_postfix_str(f"loss {loss:.3f}, scale {scale:.0f}, skips {skips}", refresh=False)
@@ -72,4 +90,6 @@ def train(
                 checkpointer.save(run["calls"], run)
             if m.stalled:
                 raise SystemExit(f"Training stalled.\n{run['history'].report()}")
+    if padding:
+        print(f"Buckets saved {saved / padding:.0%} of the padding: {saved:,.0f} positions.")
     return jax.device_get(run["params"]), run["history"]

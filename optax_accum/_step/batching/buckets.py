@@ -37,8 +37,8 @@ class Buckets:
         >>> import jax, jax.numpy as jnp, optax_accum as oa
         >>> buckets = oa.Buckets(lambda x: (x != 0).sum(1), widths=(2, 4), max_tokens=4)
         >>> loss_fn = lambda p, x: (p * x.mean(where=x != 0), (x != 0).sum(), x.size)
-        >>> evaluate = oa.make_eval_step(loss_fn, buckets=buckets, has_aux=True, aux_reduction="sum")
-        >>> result = evaluate(1.0, jnp.array([[7, 0, 0, 0], [1, 1, 1, 1], [1, 2, 0, 0]]))
+        >>> step = oa.make_eval_step(loss_fn, buckets=buckets, has_aux=True, aux_reduction="sum")
+        >>> result = step(1.0, jnp.array([[7, 0, 0, 0], [1, 1, 1, 1], [1, 2, 0, 0]]))
         >>> print(result.loss, result.aux)  # It saw 8 positions of 12.
         2.0 8.0
     """
@@ -148,6 +148,6 @@ def _count_columns(batch: Tree) -> int:
         found = ", ".join(f"{name} has {n}" for name, n in columns.items())
         raise ValueError(
             f"Buckets trims axis 1, so all arrays need the same number of columns, but "
-            f"{found or 'none has any'}. Pass trim=lambda microbatch, width: ... to say what to cut."
+            f"{found or 'none has any'}. Say what to cut with trim=lambda microbatch, width: ..."
         )
     return next(iter(columns.values()))

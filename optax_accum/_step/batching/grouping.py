@@ -190,7 +190,7 @@ def _as_lengths(lengths: Any, rows: int) -> jax.Array:
 
 
 def _count_blocks(batch: Tree, rows: int, widest: int) -> int:
-    """As fine as Auto axes may split the rows, but no finer than the budget or any one axis asks."""
+    """As fine as Auto axes may split the rows, but no finer than the budget or one axis asks."""
     known, auto = plan.count_shards(batch)
     limit = max(1, widest // known, *auto)
     options = plan.divisors(math.gcd(rows // known, math.prod(auto)))
