@@ -11,7 +11,16 @@ from functools import partial
 import jax
 import optax
 
-from benchmarks import growth, losses, optimizer_step, ragged, show, whole_step
+from benchmarks import (
+    checkpoints,
+    growth,
+    history,
+    losses,
+    optimizer_step,
+    ragged,
+    show,
+    whole_step,
+)
 from benchmarks.measure import Json
 from benchmarks.transformer import Size
 
@@ -36,6 +45,8 @@ def suites(size: str, rounds: int) -> dict[str, Callable[[], Json]]:
         "no-padding": partial(ragged.run_without_padding, lighter, 4 * rounds),
         "terms": partial(losses.run_terms, lighter, 4 * rounds),
         "contrastive": partial(losses.run_contrastive, lighter, 2 * rounds),
+        "checkpoints": partial(checkpoints.run, 100 if tiny else 1, rounds),
+        "history": partial(history.run, (100, 1000) if tiny else (10**4, 10**5, 10**6), rounds),
         "parameters": partial(growth.with_parameters, (1, 2) if tiny else (24, 72, 240), few),
         "microbatches": partial(growth.with_microbatches, model, (2, 16, 256), min(few, 2)),
         "leaves": partial(growth.with_leaves, (2, 4) if tiny else (100, 300, 1000)),

@@ -14,6 +14,9 @@ def _spread(q: Json, scale: float = 1.0, digits: int = 2) -> str:
 
 def table(result: Json) -> str:
     """A Markdown table: medians, with the quartiles in brackets."""
+    if "figures" in result:
+        lines = (f"| {name} | {_spread(q)} |" for name, q in result["figures"].items())
+        return "\n".join(["| figure | value |", "| --- | --- |", *lines])
     if "contenders" not in result:
         return _growth_table(result)
     contenders = result["contenders"]

@@ -1,6 +1,7 @@
 """Exact token-weighted gradient accumulation and dynamic loss scaling for Optax."""
 
 from optax_accum import _serialization
+from optax_accum._carry_over import carry_over
 from optax_accum._core.states import OptimizationStep, Outcome, WeightedAccumulationState
 from optax_accum._gradients import scale_loss, value_and_grad
 from optax_accum._metrics import (
@@ -38,6 +39,7 @@ __all__ = [
     "accumulate",
     "apply_gradients",
     "by_path",
+    "carry_over",
     "dynamic_loss_scale",
     "fit_microbatch_size",
     "flush",

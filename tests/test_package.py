@@ -15,7 +15,7 @@ from docs.build_api import public_objects, signature
 PACKAGE = ROOT / "optax_accum"
 # Each imports only from those before it.
 LAYERS = ["_core", "_transforms", "_metrics", "_gradients", "_sharding", "_step", "_serialization"]
-LAYERS += ["__init__", "linen", "nnx", "history", "checkpoint", "demo"]
+LAYERS += ["_carry_over", "__init__", "linen", "nnx", "history", "checkpoint", "demo"]
 
 
 def test_the_public_names_and_signatures_are_those_released():

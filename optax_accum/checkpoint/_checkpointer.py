@@ -1,40 +1,37 @@
 """A checkpointer that knows about windows."""
 
-import contextlib
 import os
-from collections.abc import Iterator
+import warnings
+from collections.abc import Mapping
 from typing import Any, Self
 
 import jax
-import numpy as np
-from orbax.checkpoint import v1 as ocp
+from jax.typing import ArrayLike
 
-from optax_accum._core import boxes, checks, nesting
-from optax_accum._core.states import AccumulateState
+from optax_accum._core import checks
 from optax_accum._core.trees import Tree
-from optax_accum._transforms.accumulate import buffers
-from optax_accum.checkpoint import _layout, _leaves
-from optax_accum.checkpoint._windows import (
-    check_windows,
-    is_open,
-    unsaved_buffers,
-    with_buffers_for_open_windows,
-)
-
-FORMAT = 1
+from optax_accum.checkpoint import _manifest, _processes, _reading, _saving, _writing
+from optax_accum.checkpoint._damage import Damage
+from optax_accum.checkpoint._directory import Directory
+from optax_accum.checkpoint._policies import Policies
 
 
 class Checkpointer:
     """Saves and restores any tree with Orbax: asynchronously, atomically, keeping the last few.
 
-    Leaves may be arrays, PRNG keys, Python numbers, `str`, `bytes` and `History`. Per-device sums
-    are folded on save and spread on restore, so a window can finish on other devices, and at a
-    window's boundary no gradient buffer is written. In a multi-process run every process makes
-    every call, and what is not a global array is stored as process 0 has it.
+    Leaves may be arrays, PRNG keys, Python numbers, `str`, `bytes`, a `History` and Grain's
+    iterators. Per-device sums are folded on save and spread on restore, so a window can finish on
+    other devices, and at a window's boundary no gradient buffer is written. In a multi-process run
+    every process makes every call, and each gets its own values back.
 
     Args:
-        directory: Where the steps are kept. It is created if need be.
-        keep_last: How many steps to keep; `None` keeps all.
+        directory: Where the steps are kept. It is created if need be. Other files in it are left
+            alone.
+        keep_last: How many of the newest steps to keep; `None` keeps all.
+        save_decision_policy: One of Orbax's `v1.training.save_decision_policies`, which says what
+            steps `save` writes. By default it writes every one.
+        preservation_policy: One of Orbax's `v1.training.preservation_policies`, which says what
+            steps to keep beside the newest.
 
     Example:
         >>> import tempfile, jax.numpy as jnp
@@ -45,57 +42,78 @@ class Checkpointer:
         7 {'params': Array([1., 1.], dtype=float32), 'position': 640}
     """
 
-    def __init__(self, directory: str | os.PathLike[str], *, keep_last: int | None = 3) -> None:
-        if keep_last is not None:
-            checks.check_count("keep_last", keep_last)
-        path = os.fspath(directory)
-        self._directory = path if "://" in path else os.path.abspath(os.path.expanduser(path))
-        if os.path.isfile(self._directory):
-            raise NotADirectoryError(f"{self._directory} is a file. Pass a directory.")
-        policies = ocp.training.preservation_policies
-        keep: Any = policies.PreserveAll() if keep_last is None else policies.LatestN(keep_last)
-        self._orbax = ocp.training.Checkpointer(self._directory, preservation_policy=keep)
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        keep_last: int | None = 3,
+        save_decision_policy: Any = None,
+        preservation_policy: Any = None,
+    ) -> None:
+        self._directory = Directory(directory)
+        self._policies = Policies(
+            self._directory, keep_last, save_decision_policy, preservation_policy
+        )
+        self._save: _saving.Save | None = None
 
     @property
     def latest_step(self) -> int | None:
-        """The newest step, one that is still being written included; `None` if there is none."""
-        return max(self._steps(), default=None)
+        """The newest step, one that this object is writing included; `None` if there is none."""
+        writing = self._writing()  # Read first, or a save that ends just now would be missed.
+        return max(self._directory.steps() + ([] if writing is None else [writing]), default=None)
 
-    def save(self, step: int, tree: Tree) -> None:
+    def save(
+        self,
+        step: int,
+        tree: Tree,
+        *,
+        metrics: Mapping[str, ArrayLike] | None = None,
+        force: bool = False,
+    ) -> None:
         """Starts to write `tree`, which you may then donate. It first waits for an earlier save.
+
+        Args:
+            step: Its number.
+            tree: What to store.
+            metrics: Numbers by name, for a `preservation_policy` that keeps the best steps.
+            force: Whether to save even if `save_decision_policy` would not.
 
         Raises:
             ValueError: If `step` is not newer than `latest_step`, or a window is inconsistent.
         """
         checks.check_count("step", step, minimum=0)
+        step = int(step)
+        if not (force or self._policies.should_save(step, self._writing())):
+            return
         self.wait()
-        if self.latest_step is not None and step <= self.latest_step:
-            raise ValueError(
-                f"Step {step} is not newer than step {self.latest_step} in {self._directory}. "
-                "Save a later step, or use another directory."
-            )
-        tree = _layout.fold(boxes.unbox(tree))
-        check_windows(tree, "Cannot save")
-        tree = nesting.map_outermost(
-            lambda node: node if is_open(node) else buffers.without_buffer(node),
-            AccumulateState,
-            tree,
-        )
-        entries, arrays = {}, {"format": np.array(FORMAT)}
-        for name, leaf in _leaves.named_leaves(tree).items():
-            entries[name], array = _leaves.encode(name, leaf)
-            if array is not None:
-                arrays[name] = array
-        manifest: Any = {"optax_accum_format": FORMAT, "leaves": entries}
-        if self._orbax.save_async(int(step), arrays, force=True, custom_metadata=manifest) is None:
-            raise RuntimeError(f"Orbax did not save step {step} in {self._directory}.")
+        with _processes.together():
+            numbers = _as_numbers(metrics)
+            self._directory.check_free(step)
+            if jax.process_index() == 0:
+                self._directory.clear(step)
+        entries, arrays = _writing.flatten(tree)
+        manifest = _manifest.seal(entries, numbers)
+        self._save = _saving.Save(self._directory, step, arrays, manifest, self._policies.prune)
+        self._policies.note_save(step, numbers)
 
-    def restore(self, target: Tree, step: int | None = None) -> Tree:
+    def restore(
+        self,
+        target: Tree,
+        step: int | None = None,
+        *,
+        partial: bool = False,
+        skip_damaged: bool = False,
+    ) -> Tree:
         """Returns a saved tree, with the structure and shardings of `target`. It never casts.
 
         Args:
-            target: The tree as this run would start it. Arrays may be abstract.
+            target: The tree as this run would start it. Arrays may be abstract. An iterator in it
+                is moved to the saved position.
             step: By default, the latest.
+            partial: Whether the checkpoint may have leaves that `target` lacks. They are not read.
+            skip_damaged: Whether to fall back on the newest sound step, with a warning. The damaged
+                steps are renamed to `STEP.damaged`, so that the run can save them again. Nothing is
+                renamed with `partial`, or if no step is sound.
 
         Raises:
             FileNotFoundError: If there is no such step.
@@ -103,44 +121,63 @@ class Checkpointer:
                 has a newer format.
         """
         self.wait()
-        step = self.latest_step if step is None else step
-        if step is None or step not in self._steps():
-            which = "checkpoint" if step is None else f"step {step}"
-            raise FileNotFoundError(
-                f"There is no {which} in {self._directory}; its steps are {self._steps()}. "
-                "Check `latest_step` before restoring."
-            )
-        step = int(step)
-        entries = self._read_manifest(step)
-        for name, leaf in _leaves.named_leaves(target).items():
-            _leaves.describe(name, leaf)  # Raises on what is no value, such as a bare sharding.
-        target = with_buffers_for_open_windows(target, entries)
-        like = boxes.unbox(target)
-        folded = _layout.without_slots(like)
-        unsaved = unsaved_buffers(folded, entries)
-        wanted = {n: x for n, x in _leaves.named_leaves(folded).items() if n not in unsaved}
-        self._check_match(step, entries, wanted, np.ndim(_layout.replicated_scalar(like)))
+        damaged: dict[int, Damage] = {}
+        while True:
+            chosen = self._choose(step, damaged)
+            try:
+                tree = _reading.restore(self._directory[chosen], target, partial)
+                break
+            except Damage as damage:
+                if not all(_processes.gather(chosen in self._directory.steps())):
+                    continue  # The run that writes here has pruned it while we read.
+                damaged[chosen] = damage
+                if not skip_damaged:
+                    raise ValueError(
+                        f"{self._describe(damaged)} Pass skip_damaged=True to go on from the "
+                        f"newest sound one of the steps {self._directory.steps()}."
+                    ) from damage
+        if damaged:
+            if not partial:
+                self._take_back(set_aside=list(damaged), delete=[])
+            where = "" if partial else " A damaged step's folder is now called STEP.damaged."
+            warnings.warn(f"{self._describe(damaged)} Restored step {chosen}.{where}", stacklevel=2)
+        return tree
 
-        requests = {name: _leaves.request(entries[name], leaf) for name, leaf in wanted.items()}
-        requests = {name: request for name, request in requests.items() if request is not None}
-        with self._reading(step):
-            arrays = self._orbax.load(step, {"format": np.array(0), **requests})
-            loaded = {
-                name: _leaves.decode(name, entries[name], arrays.get(name), leaf)
-                for name, leaf in wanted.items()
-            }
-        loaded |= {name: np.zeros(leaf.shape, leaf.dtype) for name, leaf in unsaved.items()}
-        tree = jax.tree.map_with_path(lambda p, x: loaded.get(_leaves.name_of(p), x), folded)
-        check_windows(tree, f"Cannot restore step {step}", frozenset(unsaved))
-        return boxes.rebox(_layout.spread(tree, like), target)
+    def discard_after(self, step: int) -> None:
+        """Deletes the steps after `step`, so that a run which went back to it can save again.
+
+        Restore `step` first, so that you know it is sound. A later step whose manifest is damaged
+        is renamed to `STEP.damaged`, and not deleted.
+
+        Raises:
+            FileNotFoundError: If there is no such step.
+            ValueError: If a later step is not this release's to read.
+        """
+        self.wait()
+        sound, damaged = [], []
+        checks.check_count("step", step, minimum=0)
+        step = self._choose(step, {})
+        with _processes.together():
+            _manifest.read(self._directory[step])
+            for later in [x for x in reversed(self._directory.steps()) if x > step]:
+                try:
+                    _manifest.read(self._directory[later])
+                    sound.append(later)
+                except Damage:
+                    damaged.append(later)
+        self._take_back(set_aside=damaged, delete=sound)
 
     def wait(self) -> None:
         """Blocks until the last save is on disk, and raises its error if it had one."""
-        self._orbax.wait()
+        _saving.wait_for_others(self._directory)
+        if save := self._save:
+            error, self._save = save.future.exception(), None
+            if error is not None:
+                raise error
 
     def close(self) -> None:
-        """Waits, and releases Orbax's threads. Leaving the `with` block does the same."""
-        self._orbax.close()
+        """Waits for the last save. Leaving the `with` block does the same."""
+        self.wait()
 
     def __enter__(self) -> Self:
         return self
@@ -148,48 +185,41 @@ class Checkpointer:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _steps(self) -> list[int]:
-        return sorted(checkpoint.step for checkpoint in self._orbax.checkpoints)
+    def _writing(self) -> int | None:
+        return self._save.step if self._save and not self._save.future.done() else None
 
-    @contextlib.contextmanager
-    def _reading(self, step: int) -> Iterator[None]:
-        try:
-            yield
-        except (
-            Exception
-        ) as error:  # Orbax and TensorStore raise many types, `Exception` among them.
-            raise ValueError(
-                f"Step {step} in {self._directory} is damaged or unreadable "
-                f"({str(error).partition(chr(10))[0][:200]}). Restore another of the steps "
-                f"{self._steps()}, and remove this one's folder."
-            ) from error
+    def _choose(self, step: int | None, damaged: dict[int, Damage]) -> int:
+        """The step to read next, which is the same in all processes."""
+        steps = _processes.gather(self._directory.steps())[0]
+        if damaged:
+            steps = [x for x in steps if x < min(damaged)]
+            if not steps:
+                raise ValueError(f"{self._describe(damaged)} No step is left to fall back on.")
+        elif not steps or step not in (None, *steps):
+            raise FileNotFoundError(
+                f"There is no {'checkpoint' if step is None else f'step {step}'} in "
+                f"{self._directory.path}; its steps are {steps}. Check `latest_step` first."
+            )
+        return steps[-1] if damaged or step is None else int(step)
 
-    def _read_manifest(self, step: int) -> dict[str, _leaves.Entry]:
-        with self._reading(step):
-            manifest: Any = self._orbax.checkpointables_metadata(step).custom_metadata or {}
-        version = manifest.get("optax_accum_format")
-        if version is None:
-            raise ValueError(
-                f"Step {step} in {self._directory} has no optax_accum manifest: it is damaged, or "
-                "was written by plain Orbax. Restore another step, or read this one with Orbax."
-            )
-        if version > FORMAT:
-            raise ValueError(
-                f"Step {step} in {self._directory} has format {version}, and this optax_accum "
-                f"reads up to {FORMAT}. Upgrade optax_accum."
-            )
-        with self._reading(step):
-            return manifest["leaves"]
+    def _take_back(self, set_aside: list[int], delete: list[int]) -> None:
+        self._policies.forget()
+        with _processes.together():
+            if jax.process_index() == 0:
+                for step in set_aside:
+                    self._directory.set_aside(step)
+                for step in delete:
+                    self._directory.delete(step)
 
-    def _check_match(
-        self, step: int, entries: dict[str, _leaves.Entry], wanted: dict[str, Any], replicas: int
-    ) -> None:
-        found = [_leaves.mismatch(n, entries.get(n), x, replicas) for n, x in wanted.items()]
-        found += [
-            f"{n}: in the checkpoint, but not in the target" for n in entries if n not in wanted
-        ]
-        if problems := "".join(f"\n  {problem}" for problem in found if problem):
-            raise ValueError(
-                f"Step {step} in {self._directory} does not match the target. Build the target "
-                f"with the model and optimizer that were saved.{problems}"
-            )
+    def _describe(self, damaged: dict[int, Damage]) -> str:
+        path = self._directory.path
+        return " ".join(f"Step {n} in {path} is damaged ({why})." for n, why in damaged.items())
+
+
+def _as_numbers(metrics: Any) -> dict[str, float] | None:
+    if metrics is None:
+        return None
+    try:
+        return {str(name): float(value) for name, value in metrics.items()}
+    except (AttributeError, TypeError, ValueError):
+        raise TypeError("`metrics` must be a dict of numbers, as in {'loss': 2.5}.") from None

@@ -13,6 +13,7 @@ from optax_accum._core import boxes, nesting
 from optax_accum._core.states import AccumulateState
 from optax_accum._core.trees import Tree
 from optax_accum._transforms.accumulate import buffers
+from optax_accum.checkpoint import _pmap, _processes
 
 
 def fold(tree: Tree) -> Tree:
@@ -38,10 +39,17 @@ def fold(tree: Tree) -> Tree:
     """
     sample = replicated_scalar(tree)
 
-    def one_replica(leaf: Any) -> Any:
+    def has_replicas(leaf: Any) -> bool:
         if sample is None or not isinstance(leaf, jax.Array | np.ndarray):
-            return leaf
-        if leaf.shape[: sample.ndim] != sample.shape or _devices(leaf) != _devices(sample):
+            return False
+        return leaf.shape[: sample.ndim] == sample.shape and _devices(leaf) == _devices(sample)
+
+    if _pmap.spans_processes(sample):
+        tree = jax.tree.map(lambda x: _pmap.join(x) if has_replicas(x) else x, tree)
+        sample = replicated_scalar(tree)
+
+    def one_replica(leaf: Any) -> Any:
+        if not has_replicas(leaf):
             return leaf
         first = leaf[(0,) * sample.ndim]
         same = (leaf == first) | ((leaf != leaf) & (first != first))
@@ -87,6 +95,8 @@ def spread(folded: Tree, like: Tree) -> Tree:
     def place(path: jax.tree_util.KeyPath, leaf: Any, target: Any) -> Any:
         if not isinstance(target, jax.Array | jax.ShapeDtypeStruct | np.ndarray):
             return leaf
+        if _pmap.spans_processes(sample) and _pmap.has_all_rows(np.shape(leaf), target):
+            leaf = _pmap.own_rows(leaf)
         check(path, leaf, target, np.ndim(sample))
         if isinstance(target, np.ndarray):
             return np.broadcast_to(leaf, target.shape).copy()
@@ -132,6 +142,10 @@ def to_host(x: object) -> np.ndarray:
 
 def _place(leaf: Any, target: Any) -> jax.Array:
     sharding = sharding_of(target)
+    if isinstance(leaf, jax.Array) and (leaf.shape, sharding_of(leaf)) == (target.shape, sharding):
+        return leaf
+    if _processes.is_global(leaf) and not _processes.is_global(target) and leaf.is_fully_replicated:
+        leaf = leaf.addressable_data(0)
     if sharding is None:  # By way of the host, so that the result is as free to move as `target`.
         return jnp.broadcast_to(jax.device_get(leaf), target.shape)
     extra = len(target.shape) - np.ndim(leaf)

@@ -1,7 +1,10 @@
 """How each leaf of a user's tree is stored: as an entry in the manifest, and maybe an array."""
 
+import dataclasses
+import functools
+import json
 import urllib.parse
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,50 +13,107 @@ import numpy as np
 from optax_accum._core import trees
 from optax_accum._core.trees import Tree
 from optax_accum.checkpoint._layout import sharding_of
+from optax_accum.checkpoint._manifest import Entry
 from optax_accum.history import History
-
-Entry: TypeAlias = dict[str, Any]
 
 _PLAIN = (bool, int, float, str)
 _ARRAYS = (jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.generic)
+# TensorStore lacks these dtypes, so they are stored in one that holds all their values.
+_STORED_AS = dict.fromkeys(["int1", "uint1", "uint2", "uint4"], "int8")
+_STORED_AS |= dict.fromkeys(["float6_e2m3fn", "float6_e3m2fn", "float8_e4m3"], "bfloat16")
 
 
 def name_of(path: jax.tree_util.KeyPath) -> str:
-    parts = (urllib.parse.quote(trees.path_name((key,)), safe="") for key in path)
-    return "/" + "/".join(parts)
+    return "/" + "/".join(_quote(trees.path_name((key,))) for key in path)
+
+
+@functools.lru_cache(4096)
+def _quote(key: str) -> str:
+    return urllib.parse.quote(key, safe="")
 
 
 def named_leaves(tree: Tree) -> dict[str, Any]:
     """The leaves to store. Functions, as in an Equinox model, are code and not data."""
-    return {name_of(path): x for path, x in jax.tree.leaves_with_path(tree) if not callable(x)}
+    leaves = {}
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if _is_code(leaf):
+            continue
+        if (name := name_of(path)) in leaves:
+            raise ValueError(
+                f"Two leaves have the path {name}, as with the keys 1 and '1'. Rename one of them."
+            )
+        leaves[name] = leaf
+    return leaves
+
+
+def _is_code(leaf: Any) -> bool:
+    """Not every callable is: a data loader may be called for a batch, and hold its position."""
+    if not callable(leaf) or is_iterator(leaf):
+        return False
+    is_frozen = dataclasses.is_dataclass(leaf) and type(leaf).__hash__ not in (
+        None,
+        object.__hash__,
+    )
+    has_fields = getattr(leaf, "__dict__", None) or getattr(leaf, "__slots__", None)
+    is_function = hasattr(leaf, "__name__") or isinstance(leaf, functools.partial)
+    return is_function or is_frozen or not has_fields
+
+
+def is_iterator(leaf: Any) -> bool:
+    """Whether it saves its position as Grain's iterators do."""
+    return all(hasattr(leaf, name) for name in ("__next__", "get_state", "set_state"))
 
 
 def describe(name: str, leaf: Any) -> Entry:
-    if isinstance(leaf, _ARRAYS) and not jnp.issubdtype(leaf.dtype, np.flexible):
+    if isinstance(leaf, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array. Store its data and its mask as two arrays.")
+    if isinstance(leaf, _ARRAYS) and _is_numeric(leaf.dtype):
         return {"type": str(leaf.dtype), "shape": list(leaf.shape)}
     for kind in (*_PLAIN, bytes, History):
         if isinstance(leaf, kind):
             return {"type": kind.__name__}
+    if is_iterator(leaf):
+        return {"type": "iterator"}
+    kind_name = f"{leaf.dtype} array" if isinstance(leaf, _ARRAYS) else type(leaf).__name__
+    advice = " If it is only code, wrap it in functools.partial." if callable(leaf) else ""
     raise TypeError(
-        f"{name} is a {type(leaf).__name__}, which cannot be stored. Use arrays of numbers, PRNG "
-        "keys, Python numbers, str, bytes or a History."
+        f"{name} is a {kind_name}, which cannot be stored. Use arrays of numbers, PRNG keys, "
+        f"Python numbers, str, bytes, a History or a Grain iterator.{advice}"
     )
 
 
+@functools.cache
+def _is_numeric(dtype: Any) -> bool:
+    if jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        return True
+    is_number = jnp.issubdtype(dtype, jnp.number) and dtype.char not in "mgG"
+    return is_number or dtype == np.bool_
+
+
 def encode(name: str, leaf: Any) -> tuple[Entry, Any]:
-    """Returns the leaf's entry, and its array if it has one."""
+    """Returns the leaf's entry, still without a checksum, and its array if it has one."""
     entry = describe(name, leaf)
     if "shape" not in entry and isinstance(leaf, _PLAIN):
         return entry | {"value": leaf}, None
+    if entry["type"] == "iterator":
+        state = leaf.get_state()
+        entry["json"] = not isinstance(state, bytes)
+        try:
+            leaf = json.dumps(state).encode() if entry["json"] else state
+        except TypeError as error:
+            raise TypeError(f"{name}: `get_state` must return bytes or JSON. {error}") from None
     if isinstance(leaf, bytes | History):
         leaf = np.frombuffer(leaf if isinstance(leaf, bytes) else leaf.to_bytes(), np.uint8)
+    elif isinstance(leaf, jax.ShapeDtypeStruct):
+        raise TypeError(f"{name} is abstract, and has no value to store. Pass the array.")
     elif _is_key(leaf):
         leaf = jax.random.key_data(leaf)
+    elif entry["type"] in _STORED_AS:
+        leaf = leaf.astype(jnp.dtype(_STORED_AS[entry["type"]]))
     # Orbax refuses a process's own jax.Array in a multi-process run, but takes NumPy's.
     if not isinstance(leaf, jax.Array) or (jax.process_count() > 1 and leaf.is_fully_addressable):
-        leaf = np.array(leaf)
-    entry |= {"stored": [str(leaf.dtype), list(leaf.shape)], "checksum": _checksum(leaf)}
-    return entry, leaf if leaf.size else None
+        leaf = np.asarray(leaf, leaf.dtype.newbyteorder("="))
+    return entry | {"stored": [str(leaf.dtype), list(leaf.shape)]}, leaf
 
 
 def mismatch(name: str, entry: Entry | None, target: Any, replicas: int) -> str | None:
@@ -75,24 +135,28 @@ def mismatch(name: str, entry: Entry | None, target: Any, replicas: int) -> str 
     return f"{name}: {_show(entry)} in the checkpoint, but {_show(wanted)} in the target"
 
 
-def request(entry: Entry, target: Any) -> Any:
-    """What to ask Orbax for; `None` if the leaf has no array."""
-    if "stored" not in entry or 0 in entry["stored"][1]:
+def stored_type(entry: Entry) -> tuple[tuple[int, ...], np.dtype]:
+    return tuple(entry["stored"][1]), jnp.dtype(entry["stored"][0]).newbyteorder("=")
+
+
+def sharding_for(entry: Entry, target: Any) -> jax.sharding.Sharding | None:
+    """Where to load a leaf's array; `None` for the host."""
+    sharding = sharding_of(target)
+    if sharding is None or entry["shape"] != list(target.shape):
         return None
-    dtype, shape = jnp.dtype(entry["stored"][0]), tuple(entry["stored"][1])
-    if sharding_of(target) is None or shape != target.shape:
-        return np.empty(shape, dtype)
-    return jax.ShapeDtypeStruct(shape, dtype, sharding=target.sharding)
+    if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+        return jax.NamedSharding(jax.sharding.get_mesh(), sharding.spec)  # type: ignore[attr-defined]
+    sharding.shard_shape(target.shape)  # If it does not fit, that is no fault of the checkpoint.
+    return sharding
 
 
-def decode(name: str, entry: Entry, array: Any, target: Any) -> Any:
+def decode(entry: Entry, array: Any, target: Any) -> Any:
+    """The leaf, or for an iterator the state to give it."""
     if "value" in entry:
         is_array = isinstance(target, _ARRAYS) and not isinstance(target, str)
         return np.array(entry["value"], target.dtype) if is_array else entry["value"]
-    if array is None:
-        array = np.empty(entry["stored"][1], jnp.dtype(entry["stored"][0]))
-    if _checksum(array) != entry["checksum"]:
-        raise ValueError(f"{name} does not have the checksum that it was saved with")
+    if entry["type"] == "iterator":
+        return json.loads(array.tobytes()) if entry["json"] else array.tobytes()
     if isinstance(target, bytes | History):
         return array.tobytes() if isinstance(target, bytes) else History.from_bytes(array.tobytes())
     if not isinstance(target, _ARRAYS):
@@ -100,7 +164,12 @@ def decode(name: str, entry: Entry, array: Any, target: Any) -> Any:
     if _is_key(target):
         key_type: Any = target.dtype
         return jax.random.wrap_key_data(array, dtype=key_type)
-    return array[()] if isinstance(target, np.generic) else array
+    if array.dtype != target.dtype:  # It was stored wider, or in the machine's order of bytes.
+        array = array.astype(target.dtype)
+    if isinstance(target, np.ndarray | np.generic):
+        return array[()] if isinstance(target, np.generic) else array
+    # Moved now, so that the host does not hold all arrays beside the device's copies.
+    return jax.device_put(array) if sharding_of(target) is None else array
 
 
 def _is_key(leaf: Any) -> bool:
@@ -122,19 +191,3 @@ def _show(entry: Entry) -> str:
     if "shape" in entry:
         return f"{entry['type']}{entry['shape']}"
     return f"{entry['type']} {entry['value']!r}" if "value" in entry else entry["type"]
-
-
-def _checksum(array: Any) -> int:
-    """A wrapping sum of the bits, the same on any sharding. Orbax reads a flipped bit silently."""
-    return int((_jitted_sum if isinstance(array, jax.Array) else _sum_of_bits)(array))
-
-
-def _sum_of_bits(array: Any) -> Any:
-    if jnp.issubdtype(array.dtype, jnp.complexfloating):
-        return _sum_of_bits(array.real) ^ _sum_of_bits(array.imag)
-    size = array.dtype.itemsize
-    words = array.astype(np.uint8) if array.dtype == bool else array.view(f"uint{8 * size}")
-    return words.sum(dtype=np.uint64 if size == 8 else np.uint32)
-
-
-_jitted_sum = jax.jit(_sum_of_bits)

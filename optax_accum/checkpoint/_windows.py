@@ -11,6 +11,7 @@ from optax_accum._core.states import AccumulateState, LossScaleState
 from optax_accum._core.trees import Tree
 from optax_accum._transforms.accumulate import buffers
 from optax_accum.checkpoint import _layout, _leaves
+from optax_accum.checkpoint._manifest import Entry
 
 
 def _named(tree: Tree, kind: type[Node]) -> dict[str, Node]:
@@ -26,14 +27,15 @@ def is_open(node: AccumulateState) -> bool:
     return bool(_layout.to_host(node.window.microbatches).any())
 
 
-def unsaved_buffers(target: Tree, entries: dict[str, _leaves.Entry]) -> dict[str, Any]:
-    """The leaves of `target` that a checkpoint made at a window's boundary leaves out."""
-    leaves = _leaves.named_leaves(target)
+def unsaved_buffers(
+    target: Tree, leaves: dict[str, Any], entries: dict[str, Entry]
+) -> dict[str, Any]:
+    """The named `leaves` of `target` that a checkpoint made at a window's boundary leaves out."""
     names = [f"{name}/buffer" for name in _named(target, AccumulateState)]
     return {n: leaves[n] for b in names if not _under(b, entries) for n in _under(b, leaves)}
 
 
-def with_buffers_for_open_windows(target: Tree, entries: dict[str, _leaves.Entry]) -> Tree:
+def with_buffers_for_open_windows(target: Tree, entries: dict[str, Entry]) -> Tree:
     """Lends a buffer to a run with `accumulation_steps=1` that has a longer window to finish."""
 
     def lend(path: jax.tree_util.KeyPath, node: object) -> object:

@@ -32,7 +32,7 @@ class Call(NamedTuple):
 
 
 class Packed(NamedTuple):
-    """The bytes of one `Call`, or of an array of them, and their structure and NumPy record type."""
+    """The bytes of one `Call` or an array of them, and their structure and NumPy record type."""
 
     data: jax.Array
     layout: Static

@@ -165,6 +165,20 @@ class History:
         history._resume_at = max((x.timestamp for x in (*updates, *run.skips)), default=None)
         return history
 
+    def __getstate__(self) -> dict[str, Any]:
+        self._current()
+        return vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Format 1 pickled its unread `Metrics`, and each update as `(OptimizationStep, Event)`."""
+        vars(self).update(state)
+        stored = state["_run"].updates
+        updates = (x if isinstance(x, Update) else Update(x[1], x[0][1:5], None) for x in stored)
+        self._run.updates = collections.deque(updates, stored.maxlen)
+        self._pending = collections.deque(
+            (pack(m), m.group_names, at) for m, at in state["_pending"]
+        )
+
     def _current(self) -> Run:
         self._read(len(self._pending))
         return self._run

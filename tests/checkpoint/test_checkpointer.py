@@ -180,7 +180,7 @@ def test_an_inconsistent_state_is_neither_saved_nor_restored(ckpt, monkeypatch, 
     with pytest.raises(ValueError, match=message):
         ckpt.save(0, bad)
     with monkeypatch.context() as patch:
-        patch.setattr("optax_accum.checkpoint._checkpointer.check_windows", lambda *_: None)
+        patch.setattr("optax_accum.checkpoint._writing.check_windows", lambda *_: None)
         ckpt.save(0, bad)
     with pytest.raises(ValueError, match=message):
         ckpt.restore(good)

@@ -3,6 +3,7 @@
 import signal
 import socket
 
+import grain
 import jax
 import numpy as np
 import pytest
@@ -41,9 +42,10 @@ def test_a_run_killed_again_and_again_ends_bit_identical(tmp_path):
     assert starts[6] in (7, 8)
     assert int(killed["start"]) >= 10
     assert (killed["digest"], killed["skips"]) == (calm["digest"], "1")
+    assert sorted(path.name for path in (tmp_path / "killed").iterdir()) == ["11", "12"]
 
 
-def test_two_processes_save_in_mid_window_and_one_resumes(tmp_path):
+def test_two_processes_save_and_go_on_and_one_takes_over(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -51,23 +53,21 @@ def test_two_processes_save_in_mid_window_and_one_resumes(tmp_path):
         start_python(PROGRAMS / "two_processes.py", port, i, tmp_path, devices=2) for i in (0, 1)
     ]
     try:
-        sums = [float(finish(process).splitlines()[-1]) for process in pair]
+        assert [finish(process).splitlines()[-1] for process in pair] == ["done"] * 2
     finally:
         for process in pair:
             process.kill()
 
     tx, start = oa.accumulate(momentum(), 2), make_params()
-    target = {
-        "params": start,
-        "state": tx.init(start),
-        "key": jax.random.key(0),
-        "history": History(),
-    }
-    with Checkpointer(tmp_path) as checkpointer:
-        run = checkpointer.restore(target)
     parts = [make_batch(4, seed, lengths=[9, 1, 2, 0]) for seed in range(4)]
-    params, _ = jax.jit(micro_step(tx))(run["params"], run["state"], parts[3])
     batches = [jax.tree.map(lambda *x: np.concatenate(x), *parts[i : i + 2]) for i in (0, 2)]
-    assert_close(params, full_batch(momentum(), start, batches), start=start)
-    assert sums == [pytest.approx(float(params["head"].sum()), abs=1e-5)] * 2
-    assert (run["key"], len(run["history"])) == (jax.random.key(7), 1)
+    target = {"run": (start, tx.init(start)), "own": {"name": ""}, "history": History()}
+    for kind in ("shard_map", "fsdp", "pmap"):
+        checkpointer = Checkpointer(tmp_path / kind)
+        with pytest.warns(UserWarning, match="/own/name was saved with a value for each of 2"):
+            found = checkpointer.restore(target, partial=True)
+        params, _ = jax.jit(micro_step(tx))(*found["run"], parts[3])
+        assert_close(params, full_batch(momentum(), start, batches), start=start)
+        assert (found["own"]["name"], len(found["history"])) == ("host 7", 1)
+    with pytest.raises(ValueError, match="start a new iterator"):
+        checkpointer.restore({"own": {"data": iter(grain.MapDataset.range(9))}}, partial=True)

@@ -1,4 +1,6 @@
+import pickle
 import time
+import tracemalloc
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +11,7 @@ import pytest
 from helpers import INF, feed, need_devices, replicate
 
 import optax_accum as oa
+from benchmarks.history import synthetic
 from optax_accum.checkpoint import Checkpointer
 from optax_accum.history import History
 
@@ -104,8 +107,25 @@ def test_it_survives_a_checkpoint_and_its_clock_goes_on(tmp_path, monkeypatch):
 def test_going_back_replaces_what_came_after():
     history, state = recorded(full(1), [(1, 1)])
     recorded(full(1), [(2, 1), (INF, 1), (2, 1)], history, state)
-    recorded(full(1), [(3, 1)], history, state)
-    assert ([row["gradient_norm/net"] for row in history], history.skips) == ([1, 3], [])
+    with pytest.warns(UserWarning, match="went back from update 3 to 1"):
+        recorded(full(1), [(3, 1)], history, state)
+        assert ([row["gradient_norm/net"] for row in history], history.skips) == ([1, 3], [])
+
+
+def test_a_fresh_state_does_not_erase_it_silently_and_a_carried_one_not_at_all():
+    history, state = recorded(full(1), [(1, 1)] * 5)
+    recorded(full(1), [(1, 1)], history, oa.carry_over(state, full(1).init(4.0)))
+    assert len(pickle.loads(pickle.dumps(history))) == 6
+    with pytest.warns(UserWarning, match="went back from update 6 to 0.*carry_over"):
+        assert len(recorded(full(1), [(1, 1)], history)[0]) == 1
+
+
+def test_a_report_on_a_long_run_needs_memory_in_proportion():
+    history = synthetic(40_000)
+    tracemalloc.start()
+    report, peak = history.report(), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert report.updates == 40_000 and peak < 1000 * report.updates
 
 
 def test_misuse_is_named():

@@ -226,7 +226,7 @@ def test_mistakes_are_named(buckets, options, message):
 
 
 def test_arrays_of_different_widths_need_a_trim():
-    with pytest.raises(ValueError, match=r"batch\['z'\] has 3. Pass trim="):
+    with pytest.raises(ValueError, match=r"batch\['z'\] has 3. Say what to cut with trim="):
         run_step(oa.accumulate(SGD), make_batch(6) | {"z": np.ones((6, 3))}, buckets=BUCKETS)
 
 

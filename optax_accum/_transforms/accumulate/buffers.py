@@ -133,6 +133,23 @@ def with_abstract_buffer(state: AccumulateState) -> AccumulateState:
     return state._replace(buffer=gradient_shapes(state))
 
 
+def are_alike(old: AccumulateState, new: AccumulateState) -> bool:
+    """Whether the sum in `old` means the same in the buffer of `new`."""
+    shapes = ([np.shape(x) for x in jax.tree.leaves((s.buffer, s.owners))] for s in (old, new))
+    return next(shapes) == next(shapes)
+
+
+def take_over(
+    old: AccumulateState,
+    new: AccumulateState,
+    convert: Callable[[Tree, Tree], Tree],
+    copy: Callable[[Tree, Tree], Tree],
+) -> AccumulateState:
+    """`new` with the sum of `old`, which `are_alike`. Both functions get `(old's, new's)`."""
+    total = convert(boxes.rebox(old.buffer, new.buffer), new.buffer)
+    return new._replace(buffer=total, owners=copy(old.owners, new.owners))
+
+
 def map_slots(
     fn: Callable[..., object], state: AccumulateState, *rest: AccumulateState
 ) -> AccumulateState:

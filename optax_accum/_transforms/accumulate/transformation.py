@@ -90,7 +90,7 @@ class Accumulator(wrapper.Wrapper):
         if self.rules.needs_buffer and not buffers.has_buffer(state):
             raise ValueError(
                 "This state was made for accumulation_steps=1 and has no gradient buffer. Call "
-                "`init` again, or carry the state over with optax_accum.checkpoint.Checkpointer."
+                "`init` again, and move the run to it with optax_accum.carry_over."
             )
         partition.check_gradients(grads, buffers.gradient_shapes(state))
         wrapper.check_no_line_search(grads, extra_args)

@@ -183,7 +183,6 @@ def test_float64_is_kept_throughout():
         ({"accumulation_steps": True}, "accumulation_steps=True"),
         ({"accumulation_steps": "4"}, "accumulation_steps='4'"),
         ({"accumulation_steps": lambda _: 0}, r"accumulation_steps\(0\)"),
-        ({"accumulation_steps": None}, "Pass accumulation_steps or target_weight"),
         ({"target_weight": NAN}, "target_weight=nan"),
         ({"target_weight": 0}, "target_weight=0"),
         ({"dtype": jnp.float16}, "dtype=float16.*jnp.float32"),

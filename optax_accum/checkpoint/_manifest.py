@@ -1,0 +1,57 @@
+"""The manifest of a step: what its leaves are, kept in Orbax's `custom_metadata`."""
+
+import json
+import zlib
+from typing import Any, NamedTuple, TypeAlias
+
+from etils import epath
+
+from optax_accum.checkpoint._damage import Damage, reading
+
+FORMAT = 2
+FILE = "_CHECKPOINT_METADATA"
+
+Entry: TypeAlias = dict[str, Any]
+
+
+class Manifest(NamedTuple):
+    version: int
+    leaves: dict[str, Entry]
+    metrics: dict[str, float] | None
+    nanoseconds: int
+
+
+def seal(leaves: dict[str, Entry], metrics: dict[str, float] | None) -> dict[str, Any]:
+    content = {"leaves": leaves, "metrics": metrics}
+    return {"optax_accum_format": FORMAT, **content, "checksum": _checksum(content)}
+
+
+def read(folder: epath.Path) -> Manifest:
+    """Raises `Damage`, or a plain `ValueError` for a sound step that is not for us to read."""
+    with reading():
+        text = (folder / FILE).read_bytes().decode()
+        document = json.loads(text)
+    # Two marks, so that damage to one does not make the step somebody else's.
+    if "optax_accum_format" not in text and '"leaves": {"/' not in text:
+        raise ValueError(
+            f"{folder} has no optax_accum manifest: it was written by plain Orbax. Read it with "
+            "Orbax, and give the Checkpointer a directory of its own."
+        )
+    with reading():
+        stored = document["custom_metadata"]
+        version = int(stored["optax_accum_format"])
+    if version > FORMAT:
+        raise ValueError(
+            f"{folder} has format {version}, and this optax_accum reads up to {FORMAT}. Upgrade "
+            "optax_accum."
+        )
+    with reading():
+        content = {"leaves": stored["leaves"], "metrics": stored.get("metrics")}
+        manifest = Manifest(version, **content, nanoseconds=int(document["commit_timestamp_nsecs"]))
+    if (version != 1 or "checksum" in stored) and stored.get("checksum") != _checksum(content):
+        raise Damage("its manifest does not have the checksum that it was saved with")
+    return manifest
+
+
+def _checksum(content: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())

@@ -1,0 +1,143 @@
+"""What happens to the folders: other writers, other people's files, debris and policies."""
+
+import os
+import shutil
+
+import numpy as np
+import pytest
+from orbax.checkpoint import v1 as ocp
+
+from optax_accum.checkpoint import Checkpointer
+
+KEEP, SAVE = ocp.training.preservation_policies, ocp.training.save_decision_policies
+
+
+def names(path):
+    return sorted(child.name for child in path.iterdir())
+
+
+def save(path, *steps, **options):
+    with Checkpointer(path, **options) as ckpt:
+        for step in steps:
+            ckpt.save(step, [step])
+
+
+def test_nothing_that_is_not_ours_is_listed_or_deleted(tmp_path):
+    run = tmp_path / "run"
+    save(tmp_path / "elsewhere", 1)
+    save(run, 2)
+    files = ["2024/results.csv", "9999/state/notes", "7", "2/eval.json", "0003/x", "3.writing/x"]
+    for name in files:
+        (run / name).parent.mkdir(parents=True, exist_ok=True)
+        (run / name).write_text("mine")
+    os.symlink(tmp_path / "elsewhere/1", run / "1")
+    ocp.save(run / "3", {"theirs": np.ones(2)})
+    save(run, 3000, 4000, 5000, keep_last=2)
+    assert [(run / name).read_text() for name in files] == ["mine"] * len(files)
+    assert ocp.load(run / "3")["theirs"].tolist() == [1, 1]
+    assert names(run / "2") == ["eval.json"] and "3000" not in names(run)
+    ckpt = Checkpointer(run)
+    assert (ckpt.latest_step, ckpt.restore([0], 1)) == (5000, [1])
+    with pytest.raises(FileExistsError, match="9999 is in the way"):
+        ckpt.save(9999, [0])
+    with pytest.raises(ValueError, match="written by plain Orbax"):
+        ckpt.restore([0], 3, skip_damaged=True)
+    with pytest.raises(ValueError, match="written by plain Orbax"):
+        ckpt.discard_after(1)
+    assert ckpt.latest_step == 5000
+
+
+def test_a_second_writer_is_refused_and_a_reader_sees_new_steps(tmp_path):
+    first, second = Checkpointer(tmp_path), Checkpointer(tmp_path)
+    first.save(4, ["first"])
+    with pytest.raises(ValueError, match="not newer than step 4"):
+        second.save(4, ["second"])
+    assert (second.latest_step, second.restore([""])) == (4, ["first"])
+
+
+def test_a_writer_in_another_process_that_finishes_first_is_not_overwritten(tmp_path, monkeypatch):
+    save(tmp_path / "theirs", 4)
+    start = ocp.save_async
+
+    def overtaken(*args, **kwargs):
+        os.rename(tmp_path / "theirs/4", tmp_path / "4")
+        return start(*args, **kwargs)
+
+    monkeypatch.setattr(ocp, "save_async", overtaken)
+    with pytest.raises(ValueError, match="not newer than step 4"), Checkpointer(tmp_path) as ckpt:
+        ckpt.save(4, [-1])
+    assert ckpt.restore([0]) == [4]
+
+
+def test_a_step_that_is_pruned_while_it_is_read_is_not_damage(tmp_path, monkeypatch):
+    save(tmp_path, 1)
+    load = ocp.load
+
+    def late(*args, **kwargs):
+        monkeypatch.setattr(ocp, "load", load)
+        save(tmp_path, 2, keep_last=1)
+        return load(*args, **kwargs)
+
+    monkeypatch.setattr(ocp, "load", late)
+    assert Checkpointer(tmp_path).restore([0]) == [2]
+
+
+def test_debris_is_not_listed_and_goes_once_no_writer_can_need_it(tmp_path):
+    save(tmp_path, 1, 2)
+    drafts = ["3.orbax-checkpoint-tmp", "3.writing-0123456789ab", "9.writing-0123456789ab"]
+    for name in drafts:
+        shutil.copytree(tmp_path / "2", tmp_path / name)
+    assert Checkpointer(tmp_path).latest_step == 2
+    save(tmp_path, 3)
+    assert names(tmp_path) == ["1", "2", "3", drafts[-1]]
+
+
+def test_a_run_rolls_back_and_goes_on(tmp_path):
+    save(tmp_path, 100, 200, 300)
+    (tmp_path / "300/_CHECKPOINT_METADATA").write_text("{")
+    with Checkpointer(tmp_path) as ckpt:
+        assert ckpt.restore([0], 100) == [100]
+        with pytest.raises(ValueError, match="discard_after"):
+            ckpt.save(200, [-200])
+        with pytest.raises(FileNotFoundError, match="no step 50"):
+            ckpt.discard_after(50)
+        ckpt.discard_after(100)
+        assert names(tmp_path) == ["100", "300.damaged"]
+        ckpt.save(200, [-200])
+        ckpt.wait()
+        shutil.rmtree(tmp_path / "200")
+        ckpt.save(200, [-2])
+        assert ckpt.restore([0]) == [-2]
+
+
+def test_policies_choose_what_is_saved_and_kept_across_restarts(tmp_path):
+    best = KEEP.BestN(get_metric_fn=lambda m: m["loss"], n=1, reverse=True)
+    options = {
+        "keep_last": 1,
+        "save_decision_policy": SAVE.FixedIntervalPolicy(2),
+        "preservation_policy": KEEP.AnyPreservationPolicy([best, KEEP.CustomSteps([6])]),
+    }
+    losses = {2: 5.0, 4: 1.0, 6: 3.0, 8: np.nan, 10: 2.0, 12: 4.0, 13: 9.0}
+    for steps in (range(1, 6), range(6, 14)):
+        with Checkpointer(tmp_path, **options) as ckpt:
+            for step in steps:
+                ckpt.save(step, [step], metrics={"loss": losses.get(step, 0)}, force=step == 13)
+    assert names(tmp_path) == ["13", "4", "6", "8"]
+
+
+def test_a_preemption_and_the_earlier_saves_reach_the_policy(tmp_path, monkeypatch):
+    target = "jax.experimental.multihost_utils.reached_preemption_sync_point"
+    monkeypatch.setattr(target, lambda step: step == 3)
+    either = SAVE.AnySavePolicy([SAVE.InitialSavePolicy(), SAVE.PreemptionCheckpointingPolicy()])
+    save(tmp_path, 1, 2, 3, 4, save_decision_policy=either)
+    save(tmp_path, 5, save_decision_policy=either)
+    assert names(tmp_path) == ["1", "3"]
+
+
+def test_mistakes_are_named(tmp_path):
+    with pytest.raises(TypeError, match="save_decision_policy=10"):
+        Checkpointer(tmp_path, save_decision_policy=10)
+    with pytest.raises(ValueError, match="keep_last=None keeps every step"):
+        Checkpointer(tmp_path, keep_last=None, preservation_policy=KEEP.LatestN(2))
+    with pytest.raises(TypeError, match="dict of numbers"):
+        Checkpointer(tmp_path).save(1, [1], metrics=0.5)
