@@ -4,6 +4,7 @@ import io
 import json
 import tempfile
 import time
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,16 +33,21 @@ def synthetic(updates: int) -> History:
     return History.from_bytes(archive.getvalue())
 
 
-def recording(rounds: int, calls: int = 1000) -> Json:
-    """Each call is an update with all wrappers, which is the most that there is to record."""
-    tx = oa.accumulate(oa.dynamic_loss_scale(oa.track_norms(optimizer(), oa.by_path)), 1)
+def recording(name: str, tx: Any, rounds: int, calls: int = 1000) -> Json:
+    """A step on one 32 x 32 layer, and then `record` on its metrics, reading them included."""
     params = {"w": jnp.eye(32), "b": jnp.zeros(32)}
     batch = jax.random.normal(jax.random.key(0), (8, 32))
 
     def loss_fn(params: Json, x: jax.Array) -> tuple[jax.Array, int]:
         return jnp.mean((x @ params["w"] + params["b"] - 1) ** 2, dtype=jnp.float32), len(x)
 
-    step, state = jax.jit(oa.make_step(loss_fn, tx), donate_argnums=(0, 1)), tx.init(params)
+    @jax.jit(donate_argnums=(0, 1))
+    def step(params: Json, state: Any, x: jax.Array) -> Any:
+        (loss, rows), grads = oa.value_and_grad(loss_fn, state, has_aux=True)(params, x)
+        params, state = oa.apply_gradients(tx, grads, state, params, weight=rows, value=loss)
+        return params, state, oa.metrics(state)
+
+    state = tx.init(params)
     history, seconds = History(), []
     for _ in range(rounds + 1):
         start, found = time.perf_counter(), []
@@ -56,8 +62,8 @@ def recording(rounds: int, calls: int = 1000) -> Json:
         seconds.append((middle - start, time.perf_counter() - middle))
     steps, records = np.array(seconds[1:]).T
     return {
-        "step, in microseconds": quartiles(1e6 * steps / calls),
-        "record, as a share of the step": quartiles(records / steps),
+        f"{name}: step, in microseconds": quartiles(1e6 * steps / calls),
+        f"{name}: record, as a share of the step": quartiles(records / steps),
     }
 
 
@@ -75,4 +81,7 @@ def reporting(sizes: tuple[int, ...], rounds: int) -> Json:
 
 
 def run(sizes: tuple[int, ...], rounds: int) -> Json:
-    return {"figures": recording(rounds) | reporting(sizes, max(1, rounds // 3))}
+    wrapped = oa.dynamic_loss_scale(oa.track_norms(optimizer(), oa.by_path))
+    figures = recording("accumulate", oa.accumulate(optimizer(), 4), rounds)
+    figures |= recording("with scaler and norms", oa.accumulate(wrapped, 4), rounds)
+    return {"figures": figures | reporting(sizes, max(1, rounds // 3))}

@@ -142,8 +142,13 @@ def stored_type(entry: Entry) -> tuple[tuple[int, ...], np.dtype]:
 def sharding_for(entry: Entry, target: Any) -> jax.sharding.Sharding | None:
     """Where to load a leaf's array; `None` for the host."""
     sharding = sharding_of(target)
-    if sharding is None or entry["shape"] != list(target.shape):
+    if not isinstance(target, jax.Array | jax.ShapeDtypeStruct) or entry["shape"] != list(
+        target.shape
+    ):
         return None
+    if sharding is None:  # On a CPU, an array that JAX has allocated needs no second copy.
+        is_cpu = jax.default_backend() == "cpu" and jax.process_count() == 1
+        return jax.sharding.SingleDeviceSharding(jax.devices()[0]) if is_cpu else None
     if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
         return jax.NamedSharding(jax.sharding.get_mesh(), sharding.spec)  # type: ignore[attr-defined]
     sharding.shard_shape(target.shape)  # If it does not fit, that is no fault of the checkpoint.
@@ -161,15 +166,14 @@ def decode(entry: Entry, array: Any, target: Any) -> Any:
         return array.tobytes() if isinstance(target, bytes) else History.from_bytes(array.tobytes())
     if not isinstance(target, _ARRAYS):
         return array.item()
+    if isinstance(target, jax.Array | jax.ShapeDtypeStruct) and sharding_of(target) is None:
+        array = jax.device_put(np.asarray(array))  # From the host, it is as free as the target.
     if _is_key(target):
         key_type: Any = target.dtype
         return jax.random.wrap_key_data(array, dtype=key_type)
     if array.dtype != target.dtype:  # It was stored wider, or in the machine's order of bytes.
         array = array.astype(target.dtype)
-    if isinstance(target, np.ndarray | np.generic):
-        return array[()] if isinstance(target, np.generic) else array
-    # Moved now, so that the host does not hold all arrays beside the device's copies.
-    return jax.device_put(array) if sharding_of(target) is None else array
+    return array[()] if isinstance(target, np.generic) else array
 
 
 def _is_key(leaf: Any) -> bool:
