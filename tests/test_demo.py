@@ -1,11 +1,15 @@
 import re
 import sys
 
+import jax
 import numpy as np
 import pytest
-from helpers import finish, start_python
+from helpers import ROOT, finish, make_mesh, place, start_python
 
+from optax_accum.checkpoint import Checkpointer, _leaves
 from optax_accum.demo.__main__ import load, main
+from optax_accum.demo._model import Transformer
+from optax_accum.demo._train import init_params, make_optimizer, new_run, train
 
 TEXT = "\n\n".join(f"Paragraph {n}:\n" + "naïve words " * (n % 9) ** 2 for n in range(30))
 
@@ -16,13 +20,32 @@ def test_it_trains_on_two_devices_resumes_and_plots(tmp_path):
     command = ["-m", "optax_accum.demo", "text", "--checkpoint-dir", "saved", "--updates"]
     finish(start_python(*command, 3, devices=2, cwd=tmp_path))
     out = finish(start_python(*command, 25, "--plot", "run.png", cwd=tmp_path))
-    assert "Resumed after microbatch" in out
+    assert "Resumed at paragraph" in out
+    assert int(re.search(r"saved (\d+)% of the padding", out)[1]) > 20
     assert re.search(r"updates +25,", out)
     before, after = map(float, re.search(r"([\d.]+) before, ([\d.]+) after", out).groups())
     ours, theirs = map(float, re.findall(r"(?:optax_accum|MultiSteps) +(\S+)", out))
     assert after < before / 2
     assert ours < 1e-5 < 1e-2 < theirs
     assert (tmp_path / "run.png").stat().st_size > 10_000
+
+
+def test_the_run_has_the_leaves_that_the_released_demo_saved():
+    params = jax.eval_shape(Transformer().init, jax.random.key(0), np.zeros((1, 1), int))["params"]
+    params = place(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), params), make_mesh((1,)))
+    leaves = _leaves.named_leaves(new_run(params, make_optimizer()))
+    found = [f"{name} {_leaves.describe(name, leaf)}" for name, leaf in leaves.items()]
+    assert found == (ROOT / "tests/fixtures/format_1_demo_leaves.txt").read_text().splitlines()
+
+
+@pytest.mark.slow
+def test_resuming_with_a_shorter_text_names_the_cause(tmp_path):
+    params = init_params()
+    with Checkpointer(tmp_path) as checkpointer:
+        run = new_run(place(params, make_mesh((1,))), make_optimizer())
+        checkpointer.save(1, run | {"row": 16})
+        with pytest.raises(SystemExit, match="at paragraph 16, but this text has only 3"):
+            train(params, np.zeros((3, 257), np.int32), 5, checkpointer)
 
 
 def test_crlf_a_bom_and_decomposed_accents_change_nothing_and_no_text_is_lost(tmp_path):

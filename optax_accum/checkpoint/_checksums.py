@@ -10,8 +10,8 @@ import numpy as np
 def start(array: Any) -> Any:
     """A wrapping sum of the bits, the same on any sharding. `int` of the result waits for it."""
     if isinstance(array, jax.Array):
-        device, *others = array.sharding.device_set
-        if others or device.platform != "cpu":
+        devices: Any = list(array.sharding.device_set)
+        if len(devices) > 1 or devices[0].platform != "cpu":
             return _jitted_sum(array)
     return _sum_of_bits(np.asarray(array))  # On a CPU this copies and compiles nothing.
 

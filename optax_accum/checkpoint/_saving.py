@@ -1,7 +1,9 @@
 """One save, from when Orbax has the arrays until its step is in place."""
 
 import concurrent.futures
+import concurrent.futures.thread
 import secrets
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -59,3 +61,12 @@ def wait_for_others(directory: Directory) -> None:
     """Lets another Checkpointer of this process finish its save, so that its step is seen."""
     if save := _RUNNING.get(str(directory.path)):
         concurrent.futures.wait([save.future])
+
+
+def _wait_for_all() -> None:
+    concurrent.futures.wait([save.future for save in list(_RUNNING.values())])
+
+
+# A program that ends without `close` keeps its last save. `atexit` would come too late: Python has
+# by then shut down the thread pools that Orbax needs, in a hook that runs after this one.
+threading._register_atexit(_wait_for_all)  # type: ignore[attr-defined]

@@ -125,8 +125,9 @@ class History:
     def to_bytes(self) -> bytes:
         """The whole history as a NumPy archive, which holds no pickle."""
         run, archive = self._current(), io.BytesIO()
-        header = {"format": _FORMAT, "max_steps": run.updates.maxlen, "groups": run.group_names}
-        header |= {name: getattr(run, name) for name in STATUS} | {"terms": run.term_names()}
+        header = {name: getattr(run, name) for name in STATUS}
+        header |= {"format": _FORMAT, "max_steps": run.updates.maxlen}
+        header |= {"groups": run.group_names, "terms": run.term_names()}
         vectors = [run.by_group(field) for field in GROUP_COLUMNS.values()]
         np.savez(
             archive,

@@ -7,9 +7,11 @@ import chex
 import flax.serialization
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+from fixtures import write_format_2
 from fixtures.write_format_1 import advance, start
 from helpers import ROOT, replicate
 
@@ -65,3 +67,33 @@ def test_a_pickled_run_opens_and_finishes_its_window(stored):
     assert (int(run["metrics"].lifetime_weight), run["metrics"].window.dtype) == (7, jnp.float32)
     single = oa.accumulate(optax.identity(), 1)
     assert single.update(jnp.ones(2), run["no buffer"], weight=2)[0].tolist() == [1, 1]
+
+
+def test_narrow_and_big_endian_arrays_of_format_1_open():
+    dtypes = [jnp.int4, jnp.float4_e2m1fn]
+    target = {
+        "device": [jnp.zeros(4, x) for x in dtypes],
+        "host": [np.zeros(4, x) for x in [*dtypes, ">f4"]],
+    }
+    found = Checkpointer(ROOT / "tests/fixtures/format_1_dtypes").restore(target)
+    assert [np.asarray(x).tolist() for x in jax.tree.leaves(found)] == [[1, -2, 3, 0]] * 5
+
+
+def test_a_format_1_directory_goes_on_in_format_2(stored):
+    with Checkpointer(stored / "checkpointer", keep_last=2) as checkpointer:
+        checkpointer.save(6, checkpointer.restore(start(), skip_damaged=True))
+        assert checkpointer.restore({"position": 0}, 5, partial=True) == {"position": 2**40}
+    assert sorted(x.name for x in (stored / "checkpointer").iterdir()) == ["5", "6"]
+
+
+def test_a_format_2_checkpoint_opens_whole():
+    stored = ROOT / "tests/fixtures/format_2"
+    run = advance(Checkpointer(stored / "checkpointer").restore(write_format_2.start()), 5.0, 3)
+    chex.assert_trees_all_equal(run["params"], optax.tree.full_like(run["params"], -7))
+    assert (next(run["data"]), [x.tolist() for x in run["dtypes"]]) == (5, [[1, 3]] * 4)
+    assert write_format_2.by_tokens().update(jnp.ones(()), run["by tokens"], weight=1)[0] == -7
+    for history in (run["terms"], pickle.loads((stored / "history.pickle").read_bytes())):
+        assert [(row["loss/a"], row["weight/b"]) for row in history] == [(2, 4)]
+    with pytest.warns(UserWarning, match="each of 2 processes"):
+        found = Checkpointer(stored / "two_processes").restore({"own": {"name": ""}}, partial=True)
+    assert found == {"own": {"name": "host 7"}}

@@ -71,3 +71,10 @@ def test_two_processes_save_and_go_on_and_one_takes_over(tmp_path):
         assert (found["own"]["name"], len(found["history"])) == ("host 7", 1)
     with pytest.raises(ValueError, match="start a new iterator"):
         checkpointer.restore({"own": {"data": iter(grain.MapDataset.range(9))}}, partial=True)
+
+
+def test_a_program_that_ends_without_closing_keeps_its_last_save(tmp_path):
+    code = "import sys, numpy; from optax_accum.checkpoint import Checkpointer; "
+    code += "Checkpointer(sys.argv[1]).save(1, [numpy.random.rand(2**21)])"
+    finish(start_python("-c", code, tmp_path))
+    assert Checkpointer(tmp_path).restore([np.zeros(2**21)])[0].any()

@@ -12,6 +12,7 @@ from helpers import (
     assert_close,
     data_parallel,
     full_batch,
+    hlo_computations,
     make_batch,
     make_mesh,
     make_params,
@@ -241,3 +242,12 @@ def test_chosen_widths_leave_the_least_padding(count):
     widths = oa.Buckets.choose_widths(lengths, count, multiple=4)
     assert positions(widths) == min(positions((*x, 31)) for x in options)
     assert len(widths) <= count and widths[-1] == 31
+
+
+def test_a_width_that_could_hold_all_rows_is_not_run_unless_it_does():
+    tx, params = oa.accumulate(SGD), make_params()
+    buckets = oa.Buckets(lambda batch: batch["mask"].sum(1), widths=(2, 9), max_tokens=9)
+    step = jax.jit(oa.make_step(mean_loss, tx, buckets=buckets))
+    text = step.lower(params, tx.init(params), make_batch(4)).compile().as_text()
+    outside_loops = hlo_computations(text)["ENTRY"]
+    assert "[4,2,12]" in text and "[4,2,12]" not in outside_loops and "[8,4]" not in outside_loops

@@ -86,7 +86,8 @@ class Buckets:
         widths, rows = np.unique(rounded, return_counts=True)
         rows = rows.cumsum()
         # For each last width: the fewest positions that hold all rows up to it, and their widths.
-        costs, choices = widths * rows, [(int(width),) for width in widths]
+        costs = widths * rows
+        choices: list[tuple[int, ...]] = [(int(width),) for width in widths]
         for _ in range(count - 1):
             earlier, chosen = costs.copy(), list(choices)
             for last in range(1, len(widths)):

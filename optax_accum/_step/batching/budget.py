@@ -135,7 +135,7 @@ def _usable_memory(compiled: Any) -> float:
     if attached and attached[0].platform == "cpu":
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / len(attached)
     else:
-        memory = (attached[0].memory_stats() or {}).get("bytes_limit") if attached else 0
+        memory = (attached[0].memory_stats() or {}).get("bytes_limit", 0) if attached else 0
     if not memory:
         raise ValueError(
             f"The memory of this {next(iter(devices)).device_kind} cannot be read from here. Pass "

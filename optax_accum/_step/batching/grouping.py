@@ -113,7 +113,10 @@ class Grouping:
         return dataclasses.replace(self, skipped=jnp.where(matter, 0, empty * shape.height))
 
     def _part(self, shape: Shape, place: jax.Array, number: jax.Array, beside: Tree = None) -> Part:
-        chosen = lax.dynamic_slice_in_dim(self.order, place, shape.height, axis=1)
+        # Without the spare column, a slice of all rows would not depend on `place`. The compiler
+        # would then lift the model out of its loop, and run it even if the loop has no trip.
+        order = jnp.pad(self.order, ((0, 0), (0, 1)))
+        chosen = lax.dynamic_slice_in_dim(order, place, shape.height, axis=1)
         rows, others = jax.tree.map(
             lambda x: plan.from_blocks(_pick(plan.to_blocks(x, len(chosen)), chosen)),
             (self.batch, beside),

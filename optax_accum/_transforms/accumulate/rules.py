@@ -59,8 +59,8 @@ class Rules:
         if self.steps is not None:
             full |= window.microbatches >= self.steps_in_force(total_updates)
         if self.target_weight is not None:
-            target = self.target_weight
-            target = target(total_updates) if callable(target) else target
+            rule = self.target_weight
+            target = rule(total_updates) if callable(rule) else rule
             full |= (window.total_weight >= jnp.asarray(target, self.dtype)) & (
                 window.total_weight > 0
             )
