@@ -72,7 +72,9 @@ def run_contrastive(size: transformer.Size, rounds: int) -> Json:
     }
 
 
-def memory(size: transformer.Size, place: Callable[[Any], Any] = lambda tree: tree) -> Json:
+def memory(
+    size: transformer.Size, place: Callable[[Any], Any] = lambda tree: tree, unsplit: bool = True
+) -> Json:
     """The compiler's account in MiB, for microbatches of 32 pairs. Nothing is run."""
     tx = oa.accumulate(optimizer(), STEPS)
     params = jax.eval_shape(lambda: transformer.init(size, scanned=True))
@@ -90,8 +92,9 @@ def memory(size: transformer.Size, place: Callable[[Any], Any] = lambda tree: tr
     programs = {
         "whole_batch": lambda rows: step(oa.whole_batch(encode, info_nce), rows, 32),
         "the features and the loss alone": loss_alone,
-        "no accumulation": lambda rows: step(within_microbatch, rows, rows),
     }
+    if unsplit:
+        programs["no accumulation"] = lambda rows: step(within_microbatch, rows, rows)
     results = {}
     for name, program in programs.items():
         small, large = (peak_bytes(program(rows)) / 2**20 for rows in (256, 4096))

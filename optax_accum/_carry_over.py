@@ -48,6 +48,11 @@ def carry_over(old_state: optax.OptState, new_state: optax.OptState) -> optax.Op
                     f"`{name}` holds a {type(leaf).__name__}, and not an array. Outside jit, call "
                     "carry_over(old_state, tx.init(params))."
                 )
+    if jnp.any(jnp.asarray(_count_updates(boxes.unbox(new_state)))):
+        raise ValueError(
+            "`new_state` has made updates, which would be lost. Pass the run's state first, as in "
+            "carry_over(old_state, tx.init(params))."
+        )
     old = boxes.unbox(old_state)
     if any(_is_open(x) for x in _wrappers(old) if isinstance(x, AccumulateState)):
         new_state = nesting.map_outermost(_with_buffer, AccumulateState, new_state)
@@ -147,8 +152,9 @@ def _carry_optimizer(old: Tree, new: Tree) -> list[Any]:
     olds, news = describe(old), describe(new)
     if problems := trees.differences(olds, news):
         raise ValueError(
-            "`old_state` is not of the new state's optimizer and parameters. Change only the "
-            f"wrappers, or start the optimizer anew with `init`.{problems}"
+            "`old_state` is not of the new state's optimizer and parameters. Only our "
+            "wrappers and MultiSteps may differ. To drop another, such as optax.apply_if_finite, "
+            f"put its inner state in its place. Or start anew with `init`.{problems}"
         )
     leaves = dict(zip(olds, jax.tree.leaves(old)))
     return [_widened(name, leaves[name], x) for name, x in zip(news, jax.tree.leaves(new))]

@@ -116,6 +116,11 @@ def value_and_grad(
                     f"With has_aux={has_aux}, the function must return {expected}. "
                     f"Change it, or pass has_aux={not has_aux}."
                 )
+            if isinstance(out[0] if has_aux else out, dict):
+                raise TypeError(
+                    "The loss is a dict. Only make_step takes terms, since it has to count them "
+                    "over the whole window first."
+                )
             loss = scale_loss(out[0] if has_aux else out, state)
             devices.check_own_loss(loss, axes)
             return loss, out

@@ -150,9 +150,11 @@ def test_nnx_and_half_precision_moments():
     moment, before = (x[0].mu["kernel"][...] for x in (new.opt_state.inner_state, old.opt_state))
     assert moment.dtype == jnp.float32 and (moment == before).all() and moment.any()
     new.update(model, nnx.state(model), weight=1, flush=True)
+    with pytest.raises(ValueError, match="Pass the run's state first"):
+        oa.carry_over(old.opt_state, new.opt_state)
     assert oa.metrics(new.opt_state).accumulation.total_updates == 2
     with pytest.raises(ValueError, match="would be rounded to bfloat16"):
-        oa.carry_over(new.opt_state, old.opt_state)
+        oa.carry_over(new.opt_state, nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param).opt_state)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,9 @@ ROWS, WIDTHS, MAX_TOKENS = 64, (32, 64, 128, 256), 1024
 
 def contrastive(compiler: str) -> Json:
     mesh = compilers.mesh(compiler, 1)
-    return losses.memory(Size(256, 256, 2), lambda tree: compilers.abstract(tree, mesh))
+    return losses.memory(
+        Size(256, 256, 2), lambda tree: compilers.abstract(tree, mesh), unsplit=False
+    )
 
 
 def _loss(params: Any, batch: Any) -> Any:

@@ -20,10 +20,12 @@ def equations(jaxpr: Any, outside: str | None = None) -> Iterator[Any]:
 
 
 def with_safe_means(fun: Callable[..., Tree]) -> Callable[..., Tree]:
-    """`fun` with the same values, but with a gradient of 0 where it divides 0 by a scalar 0.
+    """`fun` with a gradient of 0 where it divides 0 by a scalar 0.
 
     An empty `(x * mask).sum() / mask.sum()` has a NaN gradient even under a cotangent of 0. Where
-    its backward pass is shared with other losses, that NaN cannot be masked afterwards.
+    its backward pass is shared with other losses, that NaN cannot be masked afterwards. A scalar
+    0 / 0 keeps its value. An array's, as in `mask / mask.sum()`, becomes 0, since the backward pass
+    multiplies by it.
     """
 
     def safe(*args: Tree) -> Tree:
@@ -38,7 +40,7 @@ def with_safe_means(fun: Callable[..., Tree]) -> Callable[..., Tree]:
 @jax.jit
 def _safe_divide(a: jax.Array, b: jax.Array) -> jax.Array:
     empty = (a == 0) & (b == 0)
-    return jnp.where(empty, jnp.nan, a / jnp.where(empty, 1, b))
+    return jnp.where(empty, 0 if a.ndim else jnp.nan, a / jnp.where(empty, 1, b))
 
 
 def _amend(node: Any) -> Any:

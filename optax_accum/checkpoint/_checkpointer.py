@@ -134,7 +134,7 @@ class Checkpointer:
                 if not skip_damaged:
                     raise ValueError(
                         f"{self._describe(damaged)} Pass skip_damaged=True to go on from the "
-                        f"newest sound one of the steps {self._directory.steps()}."
+                        "newest sound step before it."
                     ) from damage
         if damaged:
             if not partial:

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import re
+import textwrap
 from collections.abc import Iterator
 
 _MISSING = FileNotFoundError, NotADirectoryError, IsADirectoryError
@@ -29,7 +30,7 @@ def reading() -> Iterator[None]:
                     "This is no sign that the checkpoint is damaged. Nothing was changed."
                 )
                 raise cause from None
-        raise Damage(str(causes[0]).partition("\n")[0][:200]) from error
+        raise Damage(textwrap.shorten(str(causes[0]), 200)) from error
 
 
 def _first_causes(error: BaseException) -> list[BaseException]:

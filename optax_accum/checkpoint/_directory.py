@@ -15,10 +15,10 @@ from optax_accum.checkpoint import _manifest
 
 _STEP = re.compile(r"0|[1-9][0-9]*")
 _UNFINISHED = re.compile(r"([0-9]+)(\.writing-[0-9a-f]{12})?(\.orbax-checkpoint-tmp)?")
-# All that Orbax puts into a step's folder, and the mark of a step that is being deleted.
+# All that Orbax puts into a step's folder, and our mark on one that is only partly there.
 _MARKS = "commit_success.txt", "orbax.checkpoint", _manifest.FILE
 _CONTENTS = *_MARKS, "state"
-_DELETING = "_OPTAX_ACCUM_DELETING"
+_INCOMPLETE = "_OPTAX_ACCUM_INCOMPLETE"
 
 
 class Directory:
@@ -48,8 +48,11 @@ class Directory:
                 "To go back to an earlier one, call `discard_after` first. If another run writes "
                 "here, give each a directory of its own."
             )
-        if self[step].exists() and not self._is_debris(self[step]):
-            raise FileExistsError(f"{self[step]} is in the way, and is no checkpoint. Move it.")
+        folder = self[step]
+        if folder.exists() and not self._is_debris(folder) and not self._has_room(folder):
+            raise FileExistsError(
+                f"Step {step} is not saved, since {folder} is in the way. Move it."
+            )
 
     def clear(self, step: int) -> None:
         """Removes what a killed run has left in the place of a step."""
@@ -61,9 +64,16 @@ class Directory:
         return self[step] if self._is_remote else self.path / f"{step}.writing-{writer}"
 
     def commit(self, step: int, writer: str) -> None:
-        if not self._is_remote:
-            self.check_free(step)
-            os.rename(self.draft(step, writer), self[step])  # Fails if another writer was first.
+        if self._is_remote:
+            return
+        self.check_free(step)
+        draft, folder = self.draft(step, writer), self[step]
+        if not self._has_room(folder):
+            return os.rename(draft, folder)  # Fails if another writer was first.
+        (folder / _INCOMPLETE).write_text("")  # A user's files are there, so ours join them.
+        for name in _names(draft):
+            os.rename(draft / name, folder / name)
+        (folder / _INCOMPLETE).unlink()
 
     def sweep(self, latest: int) -> None:
         """Removes what killed runs have left. A draft of a later step may have a living writer."""
@@ -75,7 +85,7 @@ class Directory:
                 if found[2] or found[3]:
                     if int(found[1]) <= latest:
                         folder.rmtree()
-                elif (folder / _DELETING).exists():
+                elif (folder / _INCOMPLETE).exists():
                     self.delete(int(folder.name))
 
     def delete(self, step: int) -> None:
@@ -83,10 +93,10 @@ class Directory:
         folder = self[step]
         if os.path.islink(folder):
             return os.unlink(folder)
-        (folder / _DELETING).write_text("")
+        (folder / _INCOMPLETE).write_text("")
         for part in (folder / name for name in _CONTENTS):
             part.rmtree() if part.is_dir() else part.unlink(missing_ok=True)
-        (folder / _DELETING).unlink(missing_ok=True)
+        (folder / _INCOMPLETE).unlink(missing_ok=True)
         if not self._is_remote and not _names(folder):
             os.rmdir(folder)
 
@@ -99,14 +109,15 @@ class Directory:
     def _is_debris(self, folder: epath.Path) -> bool:
         if not folder.is_dir() or self._is_finished(folder):
             return False
-        names = _names(folder)
-        return names <= {*_CONTENTS, _DELETING} and (
-            self._is_remote or _DELETING in names or not names
-        )
+        return _INCOMPLETE in _names(folder) or (self._is_remote and _names(folder) <= {*_CONTENTS})
+
+    def _has_room(self, folder: epath.Path) -> bool:
+        """Whether it is a folder into which a step can be moved, beside what is there."""
+        return not self._is_remote and folder.is_dir() and _names(folder).isdisjoint(_CONTENTS)
 
     def _is_finished(self, folder: epath.Path) -> bool:
         names = _names(folder) if folder.is_dir() else set()
-        if _DELETING in names or names.isdisjoint(_MARKS):
+        if _INCOMPLETE in names or names.isdisjoint(_MARKS):
             return False
         return not self._is_remote or ocp.utils.is_checkpoint_finalized(folder)
 

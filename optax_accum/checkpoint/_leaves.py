@@ -78,7 +78,7 @@ def describe(name: str, leaf: Any) -> Entry:
     advice = " If it is only code, wrap it in functools.partial." if callable(leaf) else ""
     raise TypeError(
         f"{name} is a {kind_name}, which cannot be stored. Use arrays of numbers, PRNG keys, "
-        f"Python numbers, str, bytes, a History or a Grain iterator.{advice}"
+        f"Python numbers, str, bytes, a History or a Grain iterator, as from iter(dataset).{advice}"
     )
 
 

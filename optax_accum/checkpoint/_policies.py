@@ -3,6 +3,7 @@
 import math
 import os
 import time
+import warnings
 from typing import Any
 
 import orbax.checkpoint as orbax
@@ -62,7 +63,15 @@ class Policies:
         steps = self._sound_steps()
         kept = [False] * len(steps)
         if self._keep is not None:
-            kept = self._keep.should_preserve(steps, context=_KEEP.PreservationContext())
+            try:
+                kept = self._keep.should_preserve(steps, context=_KEEP.PreservationContext())
+            except Exception as error:  # An error would cost the run its next save.
+                stored = {old.step: old.metrics for old in steps}
+                return warnings.warn(
+                    f"Nothing was pruned, since preservation_policy raised {error!r}. It must "
+                    f"accept the metrics of every step: {stored}.",
+                    stacklevel=1,
+                )
         for old, is_kept in zip(steps[: -self._keep_last], kept):
             if not is_kept and not os.path.islink(old.path):
                 self._directory.delete(old.step)

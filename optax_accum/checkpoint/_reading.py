@@ -38,7 +38,14 @@ def restore(folder: epath.Path, target: Tree, partial: bool) -> Tree:
                 n: _pmap.as_stored(x, entries.get(n, {}).get("shape")) for n, x in wanted.items()
             }
         extra = [] if partial else [name for name in manifest.leaves if name not in wanted]
-        _check_match(folder, entries, wanted, extra, np.ndim(sample))
+        _check_match(
+            folder,
+            entries,
+            wanted,
+            extra,
+            np.ndim(sample),
+            list(manifest.leaves) if partial else None,
+        )
         requests = {name: _request(entries[name], leaf) for name, leaf in wanted.items()}
     with _processes.together():
         arrays = _load(folder, entries, requests)
@@ -84,14 +91,22 @@ def _check_match(
     wanted: dict[str, Any],
     extra: list[str],
     replicas: int,
+    stored: list[str] | None,
 ) -> None:
+    """`stored` has the checkpoint's paths, if only some of them are to be read."""
     found = [_leaves.mismatch(n, entries.get(n), x, replicas) for n, x in wanted.items()]
     found += [f"{name}: in the checkpoint, but not in the target" for name in extra]
     if problems := "".join(f"\n  {problem}" for problem in found if problem):
+        advice = (
+            "To read only some leaves, pass partial=True. To change the wrappers, use "
+            "optax_accum.carry_over."
+        )
+        if stored is not None:
+            starts = dict.fromkeys("/".join(name.split("/")[:3]) for name in stored)
+            advice = f"Nest it as the saved tree, whose paths begin {', '.join(list(starts)[:30])}."
         raise ValueError(
             f"Step {folder.name} in {folder.parent} does not match the target. Build the target "
-            "with the model and optimizer that were saved. To read only some leaves, pass "
-            f"partial=True. To change the wrappers, use optax_accum.carry_over.{problems}"
+            f"with the model and optimizer that were saved. {advice}{problems}"
         )
 
 

@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import json
 import shutil
@@ -128,19 +129,19 @@ def test_a_newer_format_is_neither_set_aside_nor_pruned(path):
 
 
 def test_a_partial_restore_reads_only_its_own_bytes_and_needs_all_its_leaves(path):
-    ckpt, file = Checkpointer(path), largest(path / "3")
-    data, readable = bytearray(file.read_bytes()), []
-    for place in (len(data) // 4, 3 * len(data) // 4):  # One array lies in each half.
-        data[place] ^= 1
-        file.write_bytes(data)
-        data[place] ^= 1
-        for name in ("params", "moment"):
-            try:
-                found = ckpt.restore({name: tree(0)[name]}, partial=True)
-                np.testing.assert_equal(found, {name: tree(3)[name]})
-                readable.append(name)
-            except ValueError as error:
-                assert "damaged" in str(error)
-    assert sorted(readable) == ["moment", "params"]
-    with pytest.raises(ValueError, match="/new: not in the checkpoint"):
+    ckpt, readable = Checkpointer(path), set()
+    for file in [x for x in (path / "3").rglob("*") if x.stat().st_size > 20_000]:
+        whole = file.read_bytes()
+        for place in (len(whole) // 4, 3 * len(whole) // 4):  # The arrays may share a file.
+            file.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+            with pytest.raises(ValueError, match="damaged"):
+                ckpt.restore(tree(0))
+            for name in ("params", "moment"):
+                with contextlib.suppress(ValueError):
+                    found = ckpt.restore({name: tree(0)[name]}, partial=True)
+                    np.testing.assert_equal(found, {name: tree(3)[name]})
+                    readable.add(name)
+        file.write_bytes(whole)
+    assert readable == {"moment", "params"}
+    with pytest.raises(ValueError, match=r"begin /moment, /params, /position.\s+/new: not in"):
         ckpt.restore({"position": 0, "new": 0}, partial=True)

@@ -141,3 +141,24 @@ def test_mistakes_are_named(tmp_path):
         Checkpointer(tmp_path, keep_last=None, preservation_policy=KEEP.LatestN(2))
     with pytest.raises(TypeError, match="dict of numbers"):
         Checkpointer(tmp_path).save(1, [1], metrics=0.5)
+
+
+def test_a_users_file_in_a_steps_folder_blocks_nothing(tmp_path):
+    with Checkpointer(tmp_path) as ckpt:
+        ckpt.save(1, [1])
+        for value in (2, -2):
+            ckpt.save(2, [value])
+            (tmp_path / "2").mkdir(exist_ok=True)
+            (tmp_path / f"2/notes{value}").write_text("mine")
+            assert ckpt.restore([0]) == [value]
+            ckpt.discard_after(1)
+    assert (names(tmp_path), names(tmp_path / "2")) == (["1", "2"], ["notes-2", "notes2"])
+
+
+def test_a_policy_that_fails_costs_no_step(tmp_path):
+    best = KEEP.BestN(get_metric_fn=lambda m: m["loss"], n=1)
+    ckpt = Checkpointer(tmp_path, keep_last=1, preservation_policy=best)
+    with pytest.warns(UserWarning, match="Nothing was pruned.*KeyError.*'val'"), ckpt:
+        for step in range(3):
+            ckpt.save(step, [step], metrics={"val": 1})
+    assert names(tmp_path) == ["0", "1", "2"]

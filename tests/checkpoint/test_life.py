@@ -106,16 +106,19 @@ def test_the_latest_sound_step_is_never_lost_and_no_other_file_is_touched(
             set_aside += sum(x > back and kind == "manifest" for x, kind in damaged.items())
             drop([x for x in values if x > back])
         elif event == "user's file":
-            files.append(tmp_path / str(10 * time + 5) / "results.csv")
-            files[-1].parent.mkdir()
+            files.append(tmp_path / str(step + int(rng.choice([0, 5]))) / f"results{time}.csv")
+            files[-1].parent.mkdir(exist_ok=True)
             files[-1].write_text("mine")
 
         assert reader._directory.steps() == sorted(values), event
         for checked in {sound()[0], sound()[-1]}:
             np.testing.assert_equal(reader.restore(tree(0), checked), tree(values[checked]))
-        assert all(file.read_text() == "mine" for file in files)
+        for file in files:  # One in a damaged step's folder is set aside with it.
+            assert [x.read_text() for x in tmp_path.glob(f"{file.parent.name}*/{file.name}")] == [
+                "mine"
+            ]
         assert len(list(tmp_path.glob("*.damaged*"))) == set_aside
 
     writer.save(10_000, tree(0))
     writer.wait()
-    assert not [*tmp_path.glob("*.writing*"), *tmp_path.glob("*/_OPTAX_ACCUM_DELETING")]
+    assert not [*tmp_path.glob("*.writing*"), *tmp_path.glob("*/_OPTAX_ACCUM_INCOMPLETE")]

@@ -219,3 +219,22 @@ def test_terms_reach_the_history_its_bytes_and_its_plot():
     assert frame["weight/_$boxes$"].tolist() == [0, make_data()["boxes"].sum()]
     legend = history.plot().axes[1].get_legend()
     assert [text.get_text() for text in legend.get_texts()] == sorted(m.terms)
+
+
+@pytest.mark.parametrize(
+    "mean",
+    [
+        lambda x, mask: (x * (mask / mask.sum())).sum(),
+        lambda x, mask: (x * (mask / mask.mean())).mean(),
+        lambda x, mask: jnp.average(x, weights=mask),
+        lambda x, mask: (x * mask).sum() * (1 / jnp.maximum(mask.sum(), 1)),
+    ],
+)
+def test_each_usual_masked_mean_may_be_empty(mean):
+    def loss(p, batch):
+        x, mask = (p * batch[0]) ** 2, batch[1]
+        return {"a": x.mean(), "b": mean(x, mask)}, {"a": len(x), "b": mask.sum()}
+
+    batch = jnp.arange(1.0, 5.0), jnp.array([1.0, 0, 0, 0])
+    new, _, m = run_step(oa.accumulate(optax.identity(), 2), batch, loss, jnp.ones(()))
+    assert (new, m.loss) == (1 + 17, 8.5)

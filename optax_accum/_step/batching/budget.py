@@ -145,5 +145,7 @@ def _usable_memory(compiled: Any) -> float:
 
 
 def _show(size: float) -> str:
+    if size < 2**20:
+        return f"{size:.0f} bytes"
     unit, name = (2**30, "GiB") if size >= 2**30 else (2**20, "MiB")
     return f"{size / unit:.4g} {name}"

@@ -163,7 +163,10 @@ def check_results(out: object, has_aux: bool, stateful: bool) -> None:
     names = ["loss", "weight"] + ["aux"] * has_aux + ["model_state"] * stateful
     fits = isinstance(out, tuple | list) and len(out) == len(names)
     if not (fits and (isinstance(out[0], Mapping) or trees.is_inexact(out[0]))):  # type: ignore[index]
-        raise TypeError(f"With has_aux={has_aux}, loss_fn must return ({', '.join(names)}).")
+        raise TypeError(
+            f"With has_aux={has_aux}, loss_fn must return ({', '.join(names)}). For several terms, "
+            "the loss and the weight are two dicts with the same keys."
+        )
 
 
 def _warn_of_mixed_rows(out: Output, rows: Tree, call: Callable[[Tree], Output]) -> None:

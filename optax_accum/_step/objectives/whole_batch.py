@@ -99,6 +99,12 @@ class Features(Objective):
         return results
 
     def read(self, value: Tree, weight: Tree) -> Output:
+        checks.as_scalar(
+            "weight",
+            weight,
+            "`encode` returns (features, weight), with one count as the weight. Group several "
+            "features, as in ((left, right), len(rows)).",
+        )
         kinds = boxes.per_leaf_values("reduction", self.loss_fn.reduction, value)
         features = map_tagged(_widen, reductions.tag("features", value, kinds))
         return Output(devices.vary(features, self.axes), checks.as_weight(weight))
