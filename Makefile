@@ -4,6 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Pass OUT=notebooks to rewrite the committed notebooks.
 OUT ?= build/notebooks
+COMPILERS ?= h100 tpu
 
 .PHONY: demo test test-slow lint notebooks benchmarks accelerators api install-check
 
@@ -30,8 +31,8 @@ benchmarks: $(VENV)/.plot
 
 # The two compilers take 1.5 GB and load plugins into JAX, so they get an environment of their own.
 accelerators:
-	$(MAKE) $(VENV)-accelerators/.accelerators VENV=$(VENV)-accelerators
-	$(VENV)-accelerators/bin/python -m benchmarks.accelerators $(ARGS)
+	$(MAKE) $(COMPILERS:%=$(VENV)-accelerators/.compile-%) VENV=$(VENV)-accelerators
+	$(VENV)-accelerators/bin/python -m benchmarks.accelerators --compilers $(COMPILERS) $(ARGS)
 
 api: $(VENV)/.plot
 	$(BIN)/python docs/build_api.py

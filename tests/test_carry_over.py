@@ -122,7 +122,7 @@ def test_a_run_without_a_buffer_finishes_the_window():
     assert feed(new, [(5, 3), (7, 1)], state)[0] == [4, 7]
 
 
-@pytest.mark.parametrize("how", ["shard_map", "pmap"])
+@pytest.mark.parametrize("how", sweep(["shard_map", "pmap"], ["shard_map"]))
 def test_per_device_sums_stay_where_they_are(how):
     mesh, params, state = make_mesh((2,)), make_params(), None
     params = place(params, mesh) if how == "shard_map" else replicate(params, 2)

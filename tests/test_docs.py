@@ -26,6 +26,7 @@ def test_the_readmes_example_learns(capsys):
     assert losses[-1] < 0.5 * losses[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p)], ids=lambda page: page.name)
 def test_the_examples_run_and_their_own_assertions_hold(page, tmp_path, monkeypatch):
     need_devices(4 if page.name in ("devices.md", "checkpoints.md") else 1)

@@ -48,6 +48,9 @@ def parts() -> dict[str, Part]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.accelerators", description=__doc__)
     parser.add_argument("--only", nargs="+", default=[""], metavar="TEXT", help="part of a title")
+    parser.add_argument(
+        "--compilers", nargs="+", type=str.upper, choices=compilers.NAMES, default=compilers.NAMES
+    )
     parser.add_argument("--out", type=pathlib.Path, default="build/accelerators", metavar="DIR")
     args = parser.parse_args()
     chosen = {title: part for title, part in parts().items() if any(x in title for x in args.only)}
@@ -59,7 +62,7 @@ def main() -> None:
     results, exceeded = {}, []
     with concurrent.futures.ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         jobs = {
-            title: {name: pool.submit(part.count, name) for name in compilers.NAMES}
+            title: {name: pool.submit(part.count, name) for name in args.compilers}
             for title, part in chosen.items()
         }
         for title, part in chosen.items():
@@ -75,7 +78,7 @@ def main() -> None:
     (args.out / f"jax-{jax.__version__}.json").write_text(json.dumps(results, indent=1) + "\n")
     if exceeded:
         sys.exit("\n".join(["\nThese figures are over their limits:", *exceeded]))
-    print("\nEvery figure is within its limit.")
+    print(f"\nEvery figure for the {' and the '.join(args.compilers)} is within its limit.")
 
 
 if __name__ == "__main__":

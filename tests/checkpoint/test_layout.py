@@ -90,7 +90,7 @@ def test_a_restored_window_can_be_saved_again_before_it_goes_on():
     )
 
 
-@pytest.mark.parametrize("kind", ["shard_map", "pmap"])
+@pytest.mark.parametrize("kind", sweep(["shard_map", "pmap"], ["shard_map"]))
 def test_fold_and_spread_serve_any_manager(tmp_path, kind):
     run, step = set_up(kind, 4)
     target, next_step = set_up(kind, 2)

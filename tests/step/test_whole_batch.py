@@ -128,7 +128,7 @@ def test_an_explicit_mesh():
     assert_close(params, whole("info_nce")[0], start=PARAMS)
 
 
-@pytest.mark.parametrize("devices", sweep([1, 4], [4]))
+@pytest.mark.parametrize("devices", sweep([1, 4], [1]))
 def test_both_passes_drop_out_alike_and_the_state_advances_once(devices):
     def encode(params, batch, shift, *, key, model_state):
         kept = jax.random.bernoulli(key, 0.7, batch["a"].shape)
