@@ -97,7 +97,8 @@ def test_the_default_limit_is_the_devices_memory_and_nnx_works():
         step = oa.nnx.make_step(lambda m, x: (jnp.sort(x * m.w).std(), 1), microbatch_size=size)
         return nnx.jit(step)
 
-    model = nnx.Dict(w=nnx.Param(jnp.ones(2**16)))
+    # Not a power of two: XLA in jax 0.12.1 crashes on a sort of a multiple of 2**32 elements.
+    model = nnx.Dict(w=nnx.Param(jnp.ones(50_000)))
     args = model, nnx.Optimizer(model, TX, wrt=nnx.Param), abstract(2**24, 1)
     assert oa.fit_microbatch_size(build, *args, sizes=[8, 2**23]) == 8
 
