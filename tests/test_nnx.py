@@ -138,17 +138,19 @@ def test_statistics_and_other_variables_are_carried_and_a_skip_leaves_them():
         )
 
 
-def test_replay_keep_float32_a_key_and_the_optimizers_keywords_are_passed_on():
+def scale_by_beta():
     def update(grads, state, params=None, *, beta, **_):
         return optax.tree.scale(beta, grads), state
 
+    return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
+
+
+def test_replay_keep_float32_a_key_and_the_optimizers_keywords_are_passed_on():
     def keyed(model, rows, key):
         assert (model.a.dtype, model.b.dtype, key.shape) == (jnp.float32, jnp.float16, ())
         return model.a[...] + model.b[...].astype(jnp.float32), 1
 
-    inner = oa.dynamic_loss_scale(
-        optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
-    )
+    inner = oa.dynamic_loss_scale(scale_by_beta())
     model = nnx.Dict(a=nnx.Param(jnp.zeros(())), b=nnx.Param(jnp.zeros(())))
     optimizer = nnx.Optimizer(model, oa.accumulate(inner, 2), wrt=nnx.Param)
     keep = lambda params: jax.tree.map_with_path(lambda path, _: path[0].key == "a", params)  # noqa: E731
@@ -163,6 +165,14 @@ def test_flush_applies_an_open_window_once():
     optimizer.update(model, nnx.grad(lambda model: 3 * model.w)(model), weight=7)
     seen = [nnx.jit(oa.nnx.flush)(model, optimizer).outcome for _ in range(2)]
     chex.assert_equal((*seen, model.w[...]), (oa.Outcome.APPLIED, oa.Outcome.EMPTY, -3))
+
+
+def test_flush_passes_the_optimizers_keywords_on():
+    model = nnx.Dict(w=nnx.Param(jnp.zeros(())))
+    optimizer = nnx.Optimizer(model, oa.accumulate(scale_by_beta(), 4), wrt=nnx.Param)
+    optimizer.update(model, nnx.grad(lambda model: 3 * model.w)(model), weight=7, beta=1.0)
+    oa.nnx.flush(model, optimizer, beta=5.0)
+    assert model.w[...] == 15
 
 
 @pytest.mark.parametrize(

@@ -94,6 +94,13 @@ def test_train_state_counts_no_skip_forwards_flush_and_takes_plain_optimizers():
     assert (plain.step, plain.params["w"]) == (1, -2)
 
 
+def test_train_state_reports_the_weighted_mean_of_the_losses():
+    state = TrainState.create(apply_fn=None, params={"w": 0.0}, tx=oa.accumulate(momentum(), 2))
+    for weight, value in [(1, 8.0), (3, 4.0)]:
+        state = state.apply_gradients(grads={"w": 1.0}, weight=weight, value=value)
+    assert oa.metrics(state).loss == 5
+
+
 class WithStatistics(TrainState):
     batch_stats: dict
     key: jax.Array
