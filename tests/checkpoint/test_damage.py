@@ -34,8 +34,9 @@ def names(path):
     return sorted(child.name for child in path.iterdir())
 
 
-def largest(folder):
-    return max(folder.rglob("*"), key=lambda file: file.stat().st_size)
+def data_files(folder):
+    """From one save to the next, Orbax may put the arrays in one file or in several."""
+    return [file for file in folder.rglob("*") if file.stat().st_size > 20_000]
 
 
 def test_one_bit_of_the_manifest_cannot_move_the_position(path):
@@ -64,17 +65,14 @@ def test_harm_to_any_file_gives_the_saved_values_or_is_called_damage(path, seed)
 
 
 def test_a_job_falls_back_and_goes_on_and_the_damaged_steps_are_kept(path):
-    largest(path / "3").write_bytes(b"cut")
+    for file in data_files(path / "3"):
+        file.write_bytes(b"cut")
     (path / "2/_CHECKPOINT_METADATA").unlink()
     (path / "3.damaged").mkdir()
     with Checkpointer(path, keep_last=1) as ckpt:
         with pytest.warns(UserWarning, match=r"Step 3 .* Step 2 .* Restored step 1"):
-            assert (
-                ckpt.restore(
-                    {"position": 0, "params": tree(0)["params"]}, partial=True, skip_damaged=True
-                )["position"]
-                == 10
-            )
+            part = {"position": 0, "params": tree(0)["params"]}
+            assert ckpt.restore(part, partial=True, skip_damaged=True)["position"] == 10
         assert ckpt.latest_step == 3
         with pytest.warns(UserWarning, match="Restored step 1"):
             np.testing.assert_equal(ckpt.restore(tree(0), skip_damaged=True), tree(1))
@@ -86,8 +84,8 @@ def test_nothing_is_set_aside_if_no_step_is_sound_or_the_target_is_wrong(path):
     ckpt = Checkpointer(path)
     with pytest.raises(ValueError, match="does not match"):
         ckpt.restore(tree(0) | {"new": 1}, skip_damaged=True)
-    for step in "123":
-        largest(path / step).unlink()
+    for file in data_files(path):
+        file.unlink()
     with pytest.raises(ValueError, match="No step is left"):
         ckpt.restore(tree(0), skip_damaged=True)
     assert names(path) == ["1", "2", "3"]
@@ -130,9 +128,9 @@ def test_a_newer_format_is_neither_set_aside_nor_pruned(path):
 
 def test_a_partial_restore_reads_only_its_own_bytes_and_needs_all_its_leaves(path):
     ckpt, readable = Checkpointer(path), set()
-    for file in [x for x in (path / "3").rglob("*") if x.stat().st_size > 20_000]:
+    for file in data_files(path / "3"):
         whole = file.read_bytes()
-        for place in (len(whole) // 4, 3 * len(whole) // 4):  # The arrays may share a file.
+        for place in (len(whole) // 4, 3 * len(whole) // 4):
             file.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
             with pytest.raises(ValueError, match="damaged"):
                 ckpt.restore(tree(0))
