@@ -3,6 +3,7 @@
 import os
 import pathlib
 import re
+import socket
 import subprocess
 import sys
 
@@ -154,11 +155,18 @@ def gradient_all_reduces(text):
     ]
 
 
-def start_python(*args, devices=1, **options):
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def start_python(*args, devices=1, before=(), **options):
     env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
     env["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen([sys.executable, *map(str, args)], env=env, **pipes, **options)
+    command = [*map(str, before), sys.executable, *map(str, args)]
+    return subprocess.Popen(command, env=env, **pipes, **options)
 
 
 def finish(process, code=0):

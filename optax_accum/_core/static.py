@@ -48,12 +48,3 @@ class NoBuffer(struct.PyTreeNode):
 
     def shapes(self) -> Any:
         return self.structure.unflatten(jax.ShapeDtypeStruct(*leaf) for leaf in self.leaves)
-
-
-def is_placeholder(params: object) -> bool:
-    """Whether `init` was called by `optax.tree_map_params`, which passes no real parameters.
-
-    That state has to be a prefix of the real one. So where the real state has a static node that
-    depends on the parameters, `init` must put a leaf.
-    """
-    return type(params).__name__ == "_ParamsPlaceholder"

@@ -11,7 +11,8 @@ import optax
 from optax_accum._core import arithmetic, boxes, checks, nesting, partition, trees
 from optax_accum._core.counters import count, zero
 from optax_accum._core.states import LastCall, OptimizationStep, Outcome, TrackNormsState
-from optax_accum._core.static import Static, is_placeholder
+from optax_accum._core.private import is_placeholder
+from optax_accum._core.static import Static
 from optax_accum._core.trees import Tree
 from optax_accum._transforms import wrapper
 from optax_accum._transforms.wrapper import Keywords

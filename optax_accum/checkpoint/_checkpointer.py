@@ -55,6 +55,7 @@ class Checkpointer:
             self._directory, keep_last, save_decision_policy, preservation_policy
         )
         self._save: _saving.Save | None = None
+        self._is_pruned = False
 
     @property
     def latest_step(self) -> int | None:
@@ -90,7 +91,10 @@ class Checkpointer:
             numbers = _as_numbers(metrics)
             self._directory.check_free(step)
             if jax.process_index() == 0:
-                self._directory.clear(step)
+                self._directory.sweep(step)
+                if not self._is_pruned:  # A run that was killed may have left a step too many.
+                    self._policies.prune()
+        self._is_pruned = True
         entries, arrays = _writing.flatten(tree)
         manifest = _manifest.seal(entries, numbers)
         self._save = _saving.Save(self._directory, step, arrays, manifest, self._policies.prune)
@@ -113,7 +117,7 @@ class Checkpointer:
             partial: Whether the checkpoint may have leaves that `target` lacks. They are not read.
             skip_damaged: Whether to fall back on the newest sound step, with a warning. The damaged
                 steps are renamed to `STEP.damaged`, so that the run can save them again. Nothing is
-                renamed with `partial`, or if no step is sound.
+                renamed with `partial`, if no step is sound, or in a read-only directory.
 
         Raises:
             FileNotFoundError: If there is no such step.
@@ -137,9 +141,7 @@ class Checkpointer:
                         "newest sound step before it."
                     ) from damage
         if damaged:
-            if not partial:
-                self._take_back(set_aside=list(damaged), delete=[])
-            where = "" if partial else " A damaged step's folder is now called STEP.damaged."
+            where = "" if partial else self._set_aside(list(damaged))
             warnings.warn(f"{self._describe(damaged)} Restored step {chosen}.{where}", stacklevel=2)
         return tree
 
@@ -165,13 +167,20 @@ class Checkpointer:
                     sound.append(later)
                 except Damage:
                     damaged.append(later)
-        self._take_back(set_aside=damaged, delete=sound)
+        self._policies.forget()
+        with _processes.together():
+            if jax.process_index() == 0:
+                for later in damaged:
+                    self._directory.set_aside(later)
+                for later in sound:
+                    self._directory.delete(later)
 
     def wait(self) -> None:
         """Blocks until the last save is on disk, and raises its error if it had one."""
         _saving.wait_for_others(self._directory)
         if save := self._save:
             error, self._save = save.future.exception(), None
+            save.settle()
             if error is not None:
                 raise error
 
@@ -202,14 +211,16 @@ class Checkpointer:
             )
         return steps[-1] if damaged or step is None else int(step)
 
-    def _take_back(self, set_aside: list[int], delete: list[int]) -> None:
+    def _set_aside(self, steps: list[int]) -> str:
+        """Returns what became of the steps, in words. A reader may have no right to move them."""
         self._policies.forget()
-        with _processes.together():
-            if jax.process_index() == 0:
-                for step in set_aside:
-                    self._directory.set_aside(step)
-                for step in delete:
-                    self._directory.delete(step)
+        words = " A damaged step's folder is now called STEP.damaged."
+        try:
+            for step in steps if jax.process_index() == 0 else ():
+                self._directory.set_aside(step)
+        except OSError as error:
+            words = f" The damaged steps stay where they are ({error})."
+        return _processes.gather(words)[0]
 
     def _describe(self, damaged: dict[int, Damage]) -> str:
         path = self._directory.path

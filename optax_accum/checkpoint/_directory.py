@@ -7,18 +7,23 @@ import contextlib
 import itertools
 import os
 import re
+import secrets
+import shutil
 
-import orbax.checkpoint as ocp
 from etils import epath
 
-from optax_accum.checkpoint import _manifest
+from optax_accum._core import private
+from optax_accum.checkpoint import _manifest, _paths
 
 _STEP = re.compile(r"0|[1-9][0-9]*")
 _UNFINISHED = re.compile(r"([0-9]+)(\.writing-[0-9a-f]{12})?(\.orbax-checkpoint-tmp)?")
 # All that Orbax puts into a step's folder, and our mark on one that is only partly there.
-_MARKS = "commit_success.txt", "orbax.checkpoint", _manifest.FILE
+_COMMITTED = "commit_success.txt"
+_MARKS = _COMMITTED, "orbax.checkpoint", _manifest.FILE
 _CONTENTS = *_MARKS, "state"
 _INCOMPLETE = "_OPTAX_ACCUM_INCOMPLETE"
+# In a draft from its start. Without it, the draft was swept and has lost what it held.
+_CLAIM = "claim"
 
 
 class Directory:
@@ -30,17 +35,23 @@ class Directory:
         )
         if os.path.isfile(self.path):
             raise NotADirectoryError(f"{self.path} is a file. Pass a directory.")
-        self.path.mkdir(parents=True, exist_ok=True)
+        if not self._is_remote:  # An object store has no empty folders.
+            self.path.mkdir(parents=True, exist_ok=True)
 
     def __getitem__(self, step: int) -> epath.Path:
         return self.path / str(step)
 
     def steps(self) -> list[int]:
         """The finished checkpoints, sound or not. A user's folder named 2024 is none."""
-        folders = (x for x in self.path.iterdir() if _STEP.fullmatch(x.name))
-        return sorted(int(folder.name) for folder in folders if self._is_finished(folder))
+        names = filter(_STEP.fullmatch, self._list())
+        return sorted(int(name) for name in names if self._is_finished(self.path / name))
 
     def check_free(self, step: int) -> None:
+        if self._is_remote and _paths.is_misread(self.path):
+            raise ValueError(
+                f"Orbax would read {self.path} as a pattern, and could not open what it saves "
+                "there. Choose a name without brackets, *, ? or a backslash."
+            )
         latest = max(self.steps(), default=-1)
         if step <= latest:
             raise ValueError(
@@ -54,20 +65,27 @@ class Directory:
                 f"Step {step} is not saved, since {folder} is in the way. Move it."
             )
 
-    def clear(self, step: int) -> None:
-        """Removes what a killed run has left in the place of a step."""
-        if self[step].exists() and self._is_debris(self[step]):
-            self.delete(step)
-
     def draft(self, step: int, writer: str) -> epath.Path:
         """Where a step is written. An object store cannot rename, so there Orbax marks the end."""
-        return self[step] if self._is_remote else self.path / f"{step}.writing-{writer}"
+        if self._is_remote:
+            return self[step]
+        (self._drafts(step, writer) / _CLAIM).mkdir(parents=True, exist_ok=True)
+        return self._drafts(step, writer) / str(step)
+
+    def drop_draft(self, step: int, writer: str) -> None:
+        if not self._is_remote:
+            shutil.rmtree(self._drafts(step, writer), ignore_errors=True)
 
     def commit(self, step: int, writer: str) -> None:
         if self._is_remote:
             return
         self.check_free(step)
-        draft, folder = self.draft(step, writer), self[step]
+        draft, folder = self._drafts(step, writer) / str(step), self[step]
+        if not (draft.parent / _CLAIM).exists():
+            raise ValueError(
+                f"Step {step} is not saved, since another run began to write in {self.path}. Give "
+                "each a directory of its own."
+            )
         if not self._has_room(folder):
             return os.rename(draft, folder)  # Fails if another writer was first.
         (folder / _INCOMPLETE).write_text("")  # A user's files are there, so ours join them.
@@ -75,18 +93,17 @@ class Directory:
             os.rename(draft / name, folder / name)
         (folder / _INCOMPLETE).unlink()
 
-    def sweep(self, latest: int) -> None:
-        """Removes what killed runs have left. A draft of a later step may have a living writer."""
-        for folder in list(self.path.iterdir()):
-            found = _UNFINISHED.fullmatch(folder.name)
+    def sweep(self, step: int) -> None:
+        """Removes what killed runs have left, so that `step` has its place and room on the disk."""
+        for name in self._list():
+            found, folder = _UNFINISHED.fullmatch(name), self.path / name
             if not found or not folder.is_dir() or os.path.islink(folder):
                 continue
             with contextlib.suppress(OSError):  # The next save tries again.
                 if found[2] or found[3]:
-                    if int(found[1]) <= latest:
-                        folder.rmtree()
-                elif (folder / _INCOMPLETE).exists():
-                    self.delete(int(folder.name))
+                    self._remove_draft(folder, int(found[1]))
+                elif self._is_debris(folder) if name == str(step) else _INCOMPLETE in _names(folder):
+                    self.delete(int(name))
 
     def delete(self, step: int) -> None:
         """Leaves what a user has put into the step's folder, and what a link points to."""
@@ -106,6 +123,20 @@ class Directory:
         self[step].rename(free)
         return free
 
+    def _list(self) -> set[str]:
+        if self._is_remote:
+            private.forget_listings(self.path)
+        return _names(self.path)
+
+    def _drafts(self, step: int, writer: str) -> epath.Path:
+        return self.path / f"{step}.writing-{writer}"
+
+    def _remove_draft(self, folder: epath.Path, step: int) -> None:
+        """It goes in one move, so that a writer which is still alive cannot commit a part of it."""
+        if not self._is_remote:
+            folder = folder.rename(self._drafts(step, secrets.token_hex(6)))
+        folder.rmtree()
+
     def _is_debris(self, folder: epath.Path) -> bool:
         if not folder.is_dir() or self._is_finished(folder):
             return False
@@ -119,11 +150,11 @@ class Directory:
         names = _names(folder) if folder.is_dir() else set()
         if _INCOMPLETE in names or names.isdisjoint(_MARKS):
             return False
-        return not self._is_remote or ocp.utils.is_checkpoint_finalized(folder)
+        return not self._is_remote or _COMMITTED in names
 
 
 def _names(folder: epath.Path) -> set[str]:
     try:
         return {child.name for child in folder.iterdir()}
-    except FileNotFoundError:  # It was pruned a moment ago.
+    except FileNotFoundError:  # It was pruned a moment ago, or it is remote and has no files.
         return set()

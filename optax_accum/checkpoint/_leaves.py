@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import json
 import urllib.parse
 from typing import Any
 
@@ -12,6 +11,8 @@ import numpy as np
 
 from optax_accum._core import trees
 from optax_accum._core.trees import Tree
+from optax_accum.checkpoint import _iterators
+from optax_accum.checkpoint._iterators import is_iterator
 from optax_accum.checkpoint._layout import sharding_of
 from optax_accum.checkpoint._manifest import Entry
 from optax_accum.history import History
@@ -59,11 +60,6 @@ def _is_code(leaf: Any) -> bool:
     return is_function or is_frozen or not has_fields
 
 
-def is_iterator(leaf: Any) -> bool:
-    """Whether it saves its position as Grain's iterators do."""
-    return all(hasattr(leaf, name) for name in ("__next__", "get_state", "set_state"))
-
-
 def describe(name: str, leaf: Any) -> Entry:
     if isinstance(leaf, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array. Store its data and its mask as two arrays.")
@@ -96,12 +92,8 @@ def encode(name: str, leaf: Any) -> tuple[Entry, Any]:
     if "shape" not in entry and isinstance(leaf, _PLAIN):
         return entry | {"value": leaf}, None
     if entry["type"] == "iterator":
-        state = leaf.get_state()
-        entry["json"] = not isinstance(state, bytes)
-        try:
-            leaf = json.dumps(state).encode() if entry["json"] else state
-        except TypeError as error:
-            raise TypeError(f"{name}: `get_state` must return bytes or JSON. {error}") from None
+        facts, leaf = _iterators.encode(name, leaf)
+        entry |= facts
     if isinstance(leaf, bytes | History):
         leaf = np.frombuffer(leaf if isinstance(leaf, bytes) else leaf.to_bytes(), np.uint8)
     elif isinstance(leaf, jax.ShapeDtypeStruct):
@@ -161,7 +153,7 @@ def decode(entry: Entry, array: Any, target: Any) -> Any:
         is_array = isinstance(target, _ARRAYS) and not isinstance(target, str)
         return np.array(entry["value"], target.dtype) if is_array else entry["value"]
     if entry["type"] == "iterator":
-        return json.loads(array.tobytes()) if entry["json"] else array.tobytes()
+        return _iterators.decode(entry, array.tobytes(), target)
     if isinstance(target, bytes | History):
         return array.tobytes() if isinstance(target, bytes) else History.from_bytes(array.tobytes())
     if not isinstance(target, _ARRAYS):

@@ -8,7 +8,7 @@ from etils import epath
 
 from optax_accum.checkpoint._damage import Damage, reading
 
-FORMAT = 2
+FORMAT = 3
 FILE = "_CHECKPOINT_METADATA"
 
 Entry: TypeAlias = dict[str, Any]
@@ -22,8 +22,8 @@ class Manifest(NamedTuple):
 
 
 def seal(leaves: dict[str, Entry], metrics: dict[str, float] | None) -> dict[str, Any]:
-    content = {"leaves": leaves, "metrics": metrics}
-    return {"optax_accum_format": FORMAT, **content, "checksum": _checksum(content)}
+    content = {"optax_accum_format": FORMAT, "leaves": leaves, "metrics": metrics}
+    return content | {"checksum": _checksum(content)}
 
 
 def read(folder: epath.Path) -> Manifest:
@@ -40,17 +40,27 @@ def read(folder: epath.Path) -> Manifest:
     with reading():
         stored = document["custom_metadata"]
         version = int(stored["optax_accum_format"])
+        if not _is_sound(stored, version):
+            raise Damage("its manifest does not have the checksum that it was saved with")
     if version > FORMAT:
         raise ValueError(
             f"{folder} has format {version}, and this optax_accum reads up to {FORMAT}. Upgrade "
             "optax_accum."
         )
     with reading():
-        content = {"leaves": stored["leaves"], "metrics": stored.get("metrics")}
-        manifest = Manifest(version, **content, nanoseconds=int(document["commit_timestamp_nsecs"]))
-    if (version != 1 or "checksum" in stored) and stored.get("checksum") != _checksum(content):
-        raise Damage("its manifest does not have the checksum that it was saved with")
-    return manifest
+        written = int(document["commit_timestamp_nsecs"])
+        return Manifest(version, stored["leaves"], stored.get("metrics"), written)
+
+
+def _is_sound(stored: dict[str, Any], version: int) -> bool:
+    """From format 3 on the checksum covers all other entries, and later formats must keep to that.
+
+    So a damaged number is not taken for a newer format.
+    """
+    if version == 1:
+        return "checksum" not in stored
+    left_out = {"checksum", "optax_accum_format"} if version == 2 else {"checksum"}
+    return stored.get("checksum") == _checksum({k: stored[k] for k in stored.keys() - left_out})
 
 
 def _checksum(content: dict[str, Any]) -> int:

@@ -33,6 +33,7 @@ class Policies:
         self._directory, self._keep_last, self._save, self._keep = directory, keep_last, save, keep
         # A policy for saving is asked at every step of training, too often to read the directory.
         self._saved: list[Any] | None = None
+        self._last_asked: int | None = None
 
     def should_save(self, step: int, in_progress: int | None) -> bool:
         if self._save is None:
@@ -42,7 +43,7 @@ class Policies:
         context = _SAVE.DecisionContext(
             is_saving_in_progress=in_progress is not None,
             in_progress_step=in_progress,
-            reached_preemption=orbax.multihost.reached_preemption(step),
+            reached_preemption=self._is_preempted(step),
             multiprocessing_options=orbax.options.MultiprocessingOptions(),
             cancel_in_progress_save=lambda: None,
         )
@@ -75,6 +76,16 @@ class Policies:
         for old, is_kept in zip(steps[: -self._keep_last], kept):
             if not is_kept and not os.path.islink(old.path):
                 self._directory.delete(old.step)
+
+    def _is_preempted(self, step: int) -> bool:
+        """The processes agree on the number after the last that was asked, so none is skipped.
+
+        Of a wide gap, as when steps count tokens, only the start can hold that number.
+        """
+        first = step if self._last_asked is None else self._last_asked + 1
+        self._last_asked = step
+        skipped = range(first, min(step, first + 100))
+        return any(map(orbax.multihost.reached_preemption, [*skipped, step]))
 
     def _sound_steps(self) -> list[Any]:
         """Those with a manifest that we can read. No other is counted or pruned."""

@@ -1,5 +1,6 @@
 """Filling a target from one step."""
 
+import contextvars
 import warnings
 from typing import Any
 
@@ -11,7 +12,7 @@ from orbax.checkpoint import v1 as ocp
 
 from optax_accum._core import boxes
 from optax_accum._core.trees import Tree
-from optax_accum.checkpoint import _checksums, _layout, _leaves, _manifest, _pmap, _processes
+from optax_accum.checkpoint import _checksums, _layout, _leaves, _manifest, _paths, _pmap, _processes
 from optax_accum.checkpoint._damage import Damage, reading
 from optax_accum.checkpoint._manifest import Entry
 from optax_accum.checkpoint._windows import (
@@ -48,13 +49,13 @@ def restore(folder: epath.Path, target: Tree, partial: bool) -> Tree:
         )
         requests = {name: _request(entries[name], leaf) for name, leaf in wanted.items()}
     with _processes.together():
-        arrays = _load(folder, entries, requests)
-    sums = {
-        n: _checksums.start(x) for n, x in arrays.items() if _has_checksum(manifest, entries[n])
-    }
+        arrays = _load(folder, manifest.version, entries, requests)
+    sums = _checksums.of(
+        {n: x for n, x in arrays.items() if _has_checksum(manifest, entries[n])}, manifest.version
+    )
     with _processes.together():
         for name, checksum in sums.items():
-            if int(checksum) != entries[name]["checksum"]:
+            if checksum != entries[name]["checksum"]:
                 raise Damage(f"{name} does not have the checksum that it was saved with")
 
     loaded = {n: _leaves.decode(entries[n], arrays.pop(n, None), x) for n, x in wanted.items()}
@@ -122,18 +123,19 @@ def _request(entry: Entry, target: Any) -> Any:
 
 
 def _load(
-    folder: epath.Path, entries: dict[str, Entry], requests: dict[str, Any]
+    folder: epath.Path, version: int, entries: dict[str, Entry], requests: dict[str, Any]
 ) -> dict[str, Any]:
     requests = {name: request for name, request in requests.items() if request is not None}
     keys = {name: entries[name].get("array", name) for name, x in requests.items() if x.size}
-    # Each process reads by itself, so that one that fails does not leave the rest at a barrier.
-    context = ocp.Context()
+    users = (x for x in contextvars.copy_context().values() if isinstance(x, ocp.Context))
+    context = ocp.Context(next(users, None))
     context.pytree.loading.partial_load = True
+    # Each process reads by itself, so that one that fails does not leave the rest at a barrier.
     context.multiprocessing.active_processes = {jax.process_index()}
     context.multiprocessing.primary_host = jax.process_index()
-    with reading(), context:
+    with reading(), context, _paths.readable(folder, version) as path:
         asked = {"format": np.array(0)} | {key: requests[name] for name, key in keys.items()}
-        found: Any = ocp.load(folder, asked, checkpointable_name="state")
+        found: Any = ocp.load(path, asked, checkpointable_name="state")
         arrays = requests | {name: found[key] for name, key in keys.items()}
     for name, array in arrays.items():
         expected = _leaves.stored_type(entries[name])

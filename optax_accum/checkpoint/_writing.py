@@ -27,8 +27,8 @@ def flatten(tree: Tree) -> tuple[dict[str, Entry], dict[str, Any]]:
             entries[name], array = _leaves.encode(name, leaf)
             if array is not None:
                 arrays[name] = array
-    for name, checksum in {name: _checksums.start(x) for name, x in arrays.items()}.items():
-        entries[name]["checksum"] = int(checksum)
+    for name, checksum in _checksums.of(arrays).items():
+        entries[name]["checksum"] = checksum
     if jax.process_count() > 1:
         _keep_each_process(entries, arrays)
     # Orbax takes no empty array, and no empty tree.
@@ -39,7 +39,7 @@ def _keep_each_process(entries: dict[str, Entry], arrays: dict[str, Any]) -> Non
     """Orbax writes host data as process 0 has it. This adds the others', where theirs differs."""
 
     def fingerprint(name: str) -> int | None:
-        # The checksum would not tell two orders of the same rows apart.
+        # A second opinion: were the checksums equal by chance, one value would be lost.
         array = arrays.get(name)
         return zlib.crc32(array.tobytes()) if isinstance(array, np.ndarray) else None
 

@@ -1,14 +1,17 @@
 import contextlib
 import errno
 import json
+import os
 import shutil
+import zlib
 
+import jax
 import numpy as np
 import pytest
-from helpers import sweep
+from helpers import ROOT, make_mesh, place, sweep
 from orbax.checkpoint import v1 as ocp
 
-from optax_accum.checkpoint import Checkpointer
+from optax_accum.checkpoint import Checkpointer, _checksums
 
 
 def tree(n):
@@ -58,7 +61,7 @@ def test_harm_to_any_file_gives_the_saved_values_or_is_called_damage(path, seed)
             try:
                 np.testing.assert_equal(ckpt.restore(tree(0)), tree(3))
             except ValueError as error:
-                assert "skip_damaged=True" in str(error) or "Upgrade" in str(error)
+                assert "skip_damaged=True" in str(error)
                 noticed += 1
         file.write_bytes(whole)
     assert noticed >= 8
@@ -117,7 +120,10 @@ def test_an_error_of_the_network_or_of_memory_is_not_damage(path, monkeypatch, c
 def test_a_newer_format_is_neither_set_aside_nor_pruned(path):
     manifest = path / "3/_CHECKPOINT_METADATA"
     content = json.loads(manifest.read_text())
-    content["custom_metadata"]["optax_accum_format"] += 1
+    stored = content["custom_metadata"]
+    stored["optax_accum_format"] += 1
+    del stored["checksum"]
+    stored["checksum"] = zlib.crc32(json.dumps(stored, sort_keys=True).encode())
     manifest.write_text(json.dumps(content))
     with Checkpointer(path, keep_last=1) as ckpt:
         with pytest.raises(ValueError, match="Upgrade"):
@@ -130,8 +136,8 @@ def test_a_partial_restore_reads_only_its_own_bytes_and_needs_all_its_leaves(pat
     ckpt, readable = Checkpointer(path), set()
     for file in data_files(path / "3"):
         whole = file.read_bytes()
-        for place in (len(whole) // 4, 3 * len(whole) // 4):
-            file.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        for at in (len(whole) // 4, 3 * len(whole) // 4):
+            file.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
             with pytest.raises(ValueError, match="damaged"):
                 ckpt.restore(tree(0))
             for name in ("params", "moment"):
@@ -143,3 +149,49 @@ def test_a_partial_restore_reads_only_its_own_bytes_and_needs_all_its_leaves(pat
     assert readable == {"moment", "params"}
     with pytest.raises(ValueError, match=r"begin /moment, /params, /position.\s+/new: not in"):
         ckpt.restore({"position": 0, "new": 0}, partial=True)
+
+
+@pytest.mark.parametrize("source", ["format_1/checkpointer", "format_2/checkpointer", "format_3"])
+def test_a_flipped_bit_in_the_formats_number_is_damage(tmp_path, source):
+    path = shutil.copytree(ROOT / "tests/fixtures" / source, tmp_path / "run")
+    whole = (path / "5/_CHECKPOINT_METADATA").read_bytes()
+    at = whole.index(b'"optax_accum_format": ') + len(b'"optax_accum_format": ')
+    for bit in range(8):
+        flipped = whole[:at] + bytes([whole[at] ^ 1 << bit]) + whole[at + 1 :]
+        (path / "5/_CHECKPOINT_METADATA").write_bytes(flipped)
+        with pytest.raises(ValueError, match="is damaged"):
+            Checkpointer(path).restore({"position": 0}, partial=True)
+
+
+@pytest.mark.parametrize("shape", [(300,), (20_000,), (90, 100), (4, 5, 6)])
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "c8"])
+def test_two_errors_in_one_array_never_cancel(shape, dtype):
+    rng = np.random.default_rng(0)
+    array = rng.normal(size=shape).astype(dtype)
+    harmed = {"reversed": array[::-1].copy()}
+    for trial in range(500):
+        data = array.copy().reshape(-1).view(np.uint8).reshape(array.size, -1)
+        # The same bit of two entries is the hard case, and the sign is the hardest.
+        byte, bit = (-1, 7) if trial % 2 else (rng.integers(array.itemsize), int(rng.integers(8)))
+        data[rng.choice(array.size, 2, replace=False), byte] ^= 1 << bit
+        harmed[trial] = data.view(dtype).reshape(shape)
+    assert _checksums.of({"sound": array})["sound"] not in _checksums.of(harmed).values()
+
+
+@pytest.mark.parametrize("explicit", [False, True])
+def test_the_checksum_is_the_same_on_the_host_and_on_any_mesh(explicit):
+    rng, mesh = np.random.default_rng(0), make_mesh((4,), explicit=explicit)
+    specs = {(9000,): ["data"], (8, 12): [None, "data"], (9000, 2): ["data"], (): []}
+    host = {str(shape): rng.normal(size=shape).astype("f4") for shape in specs}
+    placed = {name: place(x, mesh, *spec) for (name, x), spec in zip(host.items(), specs.values())}
+    assert _checksums.of(placed) == _checksums.of(host) == _checksums.of(jax.device_put(host))
+
+
+def test_falling_back_needs_no_right_to_write(path, monkeypatch):
+    def refuse(*args, **kwargs):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    (path / "3/_CHECKPOINT_METADATA").write_text("{")
+    monkeypatch.setattr(os, "rename", refuse)
+    with pytest.warns(UserWarning, match="Restored step 2. The damaged steps stay"):
+        np.testing.assert_equal(Checkpointer(path).restore(tree(0), skip_damaged=True), tree(2))

@@ -3,6 +3,7 @@
 import os
 import shutil
 
+import grain
 import numpy as np
 import pytest
 from orbax.checkpoint import v1 as ocp
@@ -82,14 +83,14 @@ def test_a_step_that_is_pruned_while_it_is_read_is_not_damage(tmp_path, monkeypa
     assert Checkpointer(tmp_path).restore([0]) == [2]
 
 
-def test_debris_is_not_listed_and_goes_once_no_writer_can_need_it(tmp_path):
+def test_debris_is_not_listed_and_goes_before_the_next_save(tmp_path):
     save(tmp_path, 1, 2)
     drafts = ["3.orbax-checkpoint-tmp", "3.writing-0123456789ab", "9.writing-0123456789ab"]
     for name in drafts:
         shutil.copytree(tmp_path / "2", tmp_path / name)
     assert Checkpointer(tmp_path).latest_step == 2
     save(tmp_path, 3)
-    assert names(tmp_path) == ["1", "2", "3", drafts[-1]]
+    assert names(tmp_path) == ["1", "2", "3"]
 
 
 def test_a_run_rolls_back_and_goes_on(tmp_path):
@@ -162,3 +163,61 @@ def test_a_policy_that_fails_costs_no_step(tmp_path):
         for step in range(3):
             ckpt.save(step, [step], metrics={"val": 1})
     assert names(tmp_path) == ["0", "1", "2"]
+
+
+def test_a_writer_whose_draft_was_swept_commits_nothing(tmp_path, monkeypatch):
+    start = ocp.save_async
+
+    def swept(draft, *args, **kwargs):
+        shutil.rmtree(draft.parent)
+        return start(draft, *args, **kwargs)
+
+    monkeypatch.setattr(ocp, "save_async", swept)
+    with pytest.raises(ValueError, match="another run began to write"):
+        save(tmp_path, 4)
+    assert names(tmp_path) == []
+
+
+@pytest.mark.parametrize("name", ["run[lr=0.1]", "a\\b", "*?", "é #%41|:{}"])
+def test_any_name_of_a_directory_is_taken_as_it_is(tmp_path, name):
+    with Checkpointer(tmp_path / name, keep_last=1) as ckpt:
+        for step in (1, 2):
+            ckpt.save(step, [np.full(3, step)])
+        assert ckpt.restore([np.zeros(3, int)])[0].tolist() == [2, 2, 2]
+    assert (names(tmp_path), names(tmp_path / name)) == ([name], ["2"])
+
+
+def test_the_users_context_holds_for_a_restore(tmp_path):
+    save(tmp_path, 1)
+    context = ocp.Context()
+    context.checkpoint_layout = ocp.options.CheckpointLayout.SAFETENSORS
+    with context, pytest.raises(Exception, match=r"(?i)safetensors"):
+        Checkpointer(tmp_path).restore([0])
+
+
+def test_an_iterators_state_keeps_its_types(tmp_path):
+    class Loader:
+        state = None
+        __next__ = None
+
+        def get_state(self):
+            return self.state
+
+        def set_state(self, state):
+            self.state = state
+
+    loader = Loader()
+    loader.state = {1: (2**100, [None]), "1": {"dict": 0.5}, (0, "a"): {"tuple": True}}
+    with Checkpointer(tmp_path) as ckpt:
+        ckpt.save(1, [loader])
+        assert ckpt.restore([Loader()])[0].state == loader.state
+
+
+def test_grain_goes_on_at_the_next_row_with_another_batch_size(tmp_path):
+    rows = grain.MapDataset.range(100).shuffle(seed=0)
+    data = iter(rows.to_iter_dataset().batch(4))
+    seen = [*next(data), *next(data)]
+    with Checkpointer(tmp_path) as ckpt:
+        ckpt.save(1, [data])
+        (resumed,) = ckpt.restore([iter(rows.to_iter_dataset().batch(3))])
+    assert [*seen, *next(resumed)] == list(rows)[:11]

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from fixtures import write_format_2
+from fixtures import write_format_2, write_format_3
 from fixtures.write_format_1 import advance, start
 from helpers import ROOT, replicate
 
@@ -79,7 +79,7 @@ def test_narrow_and_big_endian_arrays_of_format_1_open():
     assert [np.asarray(x).tolist() for x in jax.tree.leaves(found)] == [[1, -2, 3, 0]] * 5
 
 
-def test_a_format_1_directory_goes_on_in_format_2(stored):
+def test_a_format_1_directory_goes_on_in_the_current_format(stored):
     with Checkpointer(stored / "checkpointer", keep_last=2) as checkpointer:
         checkpointer.save(6, checkpointer.restore(start(), skip_damaged=True))
         assert checkpointer.restore({"position": 0}, 5, partial=True) == {"position": 2**40}
@@ -97,3 +97,25 @@ def test_a_format_2_checkpoint_opens_whole():
     with pytest.warns(UserWarning, match="each of 2 processes"):
         found = Checkpointer(stored / "two_processes").restore({"own": {"name": ""}}, partial=True)
     assert found == {"own": {"name": "host 7"}}
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        {"format_3": "run"},
+        {"format_2_misread/brackets": "run[lr=0.1]"},
+        {"format_2_misread/brackets": "renamed since"},
+        {"format_2_misread/astray": "a/b", "format_2_misread/backslash": "a\\b"},
+    ],
+    ids=lambda folders: [*folders.values()][-1],
+)
+def test_format_3_opens_whole_and_so_does_format_2_under_a_misread_path(tmp_path, folders):
+    for source, name in folders.items():
+        path = shutil.copytree(ROOT / "tests/fixtures" / source, tmp_path / name)
+    before = sorted(tmp_path.rglob("*"))
+    run = advance(Checkpointer(path).restore(write_format_3.start()), 5.0, 3)
+    chex.assert_trees_all_equal(run["params"], optax.tree.full_like(run["params"], -7))
+    chex.assert_trees_all_equal(run["arrays"], write_format_3.arrays())
+    unbroken = write_format_3.mixed()
+    assert [next(run["data"]) for _ in range(4)] == [next(unbroken) for _ in range(9)][5:]
+    assert sorted(tmp_path.rglob("*")) == before

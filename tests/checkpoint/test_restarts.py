@@ -1,7 +1,6 @@
 """Real processes that are killed, restarted and joined."""
 
 import signal
-import socket
 
 import grain
 import jax
@@ -11,6 +10,7 @@ from helpers import (
     ROOT,
     assert_close,
     finish,
+    free_port,
     full_batch,
     make_batch,
     make_params,
@@ -46,9 +46,7 @@ def test_a_run_killed_again_and_again_ends_bit_identical(tmp_path):
 
 
 def test_two_processes_save_and_go_on_and_one_takes_over(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     pair = [
         start_python(PROGRAMS / "two_processes.py", port, i, tmp_path, devices=2) for i in (0, 1)
     ]
@@ -78,3 +76,32 @@ def test_a_program_that_ends_without_closing_keeps_its_last_save(tmp_path):
     code += "Checkpointer(sys.argv[1]).save(1, [numpy.random.rand(2**21)])"
     finish(start_python("-c", code, tmp_path))
     assert Checkpointer(tmp_path).restore([np.zeros(2**21)])[0].any()
+
+
+def on_a_disk_of_10_mib(folder, script):
+    """Runs a shell script with a small disk at `folder`, which no other process sees."""
+    mount = f'mount -t tmpfs -o size=10m tmpfs "$1" && {script}'
+    return start_python(before=["unshare", "-rm", "sh", "-c", mount, "sh", folder])
+
+
+def test_kills_in_saving_and_pruning_never_block_a_disk_that_is_nearly_full(tmp_path):
+    process = on_a_disk_of_10_mib(tmp_path, f'"$2" "{PROGRAMS / "small_disk.py"}" "$1"')
+    *kills, last = finish(process).splitlines()
+    assert len(kills) >= 12 and last == "done"
+    assert {"draft", "pruning"} <= {word for line in kills for word in line.split()}
+
+
+def test_a_save_that_fails_unheard_fails_the_program_and_loses_no_output(tmp_path):
+    code = "import sys, numpy; from optax_accum.checkpoint import Checkpointer; "
+    code += "log = open(1, chr(119), closefd=False); log.write(str(42)); "
+    code += "Checkpointer(sys.argv[1]).save(1, [numpy.random.rand(2**21)])"
+    script = f'"$2" -c "{code}" "$1" 2>&1; echo "status $? left [$(ls "$1")]"'
+    output = finish(on_a_disk_of_10_mib(tmp_path, script))
+    assert "Step 1 was NOT saved" in output and "No space left" in output
+    assert output.endswith("42status 120 left []\n")
+
+
+def test_a_real_preemption_is_saved_though_steps_rise_by_more_than_one(tmp_path):
+    finish(start_python(PROGRAMS / "preempted.py", free_port(), tmp_path))
+    (step,) = (int(path.name) for path in tmp_path.iterdir())
+    assert step > 5000 and Checkpointer(tmp_path).restore([0]) == [step]

@@ -19,7 +19,8 @@ from optax_accum._core.control import conform, run_if, zeros
 from optax_accum._core.counters import zero
 from optax_accum._core.devices import Axes
 from optax_accum._core.states import AccumulateState
-from optax_accum._core.static import NoBuffer, Static, is_placeholder
+from optax_accum._core.private import is_placeholder
+from optax_accum._core.static import NoBuffer, Static
 from optax_accum._core.trees import Tree
 
 _WHOLE = (0, 1)

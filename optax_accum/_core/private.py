@@ -1,0 +1,28 @@
+"""The private names of other libraries that we depend on. Each has a test that fails if it moves."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+
+def before_thread_pools_close(function: Callable[[], None]) -> None:
+    """Calls `function` at exit, while Orbax can still work. `atexit` comes too late for that."""
+    threading._register_atexit(function)  # type: ignore[attr-defined]
+
+
+def forget_listings(path: Any) -> None:
+    """Empties the cache of the file system behind a remote `epath.Path`, which etils hides.
+
+    Orbax reads through that very object, so one of our own without a cache would not do.
+    """
+    if hasattr(path._backend, "fs"):  # TensorFlow's backend has none, and keeps no listings.
+        path._backend.fs(path).invalidate_cache()
+
+
+def is_placeholder(params: object) -> bool:
+    """Whether `init` was called by `optax.tree_map_params`, which passes no real parameters.
+
+    That state has to be a prefix of the real one. So where the real state has a static node that
+    depends on the parameters, `init` must put a leaf. The class is local to a function of Optax.
+    """
+    return type(params).__name__ == "_ParamsPlaceholder"
