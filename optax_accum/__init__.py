@@ -14,9 +14,9 @@ from optax_accum._metrics import (
 from optax_accum._sharding import init_sharded, state_shardings, state_specs
 from optax_accum._step.batching.buckets import Buckets
 from optax_accum._step.batching.budget import fit_microbatch_size
-from optax_accum._step.evaluate import make_eval_step
-from optax_accum._step.objectives.whole_batch import whole_batch
+from optax_accum._step.evaluate import Evaluation, make_eval_step
 from optax_accum._step.train import make_step
+from optax_accum._step.whole_batch import whole_batch
 from optax_accum._transforms.accumulate.api import accumulate, flush
 from optax_accum._transforms.apply import apply_gradients
 from optax_accum._transforms.loss_scale import dynamic_loss_scale
@@ -25,11 +25,14 @@ from optax_accum._transforms.scale_rules import LossScaleConfig
 from optax_accum._transforms.schedule import scale_by_weight_schedule
 from optax_accum._transforms.spikes import skip_spikes
 
+__version__ = "0.1.0"
+
 _serialization.register()
 
 __all__ = [
     "AccumulationStats",
     "Buckets",
+    "Evaluation",
     "LossScaleConfig",
     "Metrics",
     "MixedPrecisionMetrics",

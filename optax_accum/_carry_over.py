@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_accum._core import arithmetic, boxes, checks, nesting, trees
+from optax_accum._core import arithmetic, boxes, checks, reader, trees
+from optax_accum._core.reader import States
 from optax_accum._core.states import WRAPPERS, AccumulateState, LossScaleState, TrackNormsState
 from optax_accum._core.trees import Tree
-from optax_accum._transforms.accumulate import buffers
+from optax_accum._transforms.accumulate import sums
 
 _WINDOWS = AccumulateState, optax.MultiStepsState
 _WRAPPERS = *WRAPPERS, optax.MultiStepsState
@@ -55,7 +56,7 @@ def carry_over(old_state: optax.OptState, new_state: optax.OptState) -> optax.Op
         )
     old = boxes.unbox(old_state)
     if any(_is_open(x) for x in _wrappers(old) if isinstance(x, AccumulateState)):
-        new_state = nesting.map_outermost(_with_buffer, AccumulateState, new_state)
+        new_state = States(new_state).map_accumulators(_with_buffer)
     new = boxes.unbox(new_state)
     moments = iter(_carry_optimizer(_bare(old), _bare(new)))
     partners, updates = _pair(_wrappers(old), _wrappers(new)), _count_updates(old)
@@ -81,12 +82,12 @@ def _inside(node: Any) -> Tree:
 def _wrappers(state: Tree) -> list[Any]:
     """All of them, each before those inside it."""
     return [
-        x for node in nesting.outermost(state, _WRAPPERS) for x in (node, *_wrappers(_inside(node)))
+        x for node in reader.outermost(state, _WRAPPERS) for x in (node, *_wrappers(_inside(node)))
     ]
 
 
 def _bare(state: Tree) -> Tree:
-    return nesting.map_outermost(lambda node: _bare(_inside(node)), _WRAPPERS, state)
+    return reader.map_outermost(lambda node: _bare(_inside(node)), _WRAPPERS, state)
 
 
 def _is_open(node: Any) -> bool:
@@ -97,9 +98,7 @@ def _is_open(node: Any) -> bool:
 
 def _with_buffer(node: AccumulateState) -> AccumulateState:
     """Lends one to a run with `accumulation_steps=1` that has a longer window to finish."""
-    if buffers.has_buffer(node) or node.axes.content:
-        return node
-    return buffers.with_abstract_buffer(node)
+    return node if sums.is_stored(node) or node.axes.content else sums.of(node).abstract()
 
 
 def _count_updates(state: Tree) -> Any:
@@ -213,7 +212,7 @@ def _carry_wrapper(old: Any, new: Any, inner: Tree, updates: Any) -> Any:
 
 
 def _carry_window(old: Any, new: AccumulateState, updates: Any) -> AccumulateState:
-    scaler = nesting.leading_scaler(new)
+    scaler = States(new.inner_state).leading_scaler
     scale = _copied(
         scaler.current_scale if scaler else new.window.loss_scale, new.window.loss_scale
     )
@@ -231,7 +230,7 @@ def _carry_window(old: Any, new: AccumulateState, updates: Any) -> AccumulateSta
         # This window's first microbatches were not measured. Infinity keeps it out of the estimate.
         unusable = _copied(jnp.inf, new.noise.weighted_squares)
         new = new._replace(noise=new.noise._replace(weighted_squares=unusable))
-    if not buffers.are_alike(old, new):
+    if not sums.of(old).is_like(new):
         raise _cannot_keep(
             "the new state lays its sum out for other devices (a Checkpointer can move it there)"
         )
@@ -241,7 +240,7 @@ def _carry_window(old: Any, new: AccumulateState, updates: Any) -> AccumulateSta
         result = arithmetic.multiply(
             total, jnp.max(scale) / jnp.max(_placed(old.window.loss_scale, scale))
         )
-        was_guarded = nesting.leading_scaler(old) is not None
+        was_guarded = States(old.inner_state).leading_scaler is not None
         if not trees.all_finite(result) and (
             (was_guarded and not scaler) or trees.all_finite(total)
         ):
@@ -249,7 +248,7 @@ def _carry_window(old: Any, new: AccumulateState, updates: Any) -> AccumulateSta
         return jax.tree.map(_placed, result, like)
 
     window = _taking(old.window, new.window, "dtype", "loss_scale")
-    return buffers.take_over(old, new._replace(window=window), rescaled, _copied)
+    return sums.of(old).moved_to(new._replace(window=window), rescaled, _copied)
 
 
 def _cannot_keep(reason: str) -> ValueError:

@@ -16,18 +16,25 @@ from optax_accum._core import (
     checks,
     collectives,
     devices,
-    jaxprs,
-    nesting,
     partition,
+    shards,
     trees,
 )
+from optax_accum._core.backward import Backward
 from optax_accum._core.control import conform, run_if
+from optax_accum._core.empty_losses import backward_without
 from optax_accum._core.partition import Partition
-from optax_accum._core.states import AccumulateState, LossScaleState
+from optax_accum._core.reader import States, only
+from optax_accum._core.states import LossScaleState
 from optax_accum._core.trees import Tree
 
 # A tree of booleans, a prefix of one, or a function of the parameters that returns one.
 Mask: TypeAlias = Tree | Callable[[Tree], Tree]
+
+NO_GRADIENT = (
+    "The loss does not depend on the parameters, so its gradient is zero. Return the loss first "
+    "and its weight second, and compute it from the parameters that the function is given."
+)
 
 
 def scale_loss(loss: ArrayLike, state: optax.OptState) -> jax.Array:
@@ -55,14 +62,18 @@ def scale_loss(loss: ArrayLike, state: optax.OptState) -> jax.Array:
 
 
 def multiply_loss(loss: jax.Array, scale: jax.Array) -> jax.Array:
+    warn_of_float16(loss)
+    loss = trees.widen(loss, scale.dtype)
+    return loss * scale.astype(loss.dtype)
+
+
+def warn_of_float16(loss: jax.Array) -> None:
     if loss.dtype == jnp.float16:
         warnings.warn(
             "The loss is float16, so its gradient overflows at any scale from 65536 up. Cast the "
             "logits to float32 before the mean; casting the loss afterwards does not help.",
-            stacklevel=3,
+            stacklevel=4,
         )
-    loss = trees.widen(loss, scale.dtype)
-    return loss * scale.astype(loss.dtype)
 
 
 def value_and_grad(
@@ -102,7 +113,7 @@ def value_and_grad(
     if weight is not None and reduction not in ("mean", "sum"):
         raise ValueError("With weight=, also pass the reduction of `accumulate`: 'mean' or 'sum'.")
     state = boxes.unbox(state)
-    axes = nesting.accumulation_axes(state)
+    axes = States(state).axes
 
     def wrapped(params: Tree, *args: Any, **kwargs: Any) -> tuple[Any, Tree]:
         parts = Partition.split(params)
@@ -125,14 +136,12 @@ def value_and_grad(
             devices.check_own_loss(loss, axes)
             return loss, out
 
-        if not axes:
-            grads, out = jax.grad(scaled, has_aux=True)(floats)
-            return out, grads
-
-        scaled = scaled if weight is None else jaxprs.with_safe_means(scaled)
-        loss, backward, out = jax.vjp(scaled, devices.vary(floats, axes), has_aux=True)
+        loss, pull, out = jax.vjp(scaled, devices.vary(floats, axes), has_aux=True)
         checks.as_scalar("loss", loss, "Reduce it over the microbatch.")
-        crosses = collectives.crosses(backward, loss, axes)
+        backward = Backward.of(pull, loss)
+        if jax.tree.leaves(floats) and backward.is_zero:
+            warnings.warn(NO_GRADIENT, stacklevel=2)
+        crosses = backward.crosses(axes)
         if crosses and weight is not None:
             _check_whole(floats, state, axes)
             own = weight(out[1] if has_aux else out) if callable(weight) else weight
@@ -146,18 +155,18 @@ def value_and_grad(
                 "in weight=lambda aux: aux, with its reduction=. Or use make_step.",
                 stacklevel=2,
             )
-        return out, backward(jnp.ones_like(loss))[0]
+        return out, backward(jnp.ones_like(loss))
 
     return wrapped
 
 
 def _weighable_gradient(
-    backward: Callable[[jax.Array], Tree], loss: jax.Array, factor: jax.Array, axes: devices.Axes
+    backward: Backward, loss: jax.Array, factor: jax.Array, axes: devices.Axes
 ) -> Tree:
     """Gradients whose sum over the devices is exact once each is multiplied by its `factor`."""
     share, _ = collectives.shares(factor.astype(loss.dtype), axes)
     share = devices.vary(share, axes)
-    grads = trees.widen(backward(conform(share, loss))[0])
+    grads = trees.widen(backward_without(share == 0, backward, conform(share, loss), axes))
     all_shares = devices.total(share, axes)
 
     def pool(grads: Tree) -> Tree:
@@ -170,8 +179,8 @@ def _weighable_gradient(
 
 
 def _check_whole(floats: Tree, state: optax.OptState, axes: devices.Axes) -> None:
-    scalar = nesting.outermost(state, AccumulateState)[0].window.total_weight
-    if any(collectives.split_axes(floats, scalar, axes)):
+    scalar = States(state).accumulators[0].window.total_weight
+    if any(shards.split_axes(floats, scalar, axes)):
         raise ValueError(
             f"Some parameters are split over {axes}, and `update` would add up the gradients of "
             "different shards. Use make_step, or split them along an axis that is left to jit."
@@ -179,7 +188,7 @@ def _check_whole(floats: Tree, state: optax.OptState, axes: devices.Axes) -> Non
 
 
 def to_compute_dtype(floats: Tree, state: optax.OptState, keep_float32: Mask) -> Tree:
-    scaler = nesting.only(state, LossScaleState, "dynamic_loss_scale")
+    scaler = only(States(state).scalers, "dynamic_loss_scale")
     return floats if scaler is None else _cast(floats, scaler.compute_dtype.dtype, keep_float32)
 
 
@@ -205,10 +214,10 @@ def _current_scale(state: optax.OptState) -> jax.Array:
         raise TypeError(
             f"The scale is in the state from `tx.init`, but got {type(state).__name__}."
         )
-    nodes = nesting.outermost(state, (AccumulateState, LossScaleState))
+    nodes = States(state).scaling
     if not nodes:
         return jnp.ones((), jnp.float32)
-    if len(nodes) > 1 and nesting.outermost(nodes, LossScaleState):
+    if len(nodes) > 1 and States(nodes).scalers:
         raise ValueError(
             "A loss has one scale, but here `dynamic_loss_scale` stands beside another scaler or "
             "accumulator. Nest them as accumulate(dynamic_loss_scale(chain_or_partition))."
@@ -218,7 +227,7 @@ def _current_scale(state: optax.OptState) -> jax.Array:
         inner_scale = _current_scale([first.inner_state])
         return first.current_scale * inner_scale.astype(first.current_scale.dtype)
     scale = first.window.loss_scale
-    for other in nodes[1:]:
+    for other in States(nodes[1:]).accumulators:
         agree = other.window.loss_scale == scale
         if not checks.is_traced(agree) and not agree:
             raise ValueError("A loss has one scale. Give every `accumulate` the same loss_scale.")

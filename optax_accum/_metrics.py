@@ -7,19 +7,12 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 
-from optax_accum._core import boxes, nesting, outcomes, trees
+from optax_accum._core import boxes, outcomes, trees
 from optax_accum._core.counters import Tally, as_float
-from optax_accum._core.states import (
-    WRAPPERS,
-    AccumulateState,
-    LossScaleState,
-    OptimizationStep,
-    SkipSpikesState,
-    TrackNormsState,
-    WeightedAccumulationState,
-)
+from optax_accum._core.reader import States, only
+from optax_accum._core.states import AccumulateState, OptimizationStep, WeightedAccumulationState
 from optax_accum._core.static import DType
-from optax_accum._transforms.accumulate.buffers import gradient_shapes
+from optax_accum._transforms.accumulate import sums
 from optax_accum._transforms.accumulate.noise import noise_scale
 from optax_accum._transforms.loss_scale import latest_call
 
@@ -170,10 +163,10 @@ def metrics(state: optax.OptState) -> Metrics:
         APPLIED 3.5 4.0
     """
     state = boxes.unbox(state)
-    accumulator = nesting.only(state, AccumulateState, "accumulate")
-    scaler = nesting.only(state, LossScaleState, "dynamic_loss_scale")
-    tracker = nesting.only(state, TrackNormsState, "track_norms")
-    guards = nesting.outermost(state, SkipSpikesState)
+    found = States(state)
+    accumulator = only(found.accumulators, "accumulate")
+    scaler = only(found.scalers, "dynamic_loss_scale")
+    tracker, guards = only(found.trackers, "track_norms"), found.spike_guards
     outer = _wrappers(state)[0]
     outcome = outcomes.outcome_of(state)
     outcomes.warn_of_what_escapes(state)
@@ -183,7 +176,7 @@ def metrics(state: optax.OptState) -> Metrics:
     if accumulator and scaler:
         skipped, call = latest_call(scaler, accumulator, outcome)
 
-    result = Metrics(outcome, call.mean_loss(), call.covered_weight)
+    result = Metrics(outcome, call.mean_loss(), abs(call.covered_weight))
     if accumulator:
         result = result.replace(**_accumulator_fields(accumulator))
     if scaler:
@@ -211,15 +204,15 @@ def inner_state(state: optax.OptState) -> optax.OptState:
         'ScaleByAdamState'
     """
     _wrappers(state)
-    while wrapper := nesting.only(state, WRAPPERS, "optax_accum wrapper"):
+    while wrapper := only(States(state).wrappers, "optax_accum wrapper"):
         state = wrapper.inner_state
-        if len(nesting.outermost(state, WRAPPERS)) > 1:
+        if len(States(state).wrappers) > 1:
             break
     return state
 
 
 def _wrappers(state: optax.OptState) -> list[Any]:
-    if found := nesting.outermost(state, WRAPPERS):
+    if found := States(state).wrappers:
         return found
     raise ValueError(
         f"This {type(state).__name__} holds no optax_accum state. Pass the state of a "
@@ -228,7 +221,7 @@ def _wrappers(state: optax.OptState) -> list[Any]:
 
 
 def _accumulator_fields(state: AccumulateState) -> dict[str, Any]:
-    leaves, totals = jax.tree.leaves(gradient_shapes(state)), state.totals
+    leaves, totals = jax.tree.leaves(sums.of(state).shapes()), state.totals
     return {
         "window": state.window,
         "accumulation": AccumulationStats(

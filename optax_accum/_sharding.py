@@ -1,6 +1,5 @@
 """Placing a state on a mesh."""
 
-import functools
 import math
 
 import jax
@@ -8,10 +7,11 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from optax_accum._core import devices, nesting, partition
+from optax_accum._core import devices, partition
+from optax_accum._core.reader import States
 from optax_accum._core.states import AccumulateState
 from optax_accum._core.trees import Tree
-from optax_accum._transforms.accumulate import buffers
+from optax_accum._transforms.accumulate import sums
 
 
 def state_shardings(tx: optax.GradientTransformation, params: Tree) -> Tree:
@@ -42,15 +42,13 @@ def state_shardings(tx: optax.GradientTransformation, params: Tree) -> Tree:
                 return param.sharding.spec
         return PartitionSpec()
 
-    state = nesting.map_outermost(
-        lambda node: buffers.with_abstract_buffer(node) if buffers.has_buffer(node) else node,
-        AccumulateState,
-        jax.eval_shape(tx.init, params),
+    state = States(jax.eval_shape(tx.init, params)).map_accumulators(
+        lambda node: sums.of(node).abstract() if sums.is_stored(node) else node
     )
-    for axis in set(nesting.accumulation_axes(state)) - set(mesh.axis_names):
+    for axis in set(States(state).axes) - set(mesh.axis_names):
         raise ValueError(f"axis_name={axis!r} is not in the mesh. Use one of {mesh.axis_names}.")
-    specs = nesting.map_outermost(
-        buffers.with_slot_specs, AccumulateState, jax.tree.map_with_path(spec, state)
+    specs = States(jax.tree.map_with_path(spec, state)).map_accumulators(
+        lambda node: sums.of(node).with_device_axis()
     )
     return jax.tree.map(lambda s: NamedSharding(mesh, s), specs)
 
@@ -75,12 +73,13 @@ def init_sharded(tx: optax.GradientTransformation, params: Tree) -> optax.OptSta
     mesh, shardings = _mesh_of(params), state_shardings(tx, params)
 
     def spread(x: jax.Array, sharding: NamedSharding) -> jax.Array:
-        slots = math.prod(mesh.shape[axis] for axis in devices.as_axes(sharding.spec[0]))
-        return jnp.broadcast_to(x[0], (slots, *x.shape[1:]))
+        parts = math.prod(mesh.shape[axis] for axis in devices.as_axes(sharding.spec[0]))
+        return jnp.broadcast_to(x[0], (parts, *x.shape[1:]))
 
     def init(params: Tree) -> optax.OptState:
-        add_slots = functools.partial(buffers.map_slots, spread)
-        return nesting.map_outermost(add_slots, AccumulateState, tx.init(params), shardings)
+        return States(tx.init(params)).map_accumulators(
+            lambda node, placed: sums.of(node).map_parts(spread, placed), shardings
+        )
 
     return jax.jit(init, out_shardings=shardings)(params)
 
@@ -102,13 +101,10 @@ def state_specs(state: optax.OptState) -> Tree:
         (P('data',), P())
     """
 
-    def specs(node: object) -> Tree:
-        replicated = jax.tree.map(lambda _: PartitionSpec(), node)
-        if not isinstance(node, AccumulateState):
-            return replicated
-        return buffers.map_slots(lambda _: PartitionSpec(node.axes.content), replicated)
+    def split(node: AccumulateState) -> AccumulateState:
+        return sums.of(node).map_parts(lambda _: PartitionSpec(node.axes.content))
 
-    return jax.tree.map(specs, state, is_leaf=lambda node: isinstance(node, AccumulateState))
+    return States(jax.tree.map(lambda _: PartitionSpec(), state)).map_accumulators(split)
 
 
 def _mesh_of(params: Tree) -> jax.sharding.Mesh | jax.sharding.AbstractMesh:

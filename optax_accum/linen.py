@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import optax
 from flax.training import train_state
 
-from optax_accum._core import checks, devices, nesting, outcomes, trees
+from optax_accum._core import checks, devices, outcomes, trees
 from optax_accum._core.arithmetic import COLLECTION
 from optax_accum._core.counters import count, zero
-from optax_accum._core.states import AccumulateState, Outcome
+from optax_accum._core.reader import States
+from optax_accum._core.states import Outcome
 from optax_accum._core.trees import Tree
 from optax_accum._transforms.accumulate.api import flush
 from optax_accum._transforms.apply import apply_gradients
@@ -77,7 +78,7 @@ class TrainState(train_state.TrainState):
             kwargs |= {n: _choose(anywhere, x, getattr(self, n)) for n, x in collections.items()}
         if beside:
             scales = trees.keep_if(here, grads[COLLECTION])
-            scales = devices.largest(scales, nesting.accumulation_axes(opt_state))
+            scales = devices.largest(scales, States(opt_state).axes)
             scales = _choose(anywhere, self._rolled_once(scales), self.params[COLLECTION])
             params = {"params": params, COLLECTION: scales}
         return self._stepped(params, opt_state, **kwargs)
@@ -97,7 +98,7 @@ class TrainState(train_state.TrainState):
 
     def _rolled_once(self, new: Tree) -> Tree:
         """Gives a window one entry in each history, its largest, as the full batch would."""
-        windows = nesting.outermost(self.opt_state, AccumulateState)
+        windows = States(self.opt_state).accumulators
         if not windows:
             return new
 
@@ -126,7 +127,7 @@ def _counted(
     finite = trees.all_finite(list(filter(trees.is_inexact, jax.tree.leaves(values))))
     here = weight > 0
     flags = (here, ~checks.is_valid_weight(weight) | (here & ~finite))
-    any_weight, spoilt = devices.anywhere(flags, nesting.accumulation_axes(opt_state))
+    any_weight, spoilt = devices.anywhere(flags, States(opt_state).axes)
     sound = ~spoilt & (outcomes.outcome_of(opt_state) != Outcome.SPIKE)
     return here & sound, any_weight & sound
 

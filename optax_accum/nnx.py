@@ -1,5 +1,7 @@
 """The fused step, and a flush, for a Flax NNX module and its `nnx.Optimizer`."""
 
+import inspect
+import warnings
 from typing import Any, Protocol, TypeAlias
 
 import jax
@@ -14,9 +16,10 @@ from optax_accum._gradients import Mask
 from optax_accum._metrics import Metrics, metrics
 from optax_accum._step import train
 from optax_accum._step.batching.buckets import Buckets
-from optax_accum._step.objectives.base import LossFn, check_results
-from optax_accum._step.objectives.choose import check_keywords
-from optax_accum._step.objectives.whole_batch import WholeBatch, check_encoded
+from optax_accum._step.loss import check_keywords
+from optax_accum._step.options import Options
+from optax_accum._step.results import check_results
+from optax_accum._step.whole_batch import LossFn, WholeBatch
 from optax_accum._transforms.accumulate import api
 
 __all__ = ["flush", "make_step"]
@@ -78,14 +81,7 @@ def make_step(
         >>> print(model.w[...], optimizer.step[...], m.weight)
         -3.0 1 3.0
     """
-    options: dict[str, Any] = {
-        "microbatch_size": microbatch_size,
-        "buckets": buckets,
-        "has_aux": has_aux,
-        "aux_reduction": aux_reduction,
-        "keep_float32": keep_float32,
-        "max_replays": max_replays,
-    }
+    options = Options.of(locals())
 
     def step(
         model: nnx.Module,
@@ -96,23 +92,19 @@ def make_step(
         **extra_args: Any,
     ) -> Metrics:
         _check_optimizer(optimizer)
+        _warn_of_plain_jit()
         check_keywords(loss_fn, extra_args)
         if "model_state" in extra_args:
             raise TypeError("An NNX module holds its own state. Leave model_state= out.")
         parts = _Parts(model, optimizer.wrt)
         functional = _functional(loss_fn, parts, has_aux, keyed=key is not None)
-        fused = train.make_step(functional, optimizer.tx, **options)
+        fused = train.step_with(functional, optimizer.tx, options, parts.as_variables)
         arguments = boxes.unbox(parts.trained), boxes.unbox(optimizer.opt_state), batch, *args
         key = jax.random.key(0) if key is None else key
-        while True:
-            try:
-                params, state, m, carried = fused(
-                    *arguments, key=key, model_state=parts.carried(), **extra_args
-                )
-                break
-            except _MoreToCarry:
-                continue
-        parts.write_back(params, carried)
+        params, state, m, others = fused(
+            *arguments, key=key, model_state=parts.others, **extra_args
+        )
+        parts.write_back(params, others)
         _advance(optimizer, state)
         return m
 
@@ -144,16 +136,8 @@ def flush(model: nnx.Module, optimizer: nnx.Optimizer, **extra_args: Any) -> Met
     return metrics(state)
 
 
-class _MoreToCarry(Exception):
-    """The loss changed a variable that the loop does not carry yet, so the step starts again."""
-
-
 class _Parts:
-    """A module's variables, as trained, carried from microbatch to microbatch, or only read.
-
-    Which ones the loss changes shows only when it is traced. The rest must stay out of the loop's
-    carry, or a frozen base in a variable type of its own would be copied.
-    """
+    """A module's variables: the trained ones, the random streams, and all `others`."""
 
     def __init__(self, model: nnx.Module, wrt: nnx.filterlib.Filter) -> None:
         self._model = model
@@ -162,42 +146,42 @@ class _Parts:
         if not jax.tree.leaves(self.trained):
             raise ValueError(f"The optimizer's wrt={wrt!r} selects nothing in this model.")
         self._rest: dict[_Path, Any] = dict(nnx.to_flat_state(rest))
-        self._carried = [path for path, x in self._rest.items() if isinstance(x, nnx.BatchStat)]
-        self._given: dict[_Path, Any] = {}
+        self._others = [
+            path
+            for path, x in self._rest.items()
+            if not isinstance(x, nnx.RngState) and all(map(_is_numeric, jax.tree.leaves(x)))
+        ]
+        self.others = [boxes.unbox(self._rest[path]) for path in self._others]
 
-    def carried(self) -> list[Tree]:
-        return [boxes.unbox(self._rest[path]) for path in self._carried]
+    def as_variables(self, params: Tree) -> Tree:
+        return boxes.rebox(params, self.trained)
 
-    def merge(self, params: Tree, carried: list[Tree], key: jax.Array) -> nnx.Module:
+    def merge(self, params: Tree, others: Tree, key: jax.Array) -> nnx.Module:
         """The module for one microbatch, whose `key` differs from every other's."""
         values = {path: boxes.unbox(x) for path, x in self._rest.items()}
-        values |= dict(zip(self._carried, carried))
         for path in self._paths(nnx.RngKey):
             count = values.get((*path[:-1], "count"), 0)
             for word in (count, *jax.random.key_data(key)):
                 values[path] = _fold_in(values[path], word)
-        self._given = values
-        rest = nnx.from_flat_state(
-            {path: boxes.rebox(values[path], x) for path, x in self._rest.items()}
-        )
-        return nnx.merge(self._graph, boxes.rebox(params, self.trained), rest)
+        values |= dict(zip(self._others, others))
+        rest = {path: boxes.rebox(values[path], x) for path, x in self._rest.items()}
+        return nnx.merge(self._graph, params, nnx.from_flat_state(rest))
 
-    def changes(self, module: nnx.Module) -> list[Tree]:
-        """The new values of the carried variables, in the module that `merge` last gave."""
+    def changes(self, module: nnx.Module) -> Tree:
+        """The new `others`."""
         values = {path: boxes.unbox(x) for path, x in nnx.to_flat_state(nnx.state(module))}
-        known = {*self._carried, *self._paths(nnx.Param), *self._paths(nnx.RngState)}
-        changed = [
-            path
-            for path, old in self._given.items()
-            if path not in known and _differ(values[path], old)
-        ]
-        if changed:
-            self._carried += changed
-            raise _MoreToCarry
-        return [values[path] for path in self._carried]
+        return [values[path] for path in self._others]
 
-    def write_back(self, params: Tree, carried: list[Tree]) -> None:
-        values = dict(zip(self._carried, carried))
+    def has_new_state(self, module: nnx.Module) -> bool:
+        """Whether any of the `others`, frozen parameters aside, has been assigned to."""
+        changes = zip(self._others, self.changes(module), self.others)
+        return any(
+            _differ(*x) and not isinstance(self._rest[path], nnx.Param) for path, *x in changes
+        )
+
+    def write_back(self, params: Tree, others: Tree) -> None:
+        changes = zip(self._others, others, self.others)
+        values = {path: new for path, new, old in changes if _differ(new, old)}
         values |= {path: boxes.unbox(self._rest[path]) + 1 for path in self._paths(nnx.RngCount)}
         nnx.update(self._model, params)
         nnx.update(self._model, nnx.from_flat_state(values))
@@ -207,24 +191,23 @@ class _Parts:
 
 
 def _functional(loss_fn: LossFn, parts: _Parts, has_aux: bool, keyed: bool) -> LossFn:
-    """`loss_fn` as a function of the trained arrays, with the carried ones for its model state."""
+    """`loss_fn` as a function of the trained arrays, with the others for its model state."""
     whole = loss_fn if isinstance(loss_fn, WholeBatch) else None
-    function, check = (whole.encode, check_encoded) if whole else (loss_fn, check_results)
 
     def microbatch(
         params: Tree, rows: Tree, /, *args: Tree, key: jax.Array, model_state: Tree
     ) -> Tree:
         module = parts.merge(params, model_state, key)
+        function = whole.encode if whole else loss_fn
         out = function(module, rows, *args, **({"key": key} if keyed else {}))
-        check(out, has_aux, False)
+        check_results(out, loss_fn, has_aux, stateful=False)
         return *out, parts.changes(module)
 
     def loss(params: Tree, features: Tree, /, *args: Tree) -> Tree:
         assert whole
-        before = parts.carried()
-        module = parts.merge(params, before, jax.random.key(1))
+        module = parts.merge(params, parts.others, jax.random.key(1))
         out = whole.loss(module, features, *args)
-        if _differ(parts.changes(module), before):
+        if parts.has_new_state(module):
             raise ValueError(
                 "The `loss` of whole_batch changed a variable of the model, and that change would "
                 "be lost. Change variables in `encode`, and only read them in `loss`."
@@ -232,6 +215,21 @@ def _functional(loss_fn: LossFn, parts: _Parts, has_aux: bool, keyed: bool) -> L
         return out
 
     return WholeBatch(microbatch, loss, whole.reduction) if whole else microbatch
+
+
+def _warn_of_plain_jit() -> None:
+    """Called straight from JAX, the step gets copies of both objects, which are then dropped."""
+    frame: Any = inspect.currentframe()
+    if frame.f_back.f_back.f_globals.get("__name__", "").startswith("jax."):
+        warnings.warn(
+            "This step changes the model and the optimizer in place, and JAX's own transformations "
+            "drop such changes, so nothing will be trained. Use nnx.jit, and not jax.jit.",
+            stacklevel=3,
+        )
+
+
+def _is_numeric(leaf: object) -> bool:
+    return hasattr(leaf, "dtype") or isinstance(leaf, int | float | complex)
 
 
 def _differ(new: Tree, old: Tree) -> bool:

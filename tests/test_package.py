@@ -1,4 +1,5 @@
 import ast
+import importlib.metadata
 import json
 import pathlib
 import re
@@ -25,11 +26,17 @@ def test_the_public_names_and_signatures_are_those_released():
     assert dict(oa.Outcome.__members__) == codes
 
 
-def test_importing_loads_neither_orbax_nor_matplotlib():
-    code = "import sys; from optax_accum import history, linen, nnx; print(*sys.modules)"
-    loaded = {name.split(".")[0] for name in finish(start_python("-c", code)).split()}
-    assert "optax" in loaded
-    assert not loaded & {"orbax", "matplotlib"}
+def test_importing_loads_no_library_that_the_user_has_not_asked_for():
+    code = "import sys, optax_accum; print(*sys.modules, '|'); import optax_accum.history as _, "
+    code += "optax_accum.linen; print(*sys.modules)"
+    alone, with_more = (set(x.split()) for x in finish(start_python("-c", code)).split("|"))
+    assert "optax" in alone
+    assert not alone & {"tqdm", "flax.nnx", "orbax.checkpoint", "matplotlib"}
+    assert not with_more & {"flax.nnx", "orbax.checkpoint", "matplotlib"}
+
+
+def test_the_version_is_the_installed_one():
+    assert oa.__version__ == importlib.metadata.version("optax-accum")
 
 
 def imports():
@@ -51,16 +58,12 @@ def test_imports_point_one_way():
             assert LAYERS.index(layer) <= LAYERS.index(own), f"{path} imports {module}"
 
 
-def test_one_file_knows_the_owners_of_the_slots_and_few_know_nnx():
+def test_one_file_knows_how_sums_are_laid_out_and_one_imports_nnx():
     knowing = [
         x.name for x in PACKAGE.rglob("*.py") if re.search(r"\.owners\b", x.read_text("utf-8"))
     ]
-    assert knowing == ["buffers.py"]
-    assert {path.name for path, module in imports() if module == "flax.nnx"} <= {
-        "boxes.py",
-        "partition.py",
-        "nnx.py",
-    }
+    assert knowing == ["sums.py"]
+    assert {path.name for path, module in imports() if module == "flax.nnx"} == {"nnx.py"}
 
 
 @pytest.mark.parametrize("steps", [1, 2])

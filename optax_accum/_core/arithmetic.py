@@ -51,9 +51,19 @@ def combine(total: Tree, grads: Tree) -> Tree:
     return map_by_kind(total, grads, trained=jnp.add, overwritten=jnp.maximum)
 
 
-def finish(updates: Tree, grads: Tree, params: Tree, applied: jax.Array, apply: bool) -> Tree:
-    """The updates, or with `apply` the new parameters, with FP8 state overwritten if `applied`."""
-    result = optax.apply_updates(params, updates) if apply else updates
+def with_fp8_updates(updates: Tree, grads: Tree, params: Tree, applied: jax.Array) -> Tree:
+    """`updates` that move the FP8 state to its next value, if they are `applied`."""
+    return _overwrite(updates, grads, params, applied, jnp.subtract)
+
+
+def apply(updates: Tree, grads: Tree, params: Tree, applied: jax.Array) -> Tree:
+    """The new parameters, whose FP8 state has its next value if the updates are `applied`."""
+    return _overwrite(optax.apply_updates(params, updates), grads, params, applied, lambda x, _: x)
+
+
+def _overwrite(
+    result: Tree, grads: Tree, params: Tree, applied: jax.Array, write: Callable[..., jax.Array]
+) -> Tree:
     if not has_fp8(grads):
         return result
     if params is None or isinstance(params, optax.LookaheadParams):
@@ -63,8 +73,7 @@ def finish(updates: Tree, grads: Tree, params: Tree, applied: jax.Array, apply: 
         )
 
     def overwrite(_: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
-        new = jnp.where(applied & jnp.isfinite(new), new.astype(old.dtype), old)
-        return new if apply else new - old
+        return write(jnp.where(applied & jnp.isfinite(new), new.astype(old.dtype), old), old)
 
     return map_by_kind(result, grads, params, overwritten=overwrite)
 

@@ -1,28 +1,33 @@
 """The boxes that Flax puts around arrays: NNX's variables, and sharding annotations."""
 
-import contextlib
-import warnings
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import jax
-from flax import nnx
 from flax.core import meta
 
 from optax_accum._core.trees import Tree, with_leaves
 
 Names = tuple[object, ...] | jax.P | jax.NamedSharding
 # A PartitionSpec reads this as None. Unlike None, it tells our axis from the parameter's first.
-_SLOT = ()
+_DEVICES = ()
+
+
+def is_nnx(node: object, kind: str) -> bool:
+    """Whether `node` is of that class of NNX's. If the user has not imported NNX, nothing is."""
+    return isinstance(node, getattr(sys.modules.get("flax.nnx"), kind, ()))
+
+
+def is_variable(node: object) -> bool:
+    return is_nnx(node, "Variable")
 
 
 def unbox(tree: Tree) -> Tree:
-    """Replaces Flax NNX variables by their arrays."""
-
-    def is_variable(node: object) -> bool:
-        return isinstance(node, nnx.Variable)
-
-    return jax.tree.map(lambda x: x.get_value() if is_variable(x) else x, tree, is_leaf=is_variable)
+    """Replaces Flax NNX variables by their arrays, as stored and not as a getter shows them."""
+    return jax.tree.map(
+        lambda x: x.get_raw_value() if is_variable(x) else x, tree, is_leaf=is_variable
+    )
 
 
 def rebox(tree: Tree, like: Tree) -> Tree:
@@ -30,30 +35,25 @@ def rebox(tree: Tree, like: Tree) -> Tree:
     return with_leaves(like, jax.tree.leaves(tree))
 
 
-@contextlib.contextmanager
-def lent(tree: Tree) -> Iterator[Tree]:
-    """`tree` with copies of its NNX objects, whose changes are dropped.
+def lend(function: Callable[..., Tree], *args: Tree) -> tuple[Tree, list[tuple[Tree, Tree]]]:
+    """Calls `function` on copies of any NNX objects, whose changes are dropped.
 
     `nnx.scan` and `nnx.remat` refuse an object that was made outside the current loop.
+
+    Returns:
+        Its result, and the old and the new array of each `nnx.Param` that it may have changed.
     """
 
     def is_object(node: object) -> bool:
-        return isinstance(node, nnx.Pytree)
+        return is_nnx(node, "Pytree")
 
-    def counts(tree: Tree) -> list[jax.Array]:
-        objects = [x for x in jax.tree.leaves(tree, is_leaf=is_object) if is_object(x)]
-        return [x for node in objects for x in jax.tree.leaves(nnx.state(node, nnx.RngCount))]
-
-    copy = jax.tree.map(lambda x: nnx.clone(x) if is_object(x) else x, tree, is_leaf=is_object)
-    before = counts(copy)
-    yield copy
-    if any(old is not new for old, new in zip(before, counts(copy))):
-        warnings.warn(
-            "The loss seems to draw random numbers from an NNX object that it can only read, so "
-            "every microbatch gets the same ones. Turn dropout off with model.eval() or nnx.view, "
-            "or pass key= to the step and draw from that.",
-            stacklevel=2,
-        )
+    copies = jax.tree.map(
+        lambda x: sys.modules["flax.nnx"].clone(x) if is_object(x) else x, args, is_leaf=is_object
+    )
+    parameters = [x for x in jax.tree.leaves(copies, is_variable) if is_nnx(x, "Param")]
+    before = jax.tree.leaves(parameters)
+    result = function(*copies)
+    return result, [(a, b) for a, b in zip(before, jax.tree.leaves(parameters)) if a is not b]
 
 
 def per_leaf_values(name: str, spec: Tree | Callable[[Tree], Tree], tree: Tree) -> list[Any]:
@@ -73,33 +73,33 @@ def per_leaf_values(name: str, spec: Tree | Callable[[Tree], Tree], tree: Tree) 
 
 def annotated(tree: Tree) -> Tree:
     """`tree` with annotations that allow for the leading axis of per-device sums."""
-    return _rename(_with_slot, tree)
+    return _rename(_with_device_axis, tree)
 
 
 def unannotated(tree: Tree) -> Tree:
     """Undoes `annotated`."""
-    return _rename(_without_slot, tree)
+    return _rename(_without_device_axis, tree)
 
 
-def _with_slot(names: Names) -> Names:
+def _with_device_axis(names: Names) -> Names:
     if isinstance(names, jax.NamedSharding):
-        return names.update(spec=_with_slot(names.spec))
-    return jax.P(None, *names) if isinstance(names, jax.P) else type(names)((_SLOT, *names))
+        return names.update(spec=_with_device_axis(names.spec))
+    return jax.P(None, *names) if isinstance(names, jax.P) else type(names)((_DEVICES, *names))
 
 
-def _without_slot(names: Names) -> Names:
+def _without_device_axis(names: Names) -> Names:
     if isinstance(names, jax.NamedSharding):
-        return names.update(spec=_without_slot(names.spec))
+        return names.update(spec=_without_device_axis(names.spec))
     if isinstance(names, jax.P):
         return jax.P(*names[1:])
-    return names[1:] if tuple(names[:1]) == (_SLOT,) else names
+    return names[1:] if tuple(names[:1]) == (_DEVICES,) else names
 
 
 def _rename(change: Callable[[Names], Names], tree: Tree) -> Tree:
     def rename(node: Any) -> Any:
         if isinstance(node, meta.Partitioned):
             return node.replace(names=change(node.names))
-        if isinstance(node, nnx.Variable):
+        if is_variable(node):
             node = jax.tree.map(lambda x: x, node)  # A copy, since metadata is set in place.
             for key in ("out_sharding", "optimizer_sharding"):
                 names = node.get_metadata().get(key)
@@ -108,5 +108,5 @@ def _rename(change: Callable[[Names], Names], tree: Tree) -> Tree:
         return node
 
     return jax.tree.map(
-        rename, tree, is_leaf=lambda x: isinstance(x, meta.Partitioned | nnx.Variable)
+        rename, tree, is_leaf=lambda x: isinstance(x, meta.Partitioned) or is_variable(x)
     )

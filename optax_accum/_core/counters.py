@@ -64,6 +64,18 @@ def add_to_tally(tally: Tally, weight: jax.Array) -> Tally:
     )
 
 
+def halves(weights: jax.Array) -> jax.Array:
+    """The sums of the upper and of the lower 16 bits of some int32. Sums of these do not wrap."""
+    return jnp.stack(
+        [(weights >> 16).sum(dtype=jnp.int32), (weights & 0xFFFF).sum(dtype=jnp.int32)]
+    )
+
+
+def add_halves(tally: Tally, parts: jax.Array) -> Tally:
+    upper = parts[0].astype(tally.fraction.dtype) * 2**16
+    return add_to_tally(add_to_tally(tally, upper), parts[1])
+
+
 def as_float(tally: Tally, dtype: DTypeLike) -> jax.Array:
     high, low, fraction = (jnp.asarray(x).astype(dtype) for x in tally)
     return high * float(_WORD) + low + fraction

@@ -39,6 +39,12 @@ def anywhere(flags: Tree, axes: Axes) -> Tree:
     return with_leaves(flags, counts > 0)
 
 
+def shard_axes(tree: Tree, scalar: jax.Array) -> Axes:
+    """The axes along which devices have different parts of `tree`, and yet the same `scalar`."""
+    varying = {axis for x in jax.tree.leaves(tree) for axis in varying_axes(x)}
+    return tuple(sorted(varying - varying_axes(scalar), key=str))
+
+
 def position(axes: Axes) -> jax.Array:
     """This device's index and the number of devices."""
     _check_bound(axes)

@@ -1,75 +1,175 @@
-"""Reading and amending a traced function."""
+"""Reading a traced function, and running parts of it. No equation is ever changed."""
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
-import jax.numpy as jnp
 from jax.extend import core
 
-from optax_accum._core.trees import Tree, with_leaves
+Labels: TypeAlias = frozenset[Hashable]
+# The labels of an equation's results, from those of its operands.
+Rule: TypeAlias = Callable[[core.JaxprEqn, list[Labels]], Labels]
+
+# These run one inner function, once, on their own operands.
+_CALLS = ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call", "shard_map")
+_COPIES = ("copy", "name", "optimization_barrier", "pvary", "sharding_constraint", "transpose")
 
 
-def equations(jaxpr: Any, outside: str | None = None) -> Iterator[Any]:
-    """Every equation, however nested, but for those in the named scope `outside`."""
+class Scan(NamedTuple):
+    """Where a scan's operands and results lie. JAX's releases differ in how they record it."""
+
+    constants: slice
+    carry: slice
+    sliced: slice
+    carried: int
+
+    @classmethod
+    def of(cls, equation: core.JaxprEqn) -> "Scan":
+        (body,) = inner_functions(equation)
+
+        def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+            return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner))
+
+        end = unstacked(equation.invars, body.invars)
+        carried = unstacked(equation.outvars, body.outvars)
+        return cls(slice(end - carried), slice(end - carried, end), slice(end, None), carried)
+
+
+def inner_functions(equation: core.JaxprEqn) -> list[Any]:
+    return list(core.jaxprs_in_params(equation.params))
+
+
+def equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:
+    """Every equation, however nested."""
     for equation in jaxpr.eqns:
-        if outside is None or outside not in str(equation.source_info.name_stack):
-            yield equation
-            for inner in core.jaxprs_in_params(equation.params):
-                yield from equations(inner, outside)
+        yield equation
+        for inner in inner_functions(equation):
+            yield from equations(inner)
 
 
-def with_safe_means(fun: Callable[..., Tree]) -> Callable[..., Tree]:
-    """`fun` with a gradient of 0 where it divides 0 by a scalar 0.
+def union(labels: Sequence[Labels]) -> Labels:
+    return frozenset().union(*labels)
 
-    An empty `(x * mask).sum() / mask.sum()` has a NaN gradient even under a cotangent of 0. Where
-    its backward pass is shared with other losses, that NaN cannot be masked afterwards. A scalar
-    0 / 0 keeps its value. An array's, as in `mask / mask.sum()`, becomes 0, since the backward pass
-    multiplies by it.
+
+def propagate(
+    jaxpr: Any, inputs: Sequence[Labels], rule: Rule, constants: Sequence[Labels] = ()
+) -> list[Labels]:
+    """The labels of a function's results, from those of its arguments and constants.
+
+    It follows calls, branches and loops, and asks `rule` about every other equation.
     """
+    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    known = dict(zip(jaxpr.constvars, constants)) | dict(zip(jaxpr.invars, inputs))
 
-    def safe(*args: Tree) -> Tree:
-        jaxpr, shapes = jax.make_jaxpr(fun, return_shape=True)(*args)
-        amended = _amend(jaxpr)
-        results = jax.core.eval_jaxpr(amended, jaxpr.consts, *jax.tree.leaves(args))
-        return with_leaves(shapes, map(jnp.asarray, results))
+    def read(atoms: Sequence[Any]) -> list[Labels]:
+        return [frozenset() if is_literal(x) else known.get(x, frozenset()) for x in atoms]
 
-    return safe
-
-
-@jax.jit
-def _safe_divide(a: jax.Array, b: jax.Array) -> jax.Array:
-    empty = (a == 0) & (b == 0)
-    return jnp.where(empty, 0 if a.ndim else jnp.nan, a / jnp.where(empty, 1, b))
+    for equation in jaxpr.eqns:
+        known.update(
+            zip(equation.outvars, propagate_through(equation, read(equation.invars), rule))
+        )
+    return read(jaxpr.outvars)
 
 
-def _amend(node: Any) -> Any:
-    """Amends a jaxpr, or a parameter of an equation. What needs no change keeps its identity."""
-    if isinstance(node, core.Jaxpr):
-        amended = [_amend_equation(equation) for equation in node.eqns]
-        return node if _same(amended, node.eqns) else node.replace(eqns=amended)
-    if isinstance(node, core.ClosedJaxpr):  # Only before JAX 0.11 is this a class of its own.
-        inner = _amend(node.jaxpr)
-        return node if inner is node.jaxpr else node.replace(jaxpr=inner)
-    if type(node) is tuple:
-        parts = tuple(map(_amend, node))
-        return node if _same(parts, node) else parts
-    return node
+def propagate_through(equation: core.JaxprEqn, operands: list[Labels], rule: Rule) -> list[Labels]:
+    name, inner = equation.primitive.name, inner_functions(equation)
+    follow = functools.partial(propagate, rule=rule)
+    if name in _CALLS and len(inner) == 1 and len(inner[0].invars) == len(operands):
+        return follow(inner[0], operands)
+    if name == "cond":
+        results = zip(*(follow(branch, operands[1:]) for branch in inner))
+        return [union([operands[0], *labels]) for labels in results]
+    if name == "scan":
+        where = Scan.of(equation)
+        # What is read a slice at a time mixes positions, which `rule` may care about.
+        sliced = [rule(equation, [x]) for x in operands[where.sliced]]
+        return _until_stable(
+            lambda carry: follow(inner[0], operands[where.constants] + carry + sliced),
+            operands[where.carry],
+        )
+    if name == "while":
+        params = equation.params
+        body, carry = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+
+        def trip(labels: list[Labels]) -> list[Labels]:
+            (going,) = follow(params["cond_jaxpr"], operands[:body] + labels)
+            return [x | going for x in follow(params["body_jaxpr"], operands[body:carry] + labels)]
+
+        return _until_stable(trip, operands[carry:])
+    return [rule(equation, operands)] * len(equation.outvars)
 
 
-def _amend_equation(equation: Any) -> core.JaxprEqn:
-    if equation.primitive.name == "div":
-        result, divisor = equation.outvars[0].aval, equation.invars[1]
-        if divisor.aval.shape or isinstance(divisor, core.Literal) or result.dtype.kind not in "fV":
-            return equation
-        (call,) = jax.make_jaxpr(_safe_divide)(*(x.aval for x in equation.invars)).eqns
-        return call.replace(invars=equation.invars, outvars=equation.outvars)
-    if equation.primitive.name == "shard_map":  # Its types belong to another mesh.
-        return equation
-    params = {name: _amend(value) for name, value in equation.params.items()}
-    unchanged = _same(params.values(), equation.params.values())
-    return equation if unchanged else equation.replace(params=params)
+def origins(jaxpr: Any) -> list[tuple[Any, tuple[int, ...]]]:
+    """For each result, the variable that it is a mere copy of, and the order of that one's axes."""
+    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    copies: dict[Any, tuple[Any, tuple[int, ...]]] = {}
+
+    def origin(atom: Any, order: Sequence[int] | None = None) -> tuple[Any, tuple[int, ...]]:
+        own = id(atom) if is_literal(atom) else atom, tuple(range(getattr(atom.aval, "ndim", 0)))
+        source, axes = copies.get(own[0], own)
+        return source, axes if order is None else tuple(axes[n] for n in order)
+
+    for equation in jaxpr.eqns:
+        name, inner = equation.primitive.name, inner_functions(equation)
+        if name in _COPIES:
+            for result, operand in zip(equation.outvars, equation.invars):
+                copies[result] = origin(operand, equation.params.get("permutation"))
+        elif name in ("jit", "closed_call", "remat2"):
+            operands = dict(zip(inner[0].invars, equation.invars))
+            for result, (source, order) in zip(equation.outvars, origins(inner[0])):
+                if source in operands:
+                    copies[result] = origin(operands[source], order)
+    return [origin(atom) for atom in jaxpr.outvars]
 
 
-def _same(new: Iterable[object], old: Iterable[object]) -> bool:
-    return all(a is b for a, b in zip(new, old))
+def is_literal(atom: object) -> bool:
+    return isinstance(atom, core.Literal)
+
+
+def evaluate(jaxpr: Any, values: dict[Any, Any], eqns: Sequence[Any], results: Any) -> list[Any]:
+    """Runs `eqns` of `jaxpr` on the `values` of its variables, and returns the `results`."""
+    atoms = [*(x for equation in eqns for x in equation.invars), *results]
+    needed = list(dict.fromkeys(x for x in atoms if not is_literal(x) and x in values))
+    effects = frozenset().union(*(equation.effects for equation in eqns))
+    part = core.Jaxpr([], needed, list(results), list(eqns), effects, _unnamed(jaxpr))
+    return jax.core.eval_jaxpr(part, [], *(values[x] for x in needed))
+
+
+def call(closed: Any, arguments: Sequence[Any], results: Sequence[int]) -> list[Any]:
+    """Some results of a function. What they do not need is not run, and has no effects."""
+    wanted = [closed.jaxpr.outvars[index] for index in results]
+    live, eqns = {x for x in wanted if not is_literal(x)}, []
+    for equation in reversed(closed.eqns):
+        if not live.isdisjoint(equation.outvars):
+            live.update(x for x in equation.invars if not is_literal(x))
+            eqns.append(equation)
+    return evaluate(closed.jaxpr, bound(closed, arguments), eqns[::-1], wanted)
+
+
+def without_constants(closed: Any) -> Any:
+    """The same function, which takes its constants as its first arguments and holds no array."""
+    jaxpr = closed.jaxpr
+    inputs = [*jaxpr.constvars, *jaxpr.invars]
+    return core.Jaxpr([], inputs, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, _unnamed(jaxpr))
+
+
+def bound(closed: Any, arguments: Sequence[Any]) -> dict[Any, Any]:
+    """The values of a function's constants and arguments."""
+    jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+    return dict(zip(jaxpr.constvars, constants)) | dict(zip(jaxpr.invars, arguments))
+
+
+def _unnamed(jaxpr: Any) -> Any:
+    return jaxpr.debug_info._replace(arg_names=None, result_paths=None)
+
+
+def _until_stable(
+    trip: Callable[[list[Labels]], list[Labels]], carry: list[Labels]
+) -> list[Labels]:
+    while True:
+        results = trip(carry)
+        merged = [old | new for old, new in zip(carry, results)]
+        if merged == carry:
+            return carry + results[len(carry) :]
+        carry = merged

@@ -11,7 +11,7 @@ import optax
 
 from optax_accum._core import trees
 from optax_accum._core.control import conform
-from optax_accum._core.nesting import Kind, outermost
+from optax_accum._core.reader import Kind, States, outermost
 from optax_accum._core.states import (
     WRAPPERS,
     AccumulateState,
@@ -46,13 +46,20 @@ def outcome_of(state: optax.OptState, gave_up: jax.Array | bool = False) -> jax.
     )
 
 
-def settle(updates: Tree, state: Tree, old_state: Tree) -> tuple[Tree, Tree, jax.Array]:
-    """Extends a guard's skip to the links after it and beside it, and returns the outcome too."""
+def settle(
+    updates: Tree, state: Tree, old_state: Tree, guarded: bool = False
+) -> tuple[Tree, Tree, jax.Array]:
+    """Extends a guard's skip to the links after it and beside it, and returns the outcome too.
+
+    If `guarded`, updates that are not finite are skipped as well.
+    """
     if not outermost(state, _HOLDING_BACK):
         return updates, state, outcome_of(state)
     # `apply_if_finite` does not record that it has run out of patience. Its NaNs show it.
     gave_up = bool(outermost(state, optax.ApplyIfFiniteState)) and ~trees.all_finite(updates)
     outcome = outcome_of(state, gave_up)
+    if guarded:
+        outcome = choose((trees.all_finite(updates), outcome), otherwise=Outcome.NONFINITE)
     skipped = (outcome == Outcome.NONFINITE) | (outcome == Outcome.SPIKE)
     return trees.keep_if(~skipped, updates), _undo(skipped, state, old_state), outcome
 
@@ -89,7 +96,7 @@ def warn_of_what_escapes(state: optax.OptState, reach: Kind = _HOLDING_BACK) -> 
         if isinstance(node, optax.ApplyIfFiniteState):
             links, escapes = (
                 [node.inner_state],
-                reach is _HOLDING_BACK and bool(outermost(node, WRAPPERS)),
+                reach is _HOLDING_BACK and bool(States(node).wrappers),
             )
         else:
             beside = isinstance(node, optax.PartitionState)
@@ -117,4 +124,4 @@ def _is_optimizer(link: optax.OptState) -> bool:
     if type(link) in _CHAINS:
         return any(map(_is_optimizer, link.values() if isinstance(link, dict) else link))
     is_state = type(link).__module__.startswith("optax.") or isinstance(link, WeightScheduleState)
-    return is_state and bool(jax.tree.leaves(link)) and not outermost(link, AccumulateState)
+    return is_state and bool(jax.tree.leaves(link)) and not States(link).accumulators

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import nnx
 
-from optax_accum._core.boxes import unbox
+from optax_accum._core import devices
+from optax_accum._core.boxes import is_nnx, is_variable, unbox
 from optax_accum._core.trees import Tree, differences, is_inexact, on_device
 
 
@@ -27,7 +27,8 @@ class Partition:
 
     @classmethod
     def split(cls, model: Tree) -> Self:
-        if isinstance(model, nnx.Module) and nnx.state(model, nnx.Not(nnx.Param)):
+        variables = jax.tree.leaves(model, is_variable) if is_nnx(model, "Module") else []
+        if not all(is_nnx(x, "Param") for x in variables):
             raise TypeError(
                 "This NNX module has state besides its parameters, such as dropout's random "
                 "stream, whose changes would be lost here. Use optax_accum.nnx.make_step, "
@@ -54,14 +55,14 @@ class Partition:
 
 def castable(model: Tree) -> Tree:
     """`Partition.floats`, but of an NNX module its float32 parameters, whatever else it holds."""
-    if not isinstance(model, nnx.Module):
+    if not is_nnx(model, "Module"):
         return Partition.split(model).floats
 
     def keep(node: object) -> object:
-        is_param = isinstance(node, nnx.Param)
+        is_param = is_nnx(node, "Param")
         return jax.tree.map(lambda x: x if is_param and x.dtype == jnp.float32 else None, node)
 
-    return jax.tree.map(keep, model, is_leaf=lambda node: isinstance(node, nnx.Variable))
+    return jax.tree.map(keep, model, is_leaf=is_variable)
 
 
 def merge(model: Tree, part: Tree) -> Tree:
@@ -126,6 +127,20 @@ def with_zeros(grads: Tree, like: Tree, params: Tree) -> Tree:
         return grad
 
     return jax.tree.map_with_path(fill, grads, is_leaf=lambda x: x is None) if missing else grads
+
+
+def as_shards(shapes: Tree, like: Tree) -> Tree:
+    """`shapes` of whole arrays, but a shard's where `shard_map` has split the leaf of `like`."""
+    leaves = dict(jax.tree.leaves_with_path(unbox(like)))
+
+    def local(path: jax.tree_util.KeyPath, whole: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        x = leaves.get(path)
+        if not isinstance(x, jax.Array) or not devices.varying_axes(x) or x.ndim != whole.ndim:
+            return whole
+        divides = all(n and size % n == 0 for size, n in zip(whole.shape, x.shape))
+        return whole.update(shape=x.shape) if divides else whole
+
+    return jax.tree.map_with_path(local, shapes)
 
 
 def check_gradients(grads: Tree, like: Tree) -> None:

@@ -1,4 +1,4 @@
-"""The private names of other libraries that we depend on. Each has a test that fails if it moves."""
+"""The private names of other libraries that we need. Each has a test that fails if it moves."""
 
 import threading
 from collections.abc import Callable

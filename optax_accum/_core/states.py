@@ -46,7 +46,8 @@ class LastCall(NamedTuple):
     """What a wrapper's latest call did, and the loss and weight that it covered.
 
     The loss is kept as a sum and the weight that came with a loss, so that a run without `value`
-    holds no NaN for `jax_debug_nans` to trip on.
+    holds no NaN for `jax_debug_nans` to trip on. No stored weight is negative; see
+    `_transforms/signs.py` for what a sign means during a call.
     """
 
     outcome: jax.Array
@@ -60,7 +61,7 @@ class LastCall(NamedTuple):
 
     def mean_loss(self) -> jax.Array:
         """NaN if no loss was given."""
-        return self.loss_sum / self.loss_weight
+        return self.loss_sum / abs(self.loss_weight)
 
 
 class WeightedAccumulationState(NamedTuple):
@@ -124,7 +125,7 @@ class AccumulateState(NamedTuple):
     """State of `accumulate`.
 
     `buffer` is the scaled, weighted sum of the gradients, and means nothing while the window is
-    empty. `_transforms/accumulate/buffers.py` describes its layout, and `owners`.
+    empty. `_transforms/accumulate/sums.py` describes its layout, and `owners`.
     """
 
     window: WeightedAccumulationState

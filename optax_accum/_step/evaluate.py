@@ -14,10 +14,13 @@ from optax_accum._gradients import Mask, cast_parameters
 from optax_accum._metrics import Term
 from optax_accum._step import reductions
 from optax_accum._step.batching.buckets import Buckets
-from optax_accum._step.batching.choose import check_cut, cut
-from optax_accum._step.loop import Loop
-from optax_accum._step.objectives.base import LossFn
-from optax_accum._step.objectives.choose import with_objective
+from optax_accum._step.batching.plan import Part, tagged_leaves, untagged
+from optax_accum._step.loop import over_microbatches
+from optax_accum._step.loss import Form, Given, Loss
+from optax_accum._step.objectives import features
+from optax_accum._step.options import Options
+from optax_accum._step.results import Output, as_term
+from optax_accum._step.whole_batch import LossFn
 
 
 class Evaluation(struct.PyTreeNode):
@@ -127,14 +130,8 @@ def make_eval_step(
         >>> print(result.loss, result.weight)
         4.0 4.0
     """
-    check_cut(microbatch_size, buckets)
-    checks.check_reduction(reduction)
-    dtype = (
-        None
-        if compute_dtype is None
-        else checks.as_dtype("compute_dtype", compute_dtype, checks.FLOATS)
-    )
-    axes, aux_reductions = devices.as_axes(axis_name), reductions.as_reductions(aux_reduction)
+    options = Options.of(locals(), axes=devices.as_axes(axis_name))
+    axes, dtype = options.axes, options.compute_dtype
 
     def evaluate(
         params: Tree,
@@ -146,13 +143,11 @@ def make_eval_step(
         if axes:  # As in training, so that a term of the parameters alone is this device's own.
             params = partition.merge(params, devices.vary(partition.castable(params), axes))
         model = params if dtype is None else cast_parameters(params, dtype, keep_float32)
-        loop = Loop(
-            cut(batch, 1, microbatch_size, buckets, axes), model_state, axes, advances=False
-        )
-        fields = has_aux, aux_reductions, reduction, axes, args, key
-        summary = with_objective(lambda x: x.evaluate(model, loop, params), loss_fn, *fields)
-        result = summary.loss, summary.weight, summary.aux, summary.terms
-        kinds = ["mean", "sum", *summary.kinds, *["mean", "sum"] * len(summary.terms or ())]
+        loss = Loss(loss_fn, options, Given(batch, args, key, model_state), lambda _: model)
+        out = features.evaluate(loss, params) if loss.form is Form.WHOLE_BATCH else _means(loss)
+        result = out.value, out.weight, untagged(out.aux), out.terms
+        kinds = ["mean", "sum", *(x.kind for x in tagged_leaves(out.aux))]
+        kinds += ["mean", "sum"] * len(out.terms or ())
         remainders = (
             jnp.zeros_like(x) if kind in ("sum", "mean") and trees.is_inexact(x) else None
             for x, kind in zip(jax.tree.leaves(result), kinds)
@@ -160,6 +155,30 @@ def make_eval_step(
         return Evaluation(*result, tuple(remainders), tuple(kinds))
 
     return evaluate
+
+
+def _means(loss: Loss) -> Output:
+    """As `features.evaluate`, for one mean or for terms."""
+
+    def visit(_: None, part: Part, changing: Tree) -> tuple[None, Output]:
+        out = loss(None, part, changing).output
+        terms = out.terms or {"": as_term(out.value, out.weight, loss.options.reduction)}
+        valid = checks.is_valid_weight(out.weight)
+        terms = {
+            name: Term(jnp.where(valid, value, jnp.nan), jnp.where(valid, weight, 1))
+            for name, (value, weight) in terms.items()
+        }
+        return None, Output(None, total_weight(terms), out.aux, changing, terms)
+
+    def total_weight(terms: dict[str, Term]) -> jax.Array:
+        return jnp.stack([term.weight for term in terms.values()]).sum()
+
+    axes, (_, out) = loss.options.axes, over_microbatches(loss, visit, None)
+    assert out.terms
+    terms = reductions.reduce_terms(out.terms, out.weight, axes)
+    aux = reductions.reduce_aux(out.aux, out.weight, axes)
+    named = terms if loss.form is Form.TERMS else None
+    return Output(reductions.sum_of(terms), total_weight(terms), aux, terms=named)
 
 
 def _merge(
@@ -171,8 +190,15 @@ def _merge(
     a_rest: jax.Array | None,
     b_rest: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array | None]:
-    if kind == "concat":
-        return jnp.concatenate([a, b]), None
+    if kind == "concat" and a.ndim == b.ndim:  # Zeros fill the narrower, as they do for buckets.
+        size = [max(pair) for pair in zip(a.shape[1:], b.shape[1:])]
+        pads = ([(0, 0), *((0, n - m) for n, m in zip(size, x.shape[1:]))] for x in (a, b))
+        return jnp.concatenate([*map(jnp.pad, (a, b), pads)]), None
+    if a.shape != b.shape:
+        raise ValueError(
+            f"A value of aux has the shapes {a.shape} and {b.shape} in these results, so it has no "
+            f"{kind!r}. Reduce it over the positions in your loss, or use 'concat' for it."
+        )
     if kind == "max":
         return jnp.maximum(a, b), None
     if a_rest is None or b_rest is None:

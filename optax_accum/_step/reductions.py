@@ -53,18 +53,22 @@ def tag_aux(aux: Tree, reductions: Tree) -> Tree:
 def reduce_aux(aux: Tree, weights: jax.Array, axes: devices.Axes) -> Tree:
     """Reduces over the microbatches and devices. But for "concat", padding takes no part."""
 
-    def reduce(x: Tagged) -> jax.Array:
+    def reduce(x: Tagged) -> Tagged:
         if x.kind == "concat":
-            return gather(x.value, axes)
-        return _reduce(x.value, weights, x.kind, axes)
+            return x.replace(value=gather(x.value, axes))
+        return x.replace(value=_reduce(x.value, weights, x.kind, axes))
 
     return map_tagged(reduce, aux)
 
 
-def reduce_term(term: Term, weights: jax.Array, axes: devices.Axes) -> Term:
-    """A term over those microbatches, of all devices, that have weight."""
-    own = trees.keep_if(weights > 0, term.weight).astype(weights.dtype)
-    return Term(_reduce(term.loss, own, "mean", axes), _reduce(own, own, "sum", axes))
+def reduce_terms(terms: dict[str, Term], weights: jax.Array, axes: devices.Axes) -> dict[str, Term]:
+    """Each term over those microbatches, of all devices, that have weight."""
+
+    def reduce(term: Term) -> Term:
+        own = trees.keep_if(weights > 0, term.weight).astype(weights.dtype)
+        return Term(_reduce(term.loss, own, "mean", axes), _reduce(own, own, "sum", axes))
+
+    return {name: reduce(term) for name, term in terms.items()}
 
 
 def sum_of(terms: dict[str, Term]) -> jax.Array:

@@ -1,33 +1,22 @@
 """Running a window again, at a lower scale, after it overflowed."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_accum._core import nesting
 from optax_accum._core.control import conform, zeros
+from optax_accum._core.reader import States
 from optax_accum._core.states import AccumulateState, Outcome
-from optax_accum._core.trees import Tree
-from optax_accum._transforms.accumulate import buffers
+from optax_accum._step.window_run import Run
+from optax_accum._transforms.accumulate import sums
 from optax_accum._transforms.accumulate.rules import Rules
 from optax_accum._transforms.accumulate.window import Window
 
 
-class Run(NamedTuple):
-    """What goes into a window, and what comes out of it."""
-
-    params: Tree
-    state: AccumulateState
-    model_state: Tree
-    aux: Tree = None
-    terms: Tree = None
-
-
 def check_can_replay(rules: Rules, state: AccumulateState) -> None:
-    if not nesting.leading_scaler(state):
+    if not States(state.inner_state).leading_scaler:
         raise ValueError("max_replays has no scale to lower. Put `dynamic_loss_scale` inside tx.")
     if rules.drop_nonfinite:
         raise ValueError(
@@ -51,7 +40,7 @@ def replay(
 
     def again(carry: tuple[Run, jax.Array]) -> jax.Array:
         run, replays = carry
-        scaler = nesting.leading_scaler(run.state)
+        scaler = States(run.state.inner_state).leading_scaler
         assert scaler is not None
         overflowed = (run.state.last_call.outcome == Outcome.NONFINITE) & scaler.skipped
         return (replays < 0) | (overflowed & (scaler.floor_streak == 0) & (replays < max_replays))
@@ -62,13 +51,11 @@ def replay(
 
     def body(carry: tuple[Run, jax.Array]) -> tuple[Run, jax.Array]:
         run, replays = carry
-        return jax.tree.map(conform, attempt(run._replace(aux=None, terms=None)), run), replays + 1
+        return jax.tree.map(conform, attempt(Run(run.params, run.state)), run), replays + 1
 
     types = attempt.eval_shape(start)
-    first = jax.tree.map(
-        conform, start._replace(aux=zeros(types.aux), terms=zeros(types.terms)), types
-    )
+    first = jax.tree.map(conform, Run(start.params, start.state, *zeros(types[2:])), types)
     run, replays = lax.while_loop(again, body, (first, jnp.int32(-1)))
-    # The loop may carry each device's own slot, but what comes out is the same on all of them.
-    settle = buffers.cleared if closes else buffers.as_whole
-    return run._replace(state=settle(run.state, types.state)), replays
+    # The loop may carry each device's own part, but what comes out is the same on all of them.
+    state = sums.of(run.state).same_everywhere(types.state, may_be_open=not closes)
+    return run._replace(state=state), replays

@@ -1,6 +1,9 @@
 """The fused step: one call is one window."""
 
+import dataclasses
+import functools
 import numbers
+from collections.abc import Callable
 from typing import Any, Protocol, TypeVar, cast, overload
 
 import jax
@@ -13,17 +16,16 @@ from optax_accum._core.trees import Tree
 from optax_accum._gradients import Mask
 from optax_accum._metrics import Metrics, metrics
 from optax_accum._step.batching.buckets import Buckets
-from optax_accum._step.batching.choose import check_cut, cut
-from optax_accum._step.objectives.base import LossFn, Objective
-from optax_accum._step.objectives.choose import check_keywords, with_objective
-from optax_accum._step.reductions import as_reductions
-from optax_accum._step.replay import Run, check_can_replay, replay
-from optax_accum._step.window_run import WindowRun
-from optax_accum._transforms.accumulate.buffers import gradient_shapes
+from optax_accum._step.loss import Form, Given, Loss, check_keywords
+from optax_accum._step.options import Options
+from optax_accum._step.replay import check_can_replay, replay
+from optax_accum._step.whole_batch import LossFn
+from optax_accum._step.window_run import Run, for_the_loss, run_window
+from optax_accum._transforms.accumulate import sums
+from optax_accum._transforms.accumulate.accumulator import Accumulator
 from optax_accum._transforms.accumulate.rules import Rules
-from optax_accum._transforms.accumulate.transformation import Accumulator
 from optax_accum._transforms.accumulate.window import Window
-from optax_accum._transforms.wrapper import wrapper_of
+from optax_accum._transforms.pipeline import Pipeline
 
 Params = TypeVar("Params")
 ModelState = TypeVar("ModelState")
@@ -113,23 +115,18 @@ def make_step(
         >>> print(params, m.weight)
         -3.0 3.0
     """
-    accumulator = wrapper_of(tx)
-    if not isinstance(accumulator, Accumulator):
-        raise TypeError(
-            "make_step(loss_fn, tx) needs `accumulate` as the outermost wrapper of tx. Move the "
-            "rest inside it, as in "
-            "accumulate(dynamic_loss_scale(chain_or_partition), accumulation_steps)."
-        )
-    rules, axes = accumulator.rules, accumulator.rules.axes
+    return step_with(loss_fn, tx, Options.of(locals()))
+
+
+def step_with(
+    loss_fn: LossFn,
+    tx: optax.GradientTransformation,
+    options: Options,
+    as_model: Callable[[Tree], Tree] = lambda params: params,
+) -> Step:
+    rules = _rules_of(tx)
     steps = int(rules.steps) if isinstance(rules.steps, numbers.Integral) else None
-    check_cut(microbatch_size, buckets)
-    if steps is microbatch_size is buckets is None:
-        raise ValueError(
-            "A schedule or a target_weight does not say how to cut a batch. Pass microbatch_size "
-            "or buckets, or give `accumulate` an int for accumulation_steps."
-        )
-    reductions = as_reductions(aux_reduction)
-    checks.check_count("max_replays", max_replays, minimum=0)
+    options = dataclasses.replace(options, reduction=rules.reduction, axes=rules.axes, steps=steps)
 
     def step(
         params: Tree,
@@ -143,39 +140,55 @@ def make_step(
         rules.check_state(state)
         check_keywords(loss_fn, extra_args)
         parts = partition.Partition.split(params)
-        like = partition.with_zeros(partition.trained(parts.floats), gradient_shapes(state), params)
-        partition.check_gradients(like, gradient_shapes(state))
-        plan = cut(batch, steps, microbatch_size, buckets, axes)
-        moving = trees.on_device(partition.with_updates(params, like))
-        start = Run(moving, state, jax.tree.map(jnp.asarray, model_state))
+        shapes = sums.of(state).shapes(parts.floats)
+        like = partition.with_zeros(partition.trained(parts.floats), shapes, params)
+        partition.check_gradients(like, shapes)
+        start = Run(trees.on_device(partition.with_updates(params, like)), state)
+        floats, _ = for_the_loss(parts.select(start.params), state, options)
+        given = Given(batch, args, key, model_state)
+        loss = Loss(loss_fn, options, given, lambda x: as_model(parts.merge(x)), floats)
+        _check_window(loss.form, rules, state)
 
-        def train(objective: Objective) -> tuple[Run, Metrics]:
-            _check_window(objective, rules, state)
-            run_window = WindowRun(objective, parts, plan, keep_float32, extra_args)
-            if max_replays:
-                check_can_replay(rules, state)
-                closes = not objective.whole_window
-                run, replays = replay(run_window, rules, start, max_replays, closes)
-            else:
-                run, replays = run_window(Window.open(rules, state), start), None
-            m = metrics(run.state).replace(aux=run.aux, replays=replays, terms=run.terms)
-            if objective.whole_window:  # Under jit, this NaN has to stand in for the error.
-                m = m.replace(loss=jnp.where(m.outcome == Outcome.ACCUMULATING, jnp.nan, m.loss))
-            return run, m
-
-        run, m = with_objective(
-            train, loss_fn, has_aux, reductions, rules.reduction, axes, args, key
+        once, closes = (
+            functools.partial(run_window, loss, parts, extra_args),
+            loss.form is Form.MEAN,
         )
+        if options.max_replays:
+            check_can_replay(rules, state)
+            run, replays = replay(once, rules, start, options.max_replays, closes)
+        else:
+            run, replays = once(Window.open(rules, state), start), None
+        m = metrics(run.state).replace(aux=run.aux, replays=replays, terms=run.terms)
+        if not closes:  # Under jit, this NaN has to stand in for the error of an open window.
+            m = m.replace(loss=jnp.where(m.outcome == Outcome.ACCUMULATING, jnp.nan, m.loss))
         result = parts.merge(run.params), run.state, m
-        return result if model_state is None else (*result, run.model_state)
+        return result if model_state is None else (*result, loss.model_state(run.changing))
 
     return cast(Step, step)
 
 
-def _check_window(objective: Objective, rules: Rules, state: AccumulateState) -> None:
+def _rules_of(tx: optax.GradientTransformation) -> Rules:
+    update = getattr(tx, "update", None)
+    if Pipeline.behind(getattr(update, "__wrapped__", None)):
+        raise TypeError(
+            "The `update` of tx has been wrapped, as by jax.jit, but make_step does its work and "
+            "never calls it. Pass tx as `accumulate` returned it, and jit the step."
+        )
+    pipeline = Pipeline.behind(update)
+    if not pipeline or pipeline.stages or not isinstance(pipeline.end, Accumulator):
+        raise TypeError(
+            "make_step(loss_fn, tx) needs `accumulate` as the outermost wrapper of tx, with its "
+            "own `update`. Move the rest inside it, as in "
+            "accumulate(dynamic_loss_scale(chain_or_partition), accumulation_steps)."
+        )
+    return pipeline.end.rules
+
+
+def _check_window(form: Form, rules: Rules, state: AccumulateState) -> None:
     """Refuses what would change the window behind the back of a loss that has seen all of it."""
-    if not (name := objective.whole_window):
+    if form is Form.MEAN:
         return
+    name = form.value
     for option, given in [
         ("drop_nonfinite", rules.drop_nonfinite),
         ("weighted=False", not rules.weighted),

@@ -1,99 +1,122 @@
 """One run of a window: prepare the loss, add every microbatch, and close."""
 
-import dataclasses
 import functools
+import warnings
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_accum._core import collectives, devices, jaxprs, partition, trees
-from optax_accum._core.states import Outcome
+from optax_accum._core import devices, partition, shards, trees
+from optax_accum._core.control import conform
+from optax_accum._core.empty_losses import backward_without
+from optax_accum._core.states import AccumulateState, Outcome
 from optax_accum._core.trees import Tree
-from optax_accum._gradients import Mask, to_compute_dtype
+from optax_accum._gradients import to_compute_dtype
 from optax_accum._step import reductions
-from optax_accum._step.backward import add_gradient
-from optax_accum._step.batching.plan import Part, Plan
-from optax_accum._step.loop import Loop, Output
-from optax_accum._step.objectives.base import Model, Objective, Prepared
-from optax_accum._step.replay import Run
-from optax_accum._transforms.accumulate.books import Microbatch
-from optax_accum._transforms.accumulate.window import Closing, Window
-from optax_accum._transforms.wrapper import Keywords
+from optax_accum._step.batching.plan import Part, untagged
+from optax_accum._step.loop import over_microbatches
+from optax_accum._step.loss import Form, Loss
+from optax_accum._step.objectives import features, one_loss, terms
+from optax_accum._step.objectives.prepared import Prepared
+from optax_accum._step.options import Options
+from optax_accum._step.results import Output
+from optax_accum._transforms.accumulate.window import Window
+from optax_accum._transforms.call import Call, Keywords
 
 
-@dataclasses.dataclass(frozen=True)
-class WindowRun:
-    """What one call of the step was given. It stays the same when a window is run again."""
+class Run(NamedTuple):
+    """What goes into a window, and what comes out of it. `changing` is as in `Loss`."""
 
-    objective: Objective
-    parts: partition.Partition
-    plan: Plan
-    keep_float32: Mask
-    extra_args: Keywords
+    params: Tree
+    state: AccumulateState
+    changing: Tree = None
+    aux: Tree = None
+    terms: Tree = None
 
-    def __call__(self, window: Window, run: Run) -> Run:
-        axes, trained = window.rules.axes, partition.trained(run.params)
-        floats = self.parts.select(run.params)
-        cast = self._model(to_compute_dtype(floats, run.state, self.keep_float32))
-        loop = Loop(self.plan, run.model_state, axes)
-        loop = self.objective.skipping_empty_rows(cast.build(cast.trained), loop)
-        prepared = self.objective.prepare(cast, self._model(floats), loop, window)
-        blocked = window.books.window.total_weight > 0 if self.objective.whole_window else False
 
-        window = window.for_loop(trained)
-        if prepared.gradient is not None:
-            shared = partition.with_zeros(prepared.gradient, window.total, run.params)
-            window = window.add_shared(trees.keep_if(jnp.logical_not(blocked), shared))
-        window, out, crosses = self._add_all(window, loop, cast, prepared, run.params, blocked)
-        # Without a collective, parameters that differ by device can only be copies.
-        shards = collectives.split_axes(trained, run.state.window.total_weight, axes)
-        closing = Closing(run.params, self.extra_args, apply=True)
-        params, state = window.close(run.state, closing, shards if crosses else None, blocked)
+def for_the_loss(floats: Tree, state: AccumulateState, options: Options) -> tuple[Tree, Tree]:
+    """`floats` as each device's own: in the compute dtype, and as they are stored."""
 
-        applied = state.last_call.outcome == Outcome.APPLIED
-        model_state = reductions.merge_model_state(out.model_state, out.weight, axes)
-        model_state = jax.tree.map(
-            functools.partial(lax.select, applied), model_state, run.model_state
+    def own(tree: Tree) -> Tree:
+        return partition.with_trained(tree, devices.vary(partition.trained(tree), options.axes))
+
+    return own(to_compute_dtype(floats, state, options.keep_float32)), own(floats)
+
+
+def run_window(
+    loss: Loss, parts: partition.Partition, extra_args: Keywords, window: Window, run: Run
+) -> Run:
+    rules, axes, trained = window.rules, loss.options.axes, partition.trained(run.params)
+    cast, full = for_the_loss(parts.select(run.params), run.state, loss.options)
+    match loss.form:
+        case Form.MEAN:
+            prepared = one_loss.prepare(loss, rules)
+        case Form.TERMS:
+            prepared = terms.prepare(loss, rules, cast)
+        case Form.WHOLE_BATCH:
+            prepared = features.prepare(loss, window, cast, full)
+    if loss.crosses and rules.noise_decay is not None:
+        warnings.warn(
+            "The model's collectives mix the devices' gradients, so they are not the "
+            "independent samples that track_noise needs. Leave it out, or use sharded jit.",
+            stacklevel=2,
         )
-        aux = reductions.reduce_aux(out.aux, out.weight, axes)
-        terms = out.terms and {
-            name: reductions.reduce_term(term, out.weight, axes) for name, term in out.terms.items()
-        }
-        aux = aux if prepared.aux is None else prepared.aux
-        return Run(params, state, model_state, aux, terms or prepared.terms)
+    blocked = False if loss.form is Form.MEAN else window.counts.window.total_weight > 0
 
-    def _model(self, floats: Tree) -> Model:
-        return Model(
-            devices.vary(partition.trained(floats), self.objective.axes),
-            lambda trained: self.parts.merge(partition.with_trained(floats, trained)),
-        )
+    window = window.for_loop(trained)
+    if prepared.gradient is not None:
+        shared = partition.with_zeros(prepared.gradient, window.total, run.params)
+        window = window.add_shared(trees.keep_if(jnp.logical_not(blocked), shared))
+    add = functools.partial(_add, loss, prepared, cast, run.params, blocked)
+    window, out = over_microbatches(loss, add, window, prepared.beside)
 
-    def _add_all(
-        self,
-        window: Window,
-        loop: Loop,
-        model: Model,
-        prepared: Prepared,
-        params: Tree,
-        blocked: jax.Array | bool,
-    ) -> tuple[Window, Output, bool]:
-        """The results of `Loop.run`, and whether the backward pass crosses devices."""
-        objective, crossing = self.objective, [prepared.crosses]
+    # Where losses share a backward pass, an empty one's NaN may still get through. It stops here.
+    guarded = loss.crosses or loss.form is not Form.MEAN
+    keywords = extra_args | {"value": window.mean_loss}
+    call = Call(None, run.params, keywords, applies=True, guarded=guarded)
+    # Without a collective, parameters that differ by device can only be copies.
+    split = shards.split_axes(trained, run.state.window.total_weight, axes)
+    params, state = window.close(
+        run.state, call, split if loss.crosses or prepared.crosses else None, unless=blocked
+    )
 
-        def visit(window: Window, part: Part, model_state: Tree) -> tuple[Window, Output]:
-            def forward(trained: Tree) -> Output:
-                return objective.microbatch(model.build(trained), part, model_state)
+    applied = state.last_call.outcome == Outcome.APPLIED
+    changing = reductions.merge_model_state(out.model_state, out.weight, axes)
+    changing = jax.tree.map(functools.partial(lax.select, applied), changing, loss.changing)
+    aux = untagged(reductions.reduce_aux(out.aux, out.weight, axes))
+    aux = aux if prepared.aux is None else prepared.aux
+    reduced = out.terms and reductions.reduce_terms(out.terms, out.weight, axes)
+    return Run(params, state, changing, aux, reduced or prepared.terms)
 
-            def seed(out: Output, crosses: bool) -> tuple[Microbatch, Tree]:
-                micro, cotangent = prepared.seed(out, part, crosses)
-                return micro._replace(refused=micro.refused | blocked), cotangent
 
-            # Where one backward pass serves several losses, an empty one's NaN cannot be masked.
-            is_shared = objective.axes or objective.whole_window
-            safe = jaxprs.with_safe_means(forward) if is_shared else forward
-            window, out, crosses = add_gradient(window, safe, seed, model.trained, params)
-            crossing.append(crosses)
-            return window, out
+def _add(
+    loss: Loss,
+    prepared: Prepared,
+    cast: Tree,
+    params: Tree,
+    blocked: jax.Array | bool,
+    window: Window,
+    part: Part,
+    changing: Tree,
+) -> tuple[Window, Output]:
+    """Adds one microbatch's gradient. Its output has a weight of 0 if it did not count."""
 
-        return *loop.run(visit, window, prepared.beside), any(crossing)
+    def scaled(cotangent: jax.Array, value: jax.Array) -> jax.Array:
+        cotangent = trees.widen(cotangent, window.loss_scale.dtype)
+        return conform(cotangent * window.loss_scale.astype(cotangent.dtype), value)
+
+    out, backward = loss(cast, part, changing)
+    assert backward
+    micro, cotangent, empty = prepared.seed(out, part)
+    cotangent = jax.tree.map(scaled, cotangent, trees.only_floats(out.value))
+    if empty is None:
+        grads = backward(cotangent)
+    else:
+        axes = loss.options.axes if loss.crosses else ()
+        grads = backward_without(empty, backward, cotangent, axes, loss.form is Form.WHOLE_BATCH)
+    micro = micro._replace(refused=micro.refused | blocked)
+    window, admission = window.add(micro, partition.with_zeros(grads, window.total, params))
+    weight = jnp.where(admission.counts, micro.weight.astype(window.rules.dtype), 0)
+    return window, out._replace(value=None, weight=weight)

@@ -6,7 +6,8 @@ import optax
 
 from optax_accum._core import partition, trees
 from optax_accum._core.states import WRAPPERS
-from optax_accum._transforms.wrapper import complete, wrapper_of
+from optax_accum._transforms.call import Call
+from optax_accum._transforms.pipeline import Pipeline, complete
 
 Params = TypeVar("Params")
 
@@ -52,11 +53,11 @@ def apply_gradients(
             "The call is apply_gradients(tx, grads, state, params, weight=...), but it got a "
             f"{type(tx).__name__} for tx and a {type(params).__name__} for params."
         )
-    if wrapper := wrapper_of(tx):
+    if pipeline := Pipeline.behind(tx.update):
         grads = complete(grads, state, params)
         moving = trees.on_device(partition.with_updates(params, grads))
         partition.check_gradients(grads, partition.trained(moving))
-        new, state = wrapper.run(grads, state, moving, extra_args, apply=True)
+        new, state, _ = pipeline.run(Call(grads, moving, extra_args, applies=True), state)
     else:
         updates, state = optax.with_extra_args_support(tx).update(
             grads, state, params, **extra_args

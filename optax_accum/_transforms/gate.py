@@ -8,14 +8,13 @@ from optax_accum._core import trees
 from optax_accum._core.checks import is_traced
 from optax_accum._core.control import conform, run_if, zeros
 from optax_accum._core.trees import Tree
+from optax_accum._transforms.call import Call
 
-# (gradients, state, params) -> (the updates or the new parameters, state)
-Step = Callable[[Tree, Tree, Tree], tuple[Tree, Tree]]
+# (call, state) -> (the call's result, state)
+Step = Callable[[Call, Tree], tuple[Tree, Tree]]
 
 
-def step_if(
-    condition: jax.Array, step: Step, grads: Tree, state: Tree, params: Tree, apply: bool
-) -> tuple[Tree, Tree, Tree]:
+def step_if(condition: jax.Array, step: Step, call: Call, state: Tree) -> tuple[Tree, Tree, Tree]:
     """Runs `step` if `condition` holds, in place.
 
     Returns:
@@ -23,10 +22,12 @@ def step_if(
         which is intact if `condition` was false and is otherwise meaningless; and the state, with
         the dtypes that it had.
     """
+    grads, params = call.grads, call.params
 
     def conforming(grads: Tree, state: Tree, moving: Tree) -> tuple[Tree, Tree]:
-        result, new_state = step(grads, state, moving if apply else params)
-        result = jax.tree.map(conform, result, moving) if apply else result
+        given = call._replace(grads=grads, params=moving if call.applies else call.params)
+        result, new_state = step(given, state)
+        result = jax.tree.map(conform, result, moving) if call.applies else result
         return result, jax.tree.map(conform, new_state, state)
 
     if not is_traced(condition) and condition:
@@ -34,9 +35,9 @@ def step_if(
         return result, grads, state
 
     traced = jax.jit(conforming)  # Its cache lets one trace serve both `eval_shape` and the gate.
-    types = traced.eval_shape(grads, state, params if apply else None)
+    types = traced.eval_shape(grads, state, params if call.applies else None)
     state = jax.tree.map(conform, state, types[1])
-    if apply:
+    if call.applies:
         params = jax.tree.map(conform, params, types[0])
         _, (params, state) = run_if(condition, lambda c: traced(grads, c[1], c[0]), (params, state))
         return params, grads, state

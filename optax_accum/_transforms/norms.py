@@ -8,14 +8,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_accum._core import arithmetic, boxes, checks, nesting, partition, trees
+from optax_accum._core import arithmetic, boxes, checks, partition, reader, trees
 from optax_accum._core.counters import count, zero
-from optax_accum._core.states import LastCall, OptimizationStep, Outcome, TrackNormsState
 from optax_accum._core.private import is_placeholder
+from optax_accum._core.states import LastCall, OptimizationStep, Outcome, TrackNormsState
 from optax_accum._core.static import Static
 from optax_accum._core.trees import Tree
-from optax_accum._transforms import wrapper
-from optax_accum._transforms.wrapper import Keywords
+from optax_accum._transforms import optimizer
+from optax_accum._transforms.call import Call
+from optax_accum._transforms.pipeline import Record, Stage, Verdict
 
 Rates: TypeAlias = optax.ScalarOrSchedule | Mapping[Any, optax.ScalarOrSchedule] | None
 
@@ -51,19 +52,18 @@ def track_norms(
         >>> print(m.group_names, m.step.gradient_norms, m.step.update_norms)
         ('body', 'head') [5. 2.] [2.5 1. ]
     """
-    wrapped = wrapper.Inner(inner)
     groups = "all" if groups is None else groups
     if isinstance(groups, float):
         raise TypeError(
             f"groups={groups} is not a label. For a rate, pass learning_rates={groups}."
         )
-    tracker = _Tracker(wrapped, groups, learning_rates)
-    return tracker.as_transformation()
+    return _Tracker(inner, groups, learning_rates).as_transformation()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Tracker(wrapper.Wrapper):
-    inner: wrapper.Inner
+class _Tracker(Stage):
+    name, state_type, measures = "track_norms", TrackNormsState, True
+
     groups: Tree
     learning_rates: Rates
 
@@ -76,8 +76,8 @@ class _Tracker(wrapper.Wrapper):
             raise ValueError("`groups` must hold labels that sort, such as strings.") from None
 
     def init(self, params: Tree) -> TrackNormsState:
-        inner_state = self.inner.init(params)
-        wrapper.check_sees_real_gradients("track_norms", inner_state)
+        inner_state = optimizer.initial_state(self.inner, params)
+        self.check_sees_real_gradients(inner_state)
         names: Any
         if is_placeholder(params):
             size, names = 0, Static((self.groups,)) if isinstance(self.groups, str) else zero()
@@ -89,17 +89,17 @@ class _Tracker(wrapper.Wrapper):
         record = OptimizationStep(zero(), rates, grads, weights, updates, jnp.float32(0))
         return TrackNormsState(names, record, LastCall.empty(jnp.float32), inner_state)
 
-    def run(
-        self,
-        grads: Tree,
-        state: TrackNormsState,
-        params: Tree,
-        extra_args: Keywords,
-        apply: bool,
+    def judge(self, call: Call, state: TrackNormsState) -> tuple[Call, Verdict, Record]:
+        def record(state: TrackNormsState, outcome: jax.Array) -> TrackNormsState:
+            return state._replace(last_call=call.describe(outcome, jnp.float32))
+
+        return call, Verdict(), record
+
+    def measure(
+        self, call: Call, state: TrackNormsState, result: tuple[Tree, Tree, jax.Array]
     ) -> tuple[Tree, TrackNormsState]:
-        wrapper.check_state("track_norms", state, TrackNormsState)
+        (updates, inner_state, outcome), grads = result, call.grads
         labels, order = self._label(grads)
-        params = trees.on_device(params)
 
         @jax.named_scope("track_norms")
         def squares(tree: Tree) -> list[jax.Array]:
@@ -118,14 +118,10 @@ class _Tracker(wrapper.Wrapper):
                 members[group].append(square)
             return jnp.sqrt(jnp.array([jnp.array(part).sum() for part in members.values()]))
 
-        updates, inner_state, outcome = self.inner.run(
-            grads, state.inner_state, params, extra_args, apply=False
-        )
-        of_params, of_updates = squares(params), squares(updates)
-        if apply and trees.same_structure(updates, grads):
+        of_params, of_updates = squares(call.params), squares(updates)
+        if call.applies and trees.same_structure(updates, grads):
             leaves = map(_after, jax.tree.leaves(updates), of_params, of_updates)
             updates = trees.with_leaves(updates, leaves)
-        call = wrapper.describe_call(outcome, extra_args, jnp.float32)
         rates = [
             _rate(self.learning_rates, group, state.record.step, inner_state) for group in order
         ]
@@ -135,11 +131,10 @@ class _Tracker(wrapper.Wrapper):
             gradient_norms=norms(squares(grads)),
             parameter_norms=norms(of_params),
             update_norms=norms(of_updates),
-            loss=call.mean_loss(),
+            loss=call.describe(outcome, jnp.float32).mean_loss(),
         )
-        record = optax.tree.where(call.outcome == Outcome.APPLIED, record, state.record)
-        result = arithmetic.finish(updates, grads, params, outcome == Outcome.APPLIED, apply)
-        return result, TrackNormsState(state.group_names, record, call, inner_state)
+        record = optax.tree.where(outcome == Outcome.APPLIED, record, state.record)
+        return updates, state._replace(record=record)
 
 
 def by_path(params: Tree, depth: int | None = None) -> Tree:
@@ -188,7 +183,7 @@ def _rate(rates: Rates, group: Hashable, step: jax.Array, inner_state: optax.Opt
 
 def _injected_rates(state: optax.OptState, group: Hashable) -> Iterator[jax.typing.ArrayLike]:
     """The injected rates that may apply to `group`; NaN for each whose reach is not known."""
-    for node in nesting.outermost(state, (*_INJECTED, optax.PartitionState, optax.MaskedState)):
+    for node in reader.outermost(state, (*_INJECTED, optax.PartitionState, optax.MaskedState)):
         if isinstance(node, _INJECTED):
             if "learning_rate" in node.hyperparams:
                 yield node.hyperparams["learning_rate"]

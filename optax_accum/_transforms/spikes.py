@@ -10,8 +10,9 @@ from optax_accum._core import arithmetic, checks, trees
 from optax_accum._core.counters import count, zero
 from optax_accum._core.states import LastCall, Outcome, SkipSpikesState, choose
 from optax_accum._core.trees import Tree
-from optax_accum._transforms import wrapper
-from optax_accum._transforms.wrapper import Keywords
+from optax_accum._transforms import optimizer
+from optax_accum._transforms.call import Call
+from optax_accum._transforms.pipeline import Record, Stage, Verdict
 
 # Of the mean. Without it, steady norms would make the slightest rise a spike.
 _MIN_DEVIATION = 0.1
@@ -53,20 +54,19 @@ def skip_spikes(
         0.0 SPIKE
         -1.25 APPLIED
     """
-    wrapped = wrapper.Inner(inner)
     checks.check_number("threshold", threshold)
     checks.check_count("warmup_steps", warmup_steps)
     checks.check_number("decay", decay, below=1)
     checks.check_count("patience", patience)
     if max_norm is not None:
         checks.check_number("max_norm", max_norm)
-    guard = _Guard(wrapped, threshold, warmup_steps, max_norm, decay, patience)
-    return guard.as_transformation()
+    return _Guard(inner, threshold, warmup_steps, max_norm, decay, patience).as_transformation()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Guard(wrapper.Wrapper):
-    inner: wrapper.Inner
+class _Guard(Stage):
+    name, state_type = "skip_spikes", SkipSpikesState
+
     threshold: float
     warmup_steps: int
     max_norm: float | None
@@ -74,8 +74,8 @@ class _Guard(wrapper.Wrapper):
     patience: int
 
     def init(self, params: Tree) -> SkipSpikesState:
-        inner_state = self.inner.init(params)
-        wrapper.check_sees_real_gradients("skip_spikes", inner_state)
+        inner_state = optimizer.initial_state(self.inner, params)
+        self.check_sees_real_gradients(inner_state)
         return SkipSpikesState(
             norm_mean=jnp.zeros((), jnp.float32),
             norm_deviation=jnp.zeros((), jnp.float32),
@@ -87,16 +87,9 @@ class _Guard(wrapper.Wrapper):
         )
 
     @jax.named_scope("skip_spikes")
-    def run(
-        self,
-        updates: Tree,
-        state: SkipSpikesState,
-        params: Tree,
-        extra_args: Keywords,
-        apply: bool,
-    ) -> tuple[Tree, SkipSpikesState]:
-        wrapper.check_state("skip_spikes", state, SkipSpikesState)
-        norm = jnp.sqrt(trees.squared_norm(arithmetic.without_fp8(updates)))
+    def judge(self, call: Call, state: SkipSpikesState) -> tuple[Call, Verdict, Record]:
+        square = trees.squared_norm(arithmetic.without_fp8(call.grads))
+        norm = jnp.sqrt(jnp.where(call.usable, square, 0))
         finite = jnp.isfinite(norm)
         allowed = finite if self.max_norm is None else norm <= self.max_norm
         deviation = jnp.maximum(state.norm_deviation, _MIN_DEVIATION * state.norm_mean)
@@ -105,26 +98,25 @@ class _Guard(wrapper.Wrapper):
         )
         accepted = allowed & (~high | (state.spike_streak >= self.patience))
 
-        skip = choose((finite, Outcome.SPIKE), otherwise=Outcome.NONFINITE)
-        updates, inner_state, outcome = self.inner.run_if(
-            accepted, skip, updates, state.inner_state, params, extra_args, apply
-        )
-
         statistics = optax.tree.where(
             high, _relevel(state, norm), _average_in(state, norm, self.decay)
         )
         mean, deviation = optax.tree.where(
             accepted, statistics, (state.norm_mean, state.norm_deviation)
         )
-        return updates, SkipSpikesState(
-            norm_mean=mean,
-            norm_deviation=deviation,
-            norms_seen=count(state.norms_seen, accepted),
-            spike_streak=jnp.where(accepted, 0, count(state.spike_streak, allowed)),
-            total_spikes=count(state.total_spikes, finite & ~accepted),
-            last_call=wrapper.describe_call(outcome, extra_args, jnp.float32),
-            inner_state=inner_state,
-        )
+
+        def record(state: SkipSpikesState, outcome: jax.Array) -> SkipSpikesState:
+            return state._replace(
+                norm_mean=mean,
+                norm_deviation=deviation,
+                norms_seen=count(state.norms_seen, accepted),
+                spike_streak=jnp.where(accepted, 0, count(state.spike_streak, allowed)),
+                total_spikes=count(state.total_spikes, finite & ~accepted),
+                last_call=call.describe(outcome, jnp.float32),
+            )
+
+        skip = choose((finite, Outcome.SPIKE), otherwise=Outcome.NONFINITE)
+        return call, Verdict(accepted, skip), record
 
 
 def _average_in(

@@ -102,7 +102,9 @@ class Directory:
             with contextlib.suppress(OSError):  # The next save tries again.
                 if found[2] or found[3]:
                     self._remove_draft(folder, int(found[1]))
-                elif self._is_debris(folder) if name == str(step) else _INCOMPLETE in _names(folder):
+                elif (
+                    self._is_debris(folder) if name == str(step) else _INCOMPLETE in _names(folder)
+                ):
                     self.delete(int(name))
 
     def delete(self, step: int) -> None:

@@ -9,10 +9,11 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from optax_accum._core import boxes, nesting
+from optax_accum._core import boxes
+from optax_accum._core.reader import States
 from optax_accum._core.states import AccumulateState
 from optax_accum._core.trees import Tree
-from optax_accum._transforms.accumulate import buffers
+from optax_accum._transforms.accumulate import sums
 from optax_accum.checkpoint import _pmap, _processes
 
 
@@ -55,12 +56,7 @@ def fold(tree: Tree) -> Tree:
         same = (leaf == first) | ((leaf != leaf) & (first != first))
         return first if same.all() else leaf
 
-    def fold_node(node: object) -> object:
-        if isinstance(node, AccumulateState):
-            return buffers.fold(node, one_replica, to_host)
-        return one_replica(node)
-
-    return jax.tree.map(fold_node, tree, is_leaf=lambda node: isinstance(node, AccumulateState))
+    return States(tree).map_all(lambda x: sums.of(x).fold(one_replica, to_host), one_replica)
 
 
 def spread(folded: Tree, like: Tree) -> Tree:
@@ -87,10 +83,10 @@ def spread(folded: Tree, like: Tree) -> Tree:
                 f"{target.shape} in `like`. Pass the state of the same model and optimizer."
             )
 
-    def add_slots(node: AccumulateState, target: AccumulateState) -> AccumulateState:
-        if buffers.has_slots(target) and not buffers.has_slots(node):
-            jax.tree.map_with_path(check, node.buffer, without_slots(target).buffer)
-        return buffers.spread(node, target, _place)
+    def for_devices(node: AccumulateState, target: AccumulateState) -> AccumulateState:
+        if isinstance(sums.of(target), sums.PerDevice) and type(sums.of(node)) is sums.Whole:
+            jax.tree.map_with_path(check, node.buffer, folded_like(target).buffer)
+        return sums.of(target).spread(node, _place)
 
     def place(path: jax.tree_util.KeyPath, leaf: Any, target: Any) -> Any:
         if not isinstance(target, jax.Array | jax.ShapeDtypeStruct | np.ndarray):
@@ -102,25 +98,22 @@ def spread(folded: Tree, like: Tree) -> Tree:
             return np.broadcast_to(leaf, target.shape).copy()
         return _place(leaf, target)
 
-    slotted = nesting.map_outermost(add_slots, AccumulateState, folded, like)
-    return jax.tree.map_with_path(place, slotted, like)
+    return jax.tree.map_with_path(place, States(folded).map_accumulators(for_devices, like), like)
 
 
-def without_slots(like: Tree) -> Tree:
+def folded_like(like: Tree) -> Tree:
     """`like` with the abstract buffers that `fold` would give it."""
 
     def drop_axes(leaf: Any, count: int) -> jax.ShapeDtypeStruct:
         sharding = _without_leading(sharding_of(leaf), count)
         return jax.ShapeDtypeStruct(leaf.shape[count:], leaf.dtype, sharding=sharding)
 
-    return nesting.map_outermost(
-        lambda x: buffers.without_slots(x, drop_axes), AccumulateState, like
-    )
+    return States(like).map_accumulators(lambda x: sums.of(x).folded_like(drop_axes))
 
 
 def replicated_scalar(tree: Tree) -> Any:
     """One of our scalars, if `pmap` has given it leading axes; else `None`."""
-    for node in nesting.outermost(tree, AccumulateState):
+    for node in States(tree).accumulators:
         scalar = boxes.unbox(node.window.total_weight)
         if node.axes.content and scalar.ndim:
             return scalar

@@ -12,7 +12,15 @@ from orbax.checkpoint import v1 as ocp
 
 from optax_accum._core import boxes
 from optax_accum._core.trees import Tree
-from optax_accum.checkpoint import _checksums, _layout, _leaves, _manifest, _paths, _pmap, _processes
+from optax_accum.checkpoint import (
+    _checksums,
+    _layout,
+    _leaves,
+    _manifest,
+    _paths,
+    _pmap,
+    _processes,
+)
 from optax_accum.checkpoint._damage import Damage, reading
 from optax_accum.checkpoint._manifest import Entry
 from optax_accum.checkpoint._windows import (
@@ -29,7 +37,7 @@ def restore(folder: epath.Path, target: Tree, partial: bool) -> Tree:
         manifest = _manifest.read(folder)
         target = with_buffers_for_open_windows(target, manifest.leaves)
         like = boxes.unbox(target)
-        folded, sample = _layout.without_slots(like), _layout.replicated_scalar(like)
+        folded, sample = _layout.folded_like(like), _layout.replicated_scalar(like)
         leaves = _leaves.named_leaves(folded)
         unsaved = unsaved_buffers(folded, leaves, manifest.leaves)
         wanted = {name: leaf for name, leaf in leaves.items() if name not in unsaved}

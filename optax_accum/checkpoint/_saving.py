@@ -44,7 +44,7 @@ class Save:
             self.future = thread.submit(self._finish, response, afterwards, cleanup.pop_all())
         thread.shutdown(wait=False)
         _UNSETTLED.append(self)
-        self.future.add_done_callback(lambda done: done.exception() or self.settle())
+        self.future.add_done_callback(lambda done: None if done.exception() else self.settle())
 
     def settle(self) -> None:
         with contextlib.suppress(ValueError):

@@ -3,20 +3,22 @@
 from collections.abc import Iterable
 from typing import Any
 
-import jax
 import numpy as np
 
-from optax_accum._core.nesting import Node
-from optax_accum._core.states import AccumulateState, LossScaleState
+from optax_accum._core.reader import Node, States
+from optax_accum._core.states import AccumulateState
 from optax_accum._core.trees import Tree
-from optax_accum._transforms.accumulate import buffers
+from optax_accum._transforms.accumulate import sums
 from optax_accum.checkpoint import _layout, _leaves
 from optax_accum.checkpoint._manifest import Entry
 
 
-def _named(tree: Tree, kind: type[Node]) -> dict[str, Node]:
-    nodes = jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, kind))
-    return {_leaves.name_of(path).rstrip("/"): x for path, x in nodes if isinstance(x, kind)}
+def _named(tree: Tree, nodes: list[Node]) -> dict[str, Node]:
+    return {_leaves.name_of(path).rstrip("/"): x for path, x in States(tree).paths(nodes)}
+
+
+def _windows(tree: Tree) -> dict[str, AccumulateState]:
+    return _named(tree, States(tree).accumulators)
 
 
 def _under(prefix: str, names: Iterable[str]) -> list[str]:
@@ -31,34 +33,34 @@ def unsaved_buffers(
     target: Tree, leaves: dict[str, Any], entries: dict[str, Entry]
 ) -> dict[str, Any]:
     """The named `leaves` of `target` that a checkpoint made at a window's boundary leaves out."""
-    names = [f"{name}/buffer" for name in _named(target, AccumulateState)]
+    names = [f"{name}/buffer" for name in _windows(target)]
     return {n: leaves[n] for b in names if not _under(b, entries) for n in _under(b, leaves)}
 
 
 def with_buffers_for_open_windows(target: Tree, entries: dict[str, Entry]) -> Tree:
     """Lends a buffer to a run with `accumulation_steps=1` that has a longer window to finish."""
 
-    def lend(path: jax.tree_util.KeyPath, node: object) -> object:
-        if not isinstance(node, AccumulateState) or buffers.has_buffer(node):
-            return node
-        if not _under(_leaves.name_of(path).rstrip("/") + "/buffer", entries):
+    names = iter(_windows(target))
+
+    def lend(node: AccumulateState) -> AccumulateState:
+        if not _under(f"{next(names)}/buffer", entries) or sums.is_stored(node):
             return node
         if node.axes.content:
             raise ValueError(
                 "This checkpoint has an open window, and accumulation_steps=1 has no per-device "
                 "buffer for it. Pass accumulation_steps=lambda _: 1, which has one."
             )
-        return buffers.with_abstract_buffer(node)
+        return sums.of(node).abstract()
 
-    return jax.tree.map_with_path(lend, target, is_leaf=lambda x: isinstance(x, AccumulateState))
+    return States(target).map_accumulators(lend)
 
 
 def check_windows(tree: Tree, context: str, unsaved: frozenset[str] = frozenset()) -> None:
     problems = []
     scales = {
-        f"{n}/current_scale": x.current_scale for n, x in _named(tree, LossScaleState).items()
+        f"{n}/current_scale": x.current_scale for n, x in _named(tree, States(tree).scalers).items()
     }
-    for name, node in _named(tree, AccumulateState).items():
+    for name, node in _windows(tree).items():
         scales[f"{name}/window/loss_scale"] = node.window.loss_scale
         weight, count = map(_layout.to_host, (node.window.total_weight, node.window.microbatches))
         valid = np.isfinite(weight) & (weight >= 0) & (count >= 0) & ((weight == 0) | (count > 0))

@@ -1,5 +1,6 @@
 """Length buckets: what the user says, and the shapes of microbatches that follow from it."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -8,11 +9,13 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
 from optax_accum._core import checks, trees
 from optax_accum._core.trees import Tree
+from optax_accum._step.batching.plan import count_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,8 +24,10 @@ class Buckets:
 
     Pass it to `make_step` or `make_eval_step` as `buckets=`. The rows are grouped inside the one
     compiled program, so new lengths compile nothing. The model is compiled once for each width.
-    The update is the padded batch's, provided that the columns past a row's length do not matter
-    to the loss.
+
+    The columns past a row's length must not matter to the loss. The step checks that in two ways,
+    and trims less where it has to. A row is not trimmed to a width at which `lengths` measures it
+    differently. And no row is trimmed if that would change the batch's weight.
 
     Args:
         lengths: `lengths(batch)` gives, for each row, how many leading columns matter.
@@ -110,6 +115,7 @@ def shapes_for(buckets: Buckets, batch: Tree) -> list[Shape]:
     trim, widths = buckets.trim or _trim, buckets.widths
     if buckets.trim is None:
         columns = _count_columns(batch)
+        _check_axis(batch, columns, widths)
         widths = sorted({min(width, columns) for width in widths})
     shapes = []
     for width in widths:
@@ -123,6 +129,53 @@ def shapes_for(buckets: Buckets, batch: Tree) -> list[Shape]:
     most, before = buckets.max_tokens // full, shapes[-1].height
     height = next((n for n in range(most, 0, -1) if before % n == 0), 0)
     return [*shapes, Shape(full, height, lambda rows: rows)]
+
+
+def safe_lengths(buckets: Buckets, batch: Tree, shapes: list[Shape]) -> jax.Array:
+    """The rows' lengths, raised past each width whose trim `lengths` itself shows to cut them."""
+
+    def measure(rows: Tree) -> jax.Array:
+        return _as_lengths(buckets.lengths(rows), count_rows(batch))
+
+    def cuts(shape: Shape) -> jax.Array:
+        shorter = measure(shape.trim(batch)) != given
+        if buckets.trim:
+            return shorter
+        rest = jax.tree.map(lambda x: x[:, shape.width :] if x.ndim > 1 else x, batch)
+        blank = jax.tree.map(lambda x: jnp.zeros_like(x) if x.ndim > 1 else x, rest)
+        return shorter | (measure(rest) > measure(blank))
+
+    lengths = given = measure(batch)
+    for shape in shapes[:-1]:
+        # A `lengths` that takes the full width only has nothing to tell here.
+        with contextlib.suppress(TypeError, ValueError, IndexError):
+            lengths = jnp.where(cuts(shape), jnp.maximum(lengths, shape.width + 1), lengths)
+    return lengths
+
+
+def _as_lengths(lengths: ArrayLike, rows: int) -> jax.Array:
+    lengths = jnp.asarray(lengths)
+    if lengths.shape != (rows,) or lengths.dtype == bool:
+        raise ValueError(
+            f"`lengths` gave {lengths.dtype}{list(lengths.shape)} for {rows} rows. Return one "
+            "count for each row, as in (batch != 0).sum(1)."
+        )
+    if lengths.dtype in (jnp.float16, jnp.bfloat16):
+        raise ValueError(f"`lengths` gave {lengths.dtype}, which rounds. Sum the mask as integers.")
+    # A NaN is taken for the longest row, which is not trimmed.
+    return jnp.ceil(jnp.nan_to_num(jax.lax.stop_gradient(lengths), nan=2**30)).astype(jnp.int32)
+
+
+def _check_axis(batch: Tree, columns: int, widths: Sequence[int]) -> None:
+    """Refuses widths that were evidently chosen for a later axis of the tokens or their mask."""
+    for path, leaf in jax.tree.leaves_with_path(batch):
+        fits_better = widths[-1] in leaf.shape[2:] and not trees.is_inexact(leaf)
+        if fits_better and widths[0] < columns < widths[-1]:
+            raise ValueError(
+                f"Buckets trims axis 1, but batch{jax.tree_util.keystr(path)} has the shape "
+                f"{leaf.shape}, and the widths {widths} fit a later axis. Say what to cut, as in "
+                "trim=lambda microbatch, width: microbatch[:, :, :width]."
+            )
 
 
 def _trim(rows: Tree, width: int) -> Tree:

@@ -15,12 +15,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_accum._core import devices
+from optax_accum._core import devices, trees
 from optax_accum._core.control import zeros
 from optax_accum._core.trees import Tree
 from optax_accum._step.batching import plan
-from optax_accum._step.batching.buckets import Buckets, Shape, shapes_for
+from optax_accum._step.batching.buckets import Buckets, Shape, safe_lengths, shapes_for
 from optax_accum._step.batching.plan import Carry, Part, Tagged
+
+# Two sums of the same fractional weights, in different orders, differ by less than this share.
+_ROUNDING = 2.0**-19
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +56,7 @@ class Grouping:
         batch = jax.tree.map(jnp.asarray, batch)
         rows, shapes = plan.count_rows(batch), shapes_for(buckets, batch)
         blocks = _count_blocks(batch, rows, shapes[-1].height)
-        lengths = _as_lengths(buckets.lengths(batch), rows)
+        lengths = safe_lengths(buckets, batch, shapes)
         local = rows // blocks
         unit = min(max(1, shapes[-1].height // blocks), local)
         shapes = [
@@ -98,8 +101,8 @@ class Grouping:
             )
         return state[0], plan.map_tagged(self._unsort, state[1])
 
-    def example(self) -> Part:
-        return self._part(self.shapes[0], jnp.int32(0), jnp.int32(0))
+    def examples(self) -> list[Part]:
+        return [self._part(shape, jnp.int32(0), jnp.int32(0)) for shape in self.shapes]
 
     def without_empty_rows(self, has_weight: Callable[[Part], jax.Array]) -> Self:
         shape = self.shapes[0]
@@ -111,6 +114,24 @@ class Grouping:
 
         matter = lax.fori_loop(jnp.int32(0), empty, weigh, jnp.array(False))
         return dataclasses.replace(self, skipped=jnp.where(matter, 0, empty * shape.height))
+
+    def keeping_weight(self, weigh: Callable[[Part], jax.Array]) -> Self:
+        def total(grouping: Grouping) -> jax.Array:
+            _, weights = grouping.loop(lambda _, part: (None, trees.widen(weigh(part))), None)
+            return lax.stop_gradient(weights).sum(0)
+
+        widest = self.shapes[-1].width
+        if self.shapes[0].width == widest:
+            return self
+        untrimmed = [shape for shape in self.shapes if shape.width == widest]
+        kept, whole = total(self), total(dataclasses.replace(self, shapes=untrimmed, skipped=0))
+        lost = abs(kept - whole) > _ROUNDING * whole if trees.is_inexact(whole) else kept != whole
+        lost = devices.anywhere(lost.any(), self.axes)
+        return dataclasses.replace(
+            self,
+            lengths=jnp.where(lost, widest, self.lengths),
+            skipped=jnp.where(lost, 0, self.skipped),
+        )
 
     def _part(self, shape: Shape, place: jax.Array, number: jax.Array, beside: Tree = None) -> Part:
         # Without the spare column, a slice of all rows would not depend on `place`. The compiler
@@ -177,19 +198,6 @@ def _check_no_positions(name: str, types: list[Any]) -> None:
             f"{name} has a shape that depends on the width, and with your own `trim` we cannot "
             "tell which positions it stands for. Pad it to the batch's width yourself."
         )
-
-
-def _as_lengths(lengths: Any, rows: int) -> jax.Array:
-    lengths = jnp.asarray(lengths)
-    if lengths.shape != (rows,) or lengths.dtype == bool:
-        raise ValueError(
-            f"`lengths` gave {lengths.dtype}{list(lengths.shape)} for {rows} rows. Return one "
-            "count for each row, as in (batch != 0).sum(1)."
-        )
-    if lengths.dtype in (jnp.float16, jnp.bfloat16):
-        raise ValueError(f"`lengths` gave {lengths.dtype}, which rounds. Sum the mask as integers.")
-    # A NaN is taken for the longest row, which is not trimmed.
-    return jnp.ceil(jnp.nan_to_num(lax.stop_gradient(lengths), nan=2**30)).astype(jnp.int32)
 
 
 def _count_blocks(batch: Tree, rows: int, widest: int) -> int:

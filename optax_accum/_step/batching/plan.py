@@ -47,16 +47,28 @@ class Plan(Protocol):
         stacked, and there may be more entries than microbatches. Those are zeros.
         """
 
-    def example(self) -> Part:
-        """A microbatch to take shapes from."""
+    def examples(self) -> list[Part]:
+        """A microbatch of each shape."""
 
     def without_empty_rows(self, has_weight: Callable[[Part], jax.Array]) -> Self:
         """A plan that may leave out rows which it knows to be empty, if they have no weight."""
+
+    def keeping_weight(self, weigh: Callable[[Part], jax.Array]) -> Self:
+        """A plan that trims nothing, if trimming would change the batch's weight."""
 
 
 def map_tagged(fn: Callable[..., object], tree: Tree, *rest: Tree) -> Tree:
     """`jax.tree.map` that takes a `Tagged` for a leaf."""
     return jax.tree.map(fn, tree, *rest, is_leaf=lambda node: isinstance(node, Tagged))
+
+
+def tagged_leaves(tree: Tree) -> list[Tagged]:
+    leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Tagged))
+    return [leaf for leaf in leaves if isinstance(leaf, Tagged)]
+
+
+def untagged(tree: Tree) -> Tree:
+    return map_tagged(lambda x: x.value, tree)
 
 
 def is_per_row(node: object) -> bool:

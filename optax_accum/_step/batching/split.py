@@ -61,11 +61,16 @@ class Split:
             row, number = row + count * height, number + count
         return carry, plan.map_tagged(self._collect, *outputs)
 
-    def example(self) -> Part:
-        rows = jax.tree.map(lambda x: self._deal(0, 1, self.stacks[0][1], x)[0], self.batch)
-        return Part(rows, jnp.int32(0))
+    def examples(self) -> list[Part]:
+        def first(height: int) -> Tree:
+            return jax.tree.map(lambda x: self._deal(0, 1, height, x)[0], self.batch)
+
+        return [Part(first(height), jnp.int32(0)) for _, height in self.stacks]
 
     def without_empty_rows(self, has_weight: Callable[[Part], jax.Array]) -> Self:
+        return self
+
+    def keeping_weight(self, weigh: Callable[[Part], jax.Array]) -> Self:
         return self
 
     def _deal(self, start: int, count: int, height: int, x: jax.Array) -> jax.Array:

@@ -1,1 +1,1 @@
-"""The forms that a loss can take."""
+"""For each form of loss, where each microbatch's backward pass starts."""

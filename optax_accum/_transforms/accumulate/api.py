@@ -8,13 +8,15 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from optax_accum._core import boxes, checks, devices, nesting, partition, trees
-from optax_accum._core.states import AccumulateState
+from optax_accum._core import boxes, checks, devices, partition, reader, trees
+from optax_accum._core.reader import States
 from optax_accum._core.trees import Tree
-from optax_accum._transforms import notes, wrapper
-from optax_accum._transforms.accumulate.buffers import gradient_shapes
+from optax_accum._transforms.accumulate import sums
+from optax_accum._transforms.accumulate.accumulator import Accumulator
 from optax_accum._transforms.accumulate.rules import Rules
-from optax_accum._transforms.accumulate.transformation import Accumulator
+from optax_accum._transforms.call import Call
+from optax_accum._transforms.optimizer import Optimizer
+from optax_accum._transforms.pipeline import Pipeline
 
 # A dtype object, since `optax.inject_hyperparams` would take `jnp.float32` for a schedule.
 _FLOAT32 = jnp.dtype(jnp.float32)
@@ -74,7 +76,7 @@ def accumulate(
         0.0
         -4.0
     """
-    wrapped = wrapper.Inner(inner)
+    wrapped = Pipeline.of(inner)
     if callable(accumulation_steps):
         checks.check_number("accumulation_steps(0)", accumulation_steps(jnp.int32(0)), above=0.5)
     elif accumulation_steps is not None:
@@ -98,7 +100,8 @@ def accumulate(
         axes=devices.as_axes(axis_name),
         noise_decay=noise_decay if track_noise else None,
     )
-    return Accumulator(rules).as_transformation()
+    accumulator = Accumulator(inner, rules)
+    return Pipeline((), accumulator).as_transformation(accumulator.init)
 
 
 def flush(
@@ -127,23 +130,27 @@ def flush(
     """
     plain_state, plain_params = boxes.unbox((state, params))
     zeros = _zero_gradients(plain_state, partition.trained(plain_params))
-    extra_args |= {"weight": 0, "flush": True}
-    noted = notes.deliver(plain_state, jnp.array(False), bare=True)
-    updates, noted = tx.update(zeros, noted, plain_params, **extra_args)
+    zeros = devices.vary(zeros, States(plain_state).axes)
+    # With no weight, the value changes no mean. It only lets the window's own reach the optimizer.
+    keywords = {"value": 0.0} | extra_args | {"weight": 0, "flush": True}
+    call = Call(zeros, plain_params, keywords, present=False)
+    pipeline = Pipeline.behind(tx.update)
+    run = pipeline.run if pipeline else Optimizer(tx).update
+    updates, new_state, *_ = run(call, plain_state)
     if trees.same_structure(updates, plain_params):
         updates = boxes.rebox(updates, params)
-    return updates, boxes.rebox(notes.remove(notes.Delivery, noted), state)
+    return updates, boxes.rebox(new_state, state)
 
 
 def _zero_gradients(state: optax.OptState, params: Tree) -> Tree:
-    accumulators = nesting.outermost(state, AccumulateState)
+    accumulators = States(state).accumulators
     if not accumulators:
         raise ValueError(
             "There is no window to flush: the state does not come from `accumulate`. "
             "Use one that does, and pass it to `flush` second."
         )
-    shapes = boxes.unbox(gradient_shapes(accumulators[0]))
-    if not nesting.outermost(shapes, optax.MaskedNode) and len(accumulators) == 1:
+    shapes = boxes.unbox(sums.of(accumulators[0]).shapes(params))
+    if not reader.outermost(shapes, optax.MaskedNode) and len(accumulators) == 1:
         return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
     if params is None:
         raise ValueError("`accumulate` sees only some of the parameters. Pass params to `flush`.")

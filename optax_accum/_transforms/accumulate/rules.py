@@ -10,19 +10,21 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from optax_accum._core import checks, nesting, trees
+from optax_accum._core import checks, reader, trees
 from optax_accum._core.counters import zero
 from optax_accum._core.devices import Axes
-from optax_accum._core.states import AccumulateState, LossScaleState, WeightedAccumulationState
-from optax_accum._transforms import wrapper
-from optax_accum._transforms.accumulate.books import Microbatch
+from optax_accum._core.reader import States
+from optax_accum._core.states import AccumulateState, WeightedAccumulationState
+from optax_accum._transforms.accumulate.counts import Microbatch
+from optax_accum._transforms.call import as_loss
+from optax_accum._transforms.pipeline import Pipeline, check_state
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Rules:
     """Any number here may be traced, since `optax.inject_hyperparams` traces them all."""
 
-    inner: wrapper.Inner
+    inner: Pipeline
     steps: int | Callable[[jax.Array], ArrayLike] | None
     target_weight: float | Callable[[jax.Array], ArrayLike] | None
     reduction: Literal["mean", "sum"]
@@ -48,7 +50,7 @@ class Rules:
         weight = checks.as_weight(weight if self.weighted else 1)
         if value is None:
             return Microbatch(weight, None)
-        return Microbatch(weight, wrapper.as_loss(value, self.dtype) * self.factor(weight))
+        return Microbatch(weight, as_loss(value, self.dtype) * self.factor(weight))
 
     def factor(self, weight: jax.Array) -> jax.Array:
         """What turns the caller's loss into a sum over the microbatch."""
@@ -75,12 +77,11 @@ class Rules:
 
     def next_scale(self, inner_state: optax.OptState) -> jax.Array:
         """The loss scale of the next window."""
-        link = nesting.first_link(inner_state)
-        scale = link.current_scale if isinstance(link, LossScaleState) else self.loss_scale
-        return jnp.array(scale, self.dtype)
+        scaler = States(inner_state).leading_scaler
+        return jnp.array(scaler.current_scale if scaler else self.loss_scale, self.dtype)
 
     def check_state(self, state: AccumulateState) -> None:
-        wrapper.check_state("accumulate", state, AccumulateState)
+        check_state("accumulate", state, AccumulateState)
         made = (state.window.dtype.dtype, state.axes.content, state.noise is not None)
         if made != (self.dtype, self.axes, self.noise_decay is not None):
             raise ValueError(
@@ -99,8 +100,8 @@ class Rules:
             )
 
     def check_inner(self, inner_state: optax.OptState) -> None:
-        scalers = nesting.outermost(inner_state, LossScaleState)
-        if any(scaler is not nesting.first_link(inner_state) for scaler in scalers):
+        scalers = States(inner_state).scalers
+        if any(scaler is not States(inner_state).leading_scaler for scaler in scalers):
             raise ValueError(
                 "`dynamic_loss_scale` must come first inside `accumulate`, or what precedes it "
                 "sees scaled gradients. Write accumulate(dynamic_loss_scale(everything_else))."
@@ -110,8 +111,9 @@ class Rules:
                 f"loss_scale={self.loss_scale} and `dynamic_loss_scale` both set the scale. Leave "
                 "loss_scale out, and pass LossScaleConfig(init_scale=...) to the scaler."
             )
-        if nesting.outermost(inner_state, optax.contrib.DifferentiallyPrivateAggregateState):
+        if reader.has_private_aggregate(inner_state):
             raise ValueError(
-                "DP-SGD clips per-example gradients, which a window no longer has. Write "
-                "optax.chain(differentially_private_aggregate(...), accumulate(optimizer, ...))."
+                "DP-SGD clips per-example gradients, which a window no longer has. Chain "
+                "differentially_private_aggregate(clip, 0.0, key) before `accumulate` to clip "
+                "them, and put optax.add_noise inside it, so that noise is added once an update."
             )

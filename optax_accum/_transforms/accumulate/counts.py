@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from optax_accum._core import checks, devices, trees
-from optax_accum._core.counters import add_to_tally, count
+from optax_accum._core.counters import add_halves, add_to_tally, count, halves
 from optax_accum._core.devices import Axes
 from optax_accum._core.states import (
     AccumulateState,
@@ -24,6 +24,7 @@ class Microbatch(NamedTuple):
     Attributes:
         weight: Its weight, in the caller's dtype.
         loss_sum: The loss times the weight, if a loss was given.
+        parts: If the weight is a sum of several counts, those. Their sum may not fit an int32.
         present: False if the call only flushes.
         flush: Whether the caller asks to close the window.
         factor: If the weights entered at the start of the backward pass: what is left to multiply
@@ -35,6 +36,7 @@ class Microbatch(NamedTuple):
 
     weight: jax.Array
     loss_sum: jax.Array | None
+    parts: jax.Array | None = None
     present: jax.Array | bool = True
     flush: jax.Array | bool = False
     factor: jax.Array | None = None
@@ -43,7 +45,7 @@ class Microbatch(NamedTuple):
     weighted_square: jax.Array | float = 0.0
 
 
-class Verdict(NamedTuple):
+class Admission(NamedTuple):
     """What became of a microbatch.
 
     Attributes:
@@ -57,7 +59,7 @@ class Verdict(NamedTuple):
     flush: jax.Array
 
 
-class Books(NamedTuple):
+class Counts(NamedTuple):
     """The fields of `AccumulateState` that a microbatch changes, but for the buffer."""
 
     window: WeightedAccumulationState
@@ -67,11 +69,11 @@ class Books(NamedTuple):
     last_call: LastCall
 
     @classmethod
-    def open(cls, state: AccumulateState, stray: jax.Array) -> Self:
-        """Goes on from `state`, or starts at zero if its window is empty or has a `stray` share."""
-        # A sum that has lost a device's share cannot be finished, so its microbatches are rejected.
-        lost = jnp.where(stray, state.window.microbatches, 0)
-        is_open = (state.window.microbatches > 0) & ~stray
+    def open(cls, state: AccumulateState, is_lost: jax.Array) -> Self:
+        """Goes on from `state`, unless its window is empty or a part of its sum `is_lost`."""
+        # A sum that has lost a device's part cannot be finished, so its microbatches are rejected.
+        lost = jnp.where(is_lost, state.window.microbatches, 0)
+        is_open = (state.window.microbatches > 0) & ~is_lost
 
         def so_far(record: Tree, *fields: str) -> Tree:
             return record._replace(
@@ -86,7 +88,7 @@ class Books(NamedTuple):
             last_call=so_far(state.last_call, "loss_sum", "loss_weight"),
         )
 
-    def admit(self, micro: Microbatch, axes: Axes) -> tuple["Books", Verdict]:
+    def admit(self, micro: Microbatch, axes: Axes) -> tuple["Counts", Admission]:
         """Counts a microbatch in, or rejects it."""
         window, dropped_before, totals, noise, call = self
         dtype = window.dtype.dtype
@@ -100,13 +102,16 @@ class Books(NamedTuple):
         dropped = accepted & overflowed
         add, counts = (accepted & x & ~dropped for x in (needed, matters))
 
-        exact = micro.weight if micro.weight.dtype == jnp.int32 else weight
+        exact = micro.weight if micro.parts is None else micro.parts
+        in_halves = exact.dtype == jnp.int32 and bool(axes or exact.ndim)
+        exact = halves(exact) if in_halves else exact if exact.dtype == jnp.int32 else weight
         loss_sum = 0 if micro.loss_sum is None else micro.loss_sum
         sums = jnp.stack([jnp.asarray(x, dtype) for x in (weight, loss_sum, micro.weighted_square)])
         shares = trees.keep_if(counts, (sums, exact, jnp.int32(1)))
         (weight, loss_sum, square), exact, samples = devices.total(shares, axes)
 
-        books = Books(
+        add_exact = add_halves if in_halves else add_to_tally
+        after = Counts(
             window=window._replace(
                 total_weight=window.total_weight + weight,
                 microbatches=count(window.microbatches, accepted),
@@ -116,7 +121,7 @@ class Books(NamedTuple):
                 total_micro_batches=count(totals.total_micro_batches, accepted),
                 total_rejected=count(totals.total_rejected, rejected),
                 total_dropped=count(totals.total_dropped, dropped),
-                lifetime_weight=add_to_tally(totals.lifetime_weight, exact),
+                lifetime_weight=add_exact(totals.lifetime_weight, exact),
             ),
             noise=noise
             and noise._replace(
@@ -128,4 +133,4 @@ class Books(NamedTuple):
                 loss_weight=call.loss_weight + (0 if micro.loss_sum is None else weight),
             ),
         )
-        return books, Verdict(add, counts, flush)
+        return after, Admission(add, counts, flush)

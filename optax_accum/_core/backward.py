@@ -1,0 +1,54 @@
+"""A traced backward pass, which can be read before it is run."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import jax
+from flax import struct
+
+from optax_accum._core import collectives, jaxprs
+from optax_accum._core.devices import Axes
+from optax_accum._core.jaxprs import Labels
+from optax_accum._core.trees import Tree
+
+
+class Backward(struct.PyTreeNode):
+    """A function from cotangents to gradients.
+
+    Attributes:
+        residuals: What the forward pass has kept for it.
+        jaxpr: Its equations, which take the residuals and then the cotangents.
+        structure: That of the gradients.
+    """
+
+    residuals: list[Any]
+    jaxpr: Any = struct.field(pytree_node=False)
+    structure: Any = struct.field(pytree_node=False)
+
+    @classmethod
+    def of(cls, pull: Callable[[Tree], tuple[Tree]], value: Tree) -> Self:
+        """From what `jax.vjp` returns for a function of one argument."""
+        closed, (shapes,) = jax.make_jaxpr(lambda x: pull(x), return_shape=True)(value)
+        return cls(
+            list(closed.consts), jaxprs.without_constants(closed), jax.tree.structure(shapes)
+        )
+
+    def __call__(self, cotangents: Tree) -> Tree:
+        arguments = *self.residuals, *jax.tree.leaves(cotangents)
+        return self.structure.unflatten(jax.core.eval_jaxpr(self.jaxpr, [], *arguments))
+
+    def crosses(self, axes: Axes) -> bool:
+        """Whether it has a collective over any of `axes`."""
+        equations = jaxprs.equations(self.jaxpr) if axes else ()
+        return any(collectives.communicates(equation, axes) for equation in equations)
+
+    @property
+    def is_zero(self) -> bool:
+        """Whether no gradient depends on a cotangent."""
+        count = len(self.jaxpr.invars) - len(self.residuals)
+        inputs = self.labelled([frozenset(["cotangent"])] * count)
+        return not any(jaxprs.propagate(self.jaxpr, inputs, lambda _, x: jaxprs.union(x)))
+
+    def labelled(self, cotangents: Sequence[Labels]) -> list[Labels]:
+        """Labels for all arguments of `jaxpr`."""
+        return [*(frozenset() for _ in self.residuals), *cotangents]

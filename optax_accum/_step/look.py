@@ -1,0 +1,106 @@
+"""One trace of the loss, for one shape of microbatch, and what can be read from it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+
+from optax_accum._core import jaxprs, trees
+from optax_accum._core.backward import Backward
+from optax_accum._core.jaxprs import Labels
+from optax_accum._core.trees import Tree
+from optax_accum._step.results import Output
+
+# Besides the names of `Inputs`, a value may have these labels.
+FIXED = "fixed"  # It comes from what all microbatches share, such as the arguments after the batch.
+REPEATED = "repeated"  # It comes from random numbers that every microbatch draws alike.
+COSTLY = "costly"  # It comes from a layer of a model, or from the host.
+
+_COSTLY = ("dot_general", "conv_general_dilated", "pallas_call", "ffi_call", "pure_callback")
+
+
+class Inputs(NamedTuple):
+    """All that differs between two calls of the loss in one step."""
+
+    params: Tree
+    rows: Tree
+    key: jax.Array | None
+    model_state: Tree
+
+
+class Results(NamedTuple):
+    """`backward` is `None` in evaluation."""
+
+    output: Output
+    backward: Backward | None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Look:
+    """The forward and the backward pass are traced together, so a custom derivative that closes
+    over the microbatch works as it does under `jax.grad`.
+
+    Attributes:
+        closed: The forward pass.
+        types: Its results, as shapes and dtypes.
+        given: The structure of its inputs.
+    """
+
+    closed: Any
+    types: Results
+    given: Any
+
+    @classmethod
+    def at(cls, function: Callable[[Inputs], Results], inputs: Inputs) -> Self:
+        # A new function, or JAX's own cache would keep this step's tracers alive.
+        closed, types = jax.make_jaxpr(lambda x: function(x), return_shape=True)(inputs)
+        return cls(closed, types, jax.tree.structure(inputs))
+
+    def run(self, inputs: Inputs) -> Results:
+        closed = self.closed
+        results = jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *jax.tree.leaves(inputs))
+        out, backward = trees.with_leaves(self.types, results)
+        return Results(jax.tree.map(jnp.asarray, out), backward)
+
+    def run_for(self, pick: Callable[[Output], Tree], inputs: Inputs) -> Tree:
+        """Runs only what is needed for the part of the output that `pick` returns."""
+        wanted = pick(self._numbers)
+        found = jaxprs.call(self.closed, jax.tree.leaves(inputs), jax.tree.leaves(wanted))
+        return trees.with_leaves(wanted, map(jnp.asarray, found))
+
+    def sources(self, pick: Callable[[Output], Tree]) -> Labels:
+        """The labels of all that this part of the output comes from."""
+        return jaxprs.union([self._labels[n] for n in jax.tree.leaves(pick(self._numbers))])
+
+    @functools.cached_property
+    def origins(self) -> Output:
+        """For each leaf of the output, what it is a copy of."""
+        return trees.with_leaves(self.types, jaxprs.origins(self.closed)).output
+
+    @property
+    def changed(self) -> set[int]:
+        """The numbers of the leaves of the model's state that do not come back as they went in."""
+        given = self.given.unflatten(self.closed.jaxpr.invars).model_state
+        found = self.origins.model_state
+        return {i for i, x in given.items() if found[i] != (x, tuple(range(x.aval.ndim)))}
+
+    @functools.cached_property
+    def _numbers(self) -> Output:
+        return trees.with_leaves(self.types, range(len(self.closed.jaxpr.outvars))).output
+
+    @functools.cached_property
+    def _labels(self) -> list[Labels]:
+        parts = zip(Inputs._fields, self.given.children())
+        inputs = [frozenset([name]) for name, part in parts for _ in range(part.num_leaves)]
+        constants = [frozenset([FIXED])] * len(self.closed.consts)
+        return jaxprs.propagate(self.closed, inputs, _follow, constants)
+
+
+def _follow(equation: Any, operands: list[Labels]) -> Labels:
+    name, labels = equation.primitive.name, jaxprs.union(operands)
+    if name == "random_bits" and labels and labels.isdisjoint(["rows", "key", "model_state"]):
+        return labels | {REPEATED}
+    return labels | {COSTLY} if name in _COSTLY else labels

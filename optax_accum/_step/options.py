@@ -1,0 +1,72 @@
+"""The options of a step, checked once for training, evaluation and NNX."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Self
+
+from jax.typing import DTypeLike
+
+from optax_accum._core import checks
+from optax_accum._core.devices import Axes
+from optax_accum._core.trees import Tree
+from optax_accum._gradients import Mask
+from optax_accum._step.batching.buckets import Buckets
+from optax_accum._step.batching.grouping import Grouping
+from optax_accum._step.batching.plan import Plan
+from optax_accum._step.batching.split import Split
+from optax_accum._step.reductions import as_reductions
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Options:
+    """The arguments of `make_step` and `make_eval_step`, which describe them.
+
+    In training, the last three are those of `accumulate`.
+    """
+
+    microbatch_size: int | None = None
+    buckets: Buckets | None = None
+    has_aux: bool = False
+    aux_reduction: Tree = "mean"
+    keep_float32: Mask = False
+    max_replays: int = 0
+    compute_dtype: DTypeLike | None = None
+    reduction: str = "mean"
+    axes: Axes = ()
+    steps: int | None = 1
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any], **more: Any) -> Self:
+        """From the `locals()` of a function that takes any of the options by their names."""
+        names = {field.name for field in dataclasses.fields(cls)} & set(arguments)
+        given = {name: arguments[name] for name in names} | more
+        given["aux_reduction"] = as_reductions(given["aux_reduction"])
+        if (dtype := given.get("compute_dtype")) is not None:
+            given["compute_dtype"] = checks.as_dtype("compute_dtype", dtype, checks.FLOATS)
+        return cls(**given)
+
+    def __post_init__(self) -> None:
+        size, buckets = self.microbatch_size, self.buckets
+        checks.check_reduction(self.reduction)
+        checks.check_count("max_replays", self.max_replays, minimum=0)
+        if size is not None:
+            checks.check_count("microbatch_size", size)
+        if buckets is not None and not isinstance(buckets, Buckets):
+            raise TypeError(
+                f"buckets={buckets!r} is refused. Pass Buckets(lengths, widths, max_tokens)."
+            )
+        if buckets is not None and size is not None:
+            raise ValueError(
+                "microbatch_size and buckets both say how to cut the batch. Leave microbatch_size "
+                "out, and set the size with the buckets' max_tokens."
+            )
+        if self.steps is size is buckets is None:
+            raise ValueError(
+                "A schedule or a target_weight does not say how to cut a batch. Pass "
+                "microbatch_size or buckets, or give `accumulate` an int for accumulation_steps."
+            )
+
+    def cut(self, batch: Tree) -> Plan:
+        if self.buckets is None:
+            return Split.of(batch, self.steps, self.microbatch_size)
+        return Grouping.of(batch, self.buckets, self.axes)

@@ -1,0 +1,157 @@
+"""Checking what the user's function returns, and giving it one form."""
+
+import warnings
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from optax_accum._core import boxes, checks, devices, trees
+from optax_accum._core.trees import Tree
+from optax_accum._metrics import Term
+from optax_accum._step import reductions
+from optax_accum._step.batching.plan import Tagged, map_tagged
+from optax_accum._step.options import Options
+from optax_accum._step.whole_batch import LossFn, WholeBatch
+
+
+class Output(NamedTuple):
+    """What the user's function gives on one microbatch, or on all of them.
+
+    Attributes:
+        value: What is differentiated: the loss, a dict of losses, or tagged features.
+        weight: The microbatch's weight.
+        aux: The tagged auxiliary values, if any.
+        model_state: The leaves of the model's new state, by their numbers.
+        terms: Each term's mean loss and weight, if the loss has terms.
+        counts: Their weights in the order of their names, as integers if they all are.
+        assigned: As `boxes.lend` returns it.
+    """
+
+    value: Tree
+    weight: jax.Array
+    aux: Tree = None
+    model_state: Tree = None
+    terms: dict[str, Term] | None = None
+    counts: jax.Array | None = None
+    assigned: Tree = None
+
+
+def read(results: Tree, loss_fn: LossFn, options: Options, model_state: Tree) -> Output:
+    stateful = model_state is not None
+    check_results(results, loss_fn, options.has_aux, stateful)
+    new_state = results[-1] if stateful else None
+    _check_model_state(new_state, model_state)
+    value, weight = results[:2]
+    if isinstance(loss_fn, WholeBatch):
+        out = _features(value, weight, loss_fn.reduction, options)
+    elif isinstance(value, Mapping) or isinstance(weight, Mapping):
+        out = _terms(value, weight, options)
+    else:
+        loss = checks.as_scalar("loss", value, "Reduce it over the microbatch.")
+        devices.check_own_loss(loss, options.axes)
+        out = Output(loss, checks.as_weight(weight))
+    aux = results[2] if len(results) > 2 + stateful else None
+    return out._replace(
+        aux=None if aux is None else reductions.tag_aux(aux, options.aux_reduction),
+        model_state=dict(enumerate(jax.tree.leaves(new_state))),
+    )
+
+
+def check_results(results: Tree, loss_fn: LossFn, has_aux: bool, stateful: bool) -> None:
+    count = len(results) - stateful if isinstance(results, tuple | list) else 0
+    state = ", model_state" * stateful
+    if isinstance(loss_fn, WholeBatch):
+        if count not in (2, 2 + has_aux):
+            wanted = "features, weight" + "[, aux]" * has_aux + state
+            raise TypeError(f"With has_aux={has_aux}, `encode` must return ({wanted}).")
+    elif count != 2 + has_aux or not (
+        isinstance(results[0], Mapping) or trees.is_inexact(results[0])
+    ):
+        wanted = "loss, weight" + ", aux" * has_aux + state
+        raise TypeError(
+            f"With has_aux={has_aux}, loss_fn must return ({wanted}). "
+            "For several terms, the loss and the weight are two dicts with the same keys."
+        )
+
+
+def warn_of_assignment(origins: list[tuple[object, object]]) -> None:
+    """Takes `Output.assigned`, with `jaxprs.origins` in place of its arrays."""
+    if any(old != new for old, new in origins):
+        warnings.warn(
+            "The loss assigns to an nnx.Param that is trained, or that it can only read, and that "
+            "change is lost. Make it before or after the step. Or keep the value in another kind "
+            "of variable, which optax_accum.nnx.make_step carries on.",
+            stacklevel=2,
+        )
+
+
+def as_term(loss: jax.Array, weight: jax.Array, reduction: str) -> Term:
+    loss = trees.widen(loss)
+    weight = weight.astype(loss.dtype)
+    return Term(loss if reduction == "mean" else loss / jnp.where(weight > 0, weight, 1), weight)
+
+
+def as_losses(losses: Mapping[str, Tree]) -> dict[str, jax.Array]:
+    if not losses or not all(isinstance(name, str) for name in losses):
+        raise ValueError(f"The terms are {list(losses)}. Return one or more, named by strings.")
+    for name, loss in losses.items():
+        checks.as_scalar(f"loss[{name!r}]", loss, "Reduce it over the rows.")
+        if not trees.is_inexact(loss):
+            raise TypeError(f"loss[{name!r}] is not a float. Return it where the loss goes.")
+    return {name: jnp.asarray(losses[name]) for name in sorted(losses)}
+
+
+def _terms(value: Tree, weight: Tree, options: Options) -> Output:
+    _check_names(value, weight)
+    losses = as_losses(value)
+    weights = {name: checks.as_weight(weight[name], f"weight[{name!r}]") for name in losses}
+    for loss in losses.values():
+        devices.check_own_loss(loss, options.axes)
+    # A count stays an integer, so that the lifetime total is exact. Their sum might not fit one.
+    whole = all(jnp.can_cast(x.dtype, jnp.int32) for x in weights.values())
+    counts = jnp.stack([x.astype(jnp.int32 if whole else float) for x in weights.values()])
+    total = jnp.where(checks.is_valid_weight(counts).all(), counts.astype(float).sum(), -1)
+    terms = {name: as_term(losses[name], weights[name], options.reduction) for name in losses}
+    return Output(losses, total, terms=terms, counts=counts)
+
+
+def _features(value: Tree, weight: Tree, reduction: Tree, options: Options) -> Output:
+    def widen(x: Tagged) -> Tagged:
+        is_short = x.kind == "sum" and not trees.is_inexact(x.value) and x.value.dtype.itemsize < 4
+        return x.replace(value=x.value.astype(jnp.int32) if is_short else trees.widen(x.value))
+
+    checks.as_scalar(
+        "weight",
+        weight,
+        "`encode` returns (features, weight), with one count as the weight. Group several "
+        "features, as in ((left, right), len(rows)).",
+    )
+    kinds = boxes.per_leaf_values("reduction", reduction, value)
+    features = map_tagged(widen, reductions.tag("features", value, kinds))
+    return Output(devices.vary(features, options.axes), checks.as_weight(weight))
+
+
+def _check_names(losses: Tree, weights: Tree) -> None:
+    def names(x: Tree) -> str:
+        return f"has the keys {sorted(map(str, x))}" if isinstance(x, Mapping) else "is no dict"
+
+    both = isinstance(losses, Mapping) and isinstance(weights, Mapping)
+    if not both or losses.keys() != weights.keys():
+        raise ValueError(
+            f"The loss {names(losses)}, but the weight {names(weights)}. Return two dicts with the "
+            "same keys, so that each term has its own weight."
+        )
+
+
+def _check_model_state(new: Tree, old: Tree) -> None:
+    def describe(tree: Tree) -> dict[str, str]:
+        return {
+            jax.tree_util.keystr(path): f"{'float' if trees.is_inexact(x) else 'int or key'}"
+            f"{list(jnp.shape(x))}"
+            for path, x in jax.tree.leaves_with_path(tree)
+        }
+
+    if problems := trees.differences(describe(new), describe(old)):
+        raise ValueError(f"loss_fn must return last a model_state like the one it got.{problems}")

@@ -1,0 +1,76 @@
+"""`accumulate` as an Optax transformation: one microbatch a call."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_accum._core import checks, devices, partition, trees
+from optax_accum._core.counters import empty_tally, zero
+from optax_accum._core.reader import States
+from optax_accum._core.states import AccumulateState, LastCall, Totals, WeightedAccumulationState
+from optax_accum._core.static import DType, Static
+from optax_accum._core.trees import Tree
+from optax_accum._transforms import optimizer, signs
+from optax_accum._transforms.accumulate import sums
+from optax_accum._transforms.accumulate.noise import no_estimate
+from optax_accum._transforms.accumulate.rules import Rules
+from optax_accum._transforms.accumulate.window import Window
+from optax_accum._transforms.call import Call
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Accumulator:
+    """The end of a pipeline. What it wraps is another, which gets each window's mean."""
+
+    inner: optax.GradientTransformation
+    rules: Rules
+
+    def init(self, params: optax.Params) -> AccumulateState:
+        rules, dtype = self.rules, self.rules.dtype
+        optimizer.warn_of_rounding(params)
+        params = trees.on_device(params)
+        inner_state = States(
+            optimizer.initial_state(self.inner, trees.widen(params, dtype))
+        ).map_scalers(lambda x: x._replace(current_scale=x.current_scale.astype(dtype)))
+        rules.check_inner(inner_state)
+        scale = rules.next_scale(inner_state)
+        state = AccumulateState(
+            window=WeightedAccumulationState(DType(dtype), scale, jnp.zeros((), dtype), zero()),
+            buffer=None,
+            axes=Static(rules.axes),
+            owners=None,
+            dropped_in_window=jnp.array(False),
+            accumulation_steps=rules.steps_in_force(zero()),
+            totals=Totals(zero(), zero(), zero(), zero(), empty_tally(dtype)),
+            noise=None if rules.noise_decay is None else no_estimate(dtype),
+            last_call=LastCall.empty(dtype),
+            inner_state=inner_state,
+        )
+        return sums.allocate(state, partition.trained(params), dtype, rules.needs_buffer)
+
+    def run(self, call: Call, state: AccumulateState) -> tuple[Tree, AccumulateState, jax.Array]:
+        self._check(call, state)
+        others = dict(call.extra_args)
+        weight, value = others.pop("weight", None), others.pop("value", None)
+        flush = checks.as_flag(others.pop("flush", False))
+        present = call.present & ~signs.is_absent(state)
+        micro = self.rules.describe(weight, value)._replace(present=present, flush=flush)
+
+        window, admission = Window.open(self.rules, state, present).add(micro, call.grads)
+        others |= {} if value is None else {"value": window.mean_loss}
+        closing = window.is_full | admission.flush
+        result, state = window.close_if(closing, state, call._replace(extra_args=others))
+        return result, state, state.last_call.outcome
+
+    def _check(self, call: Call, state: AccumulateState) -> None:
+        self.rules.check_state(state)
+        if self.rules.needs_buffer and not sums.is_stored(state):
+            raise ValueError(
+                "This state was made for accumulation_steps=1 and has no gradient buffer. Call "
+                "`init` again, and move the run to it with optax_accum.carry_over."
+            )
+        partition.check_gradients(call.grads, sums.of(state).shapes(call.grads))
+        call.check_no_line_search()
+        devices.check_not_summed(call.grads, self.rules.axes)

@@ -1,0 +1,72 @@
+"""One gradient on its way to the optimizer, with all that the wrappers have learnt about it."""
+
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from optax_accum._core import arithmetic, checks, devices
+from optax_accum._core.states import LastCall, Outcome
+from optax_accum._core.trees import Tree
+
+# The keywords of `update`. Those that we do not know belong to the user's optimizer.
+Keywords: TypeAlias = dict[str, Any]
+
+
+class Call(NamedTuple):
+    """The arguments of `update`, but for the state.
+
+    Attributes:
+        grads: The gradient.
+        params: The parameters, if they were given.
+        extra_args: The keywords.
+        applies: Whether the result is to be the new parameters, and not the updates.
+        is_mean: Whether the gradient is a window's mean, which `accumulate` has unscaled.
+        dropped: Whether that window went on without a microbatch that overflowed.
+        usable: False if this device's gradient is to be taken as zeros.
+        present: False if the gradient is not to count as a microbatch, as in a flush.
+        guarded: Whether a window whose sum is not finite must be skipped.
+    """
+
+    grads: Tree
+    params: Tree
+    extra_args: Keywords
+    applies: bool = False
+    is_mean: bool = False
+    dropped: jax.Array | bool = False
+    usable: jax.Array | bool = True
+    present: jax.Array | bool = True
+    guarded: bool = False
+
+    def result(self, updates: Tree, outcome: jax.Array) -> Tree:
+        finish = arithmetic.apply if self.applies else arithmetic.with_fp8_updates
+        return finish(updates, self.grads, self.params, outcome == Outcome.APPLIED)
+
+    def weight(self, dtype: DTypeLike) -> jax.Array:
+        """The keyword's value: 1 if there is none, and 0 if it is not valid."""
+        given = self.extra_args.get("weight")
+        weight = checks.as_weight(1 if given is None else given).astype(dtype)
+        return jnp.where(checks.is_valid_weight(weight) & (weight > 0), weight, 0)
+
+    def describe(self, outcome: jax.Array, dtype: DTypeLike, axes: devices.Axes = ()) -> LastCall:
+        """The `LastCall` of a wrapper that sees one gradient at a time."""
+        weight, value = self.weight(dtype), self.extra_args.get("value")
+        loss = 0 if value is None else as_loss(value, dtype)
+        own = jnp.where(weight > 0, jnp.stack([loss * weight, weight]), 0)
+        loss_sum, weight = devices.total(own, axes)
+        return LastCall(outcome, loss_sum, jnp.where(value is None, 0, weight), weight)
+
+    def check_no_line_search(self) -> None:
+        """Refuses the usual line-search call, whose `grad=` is the raw gradient over again."""
+        pairs = zip(jax.tree.leaves(self.extra_args.get("grad")), jax.tree.leaves(self.grads))
+        if any(a is b for a, b in pairs):
+            raise ValueError(
+                "`grad=` is one microbatch's raw gradient, but a line search needs the unscaled "
+                "gradient and the `value_fn` of the whole batch. Pass those, or turn the search "
+                "off, as in optax.lbfgs(learning_rate, linesearch=None)."
+            )
+
+
+def as_loss(value: ArrayLike, dtype: DTypeLike) -> jax.Array:
+    return checks.as_scalar("value", value, "Pass the unscaled loss.").astype(dtype)
