@@ -50,6 +50,8 @@ def suites(size: str, rounds: int) -> dict[str, Callable[[], Json]]:
         "parameters": partial(growth.with_parameters, (1, 2) if tiny else (24, 72, 240), few),
         "microbatches": partial(growth.with_microbatches, model, (2, 16, 256), min(few, 2)),
         "leaves": partial(growth.with_leaves, (2, 4) if tiny else (100, 300, 1000)),
+        "compiling": partial(growth.step_with_leaves, (2, 4) if tiny else (300, 1000, 3000)),
+        "import": partial(growth.import_time, rounds),
     }
 
 

@@ -102,10 +102,17 @@ class TrainState(train_state.TrainState):
         if not windows:
             return new
 
+        shapes = {trees.path_name(path): x.shape for path, x in jax.tree.leaves_with_path(new)}
+
         def merge(path: jax.tree_util.KeyPath, new: jax.Array, old: jax.Array) -> jax.Array:
-            if not trees.path_name(path).endswith("amax_history"):
+            name = trees.path_name(path)
+            if "amax_history" not in name:
                 return new
-            return jnp.where(windows[0].window.total_weight > 0, old.at[0].max(new[0]), new)
+            # `nn.scan` and `nn.vmap` add axes. Time is the one along which the scale has one entry.
+            scale = shapes[name.replace("amax_history", "scale")]
+            newest = tuple(slice(n) for n in scale)
+            merged = old.at[newest].max(new[newest])
+            return jnp.where(windows[0].window.total_weight > 0, merged, new)
 
         return jax.tree.map_with_path(merge, new, self.params[COLLECTION])
 

@@ -86,3 +86,8 @@ def test_misuse_is_named():
     unequal = optax.chain(oa.accumulate(SGD, 2, loss_scale=2.0), oa.accumulate(SGD, 2))
     with pytest.raises(ValueError, match="same loss_scale"):
         oa.scale_loss(1.0, unequal.init(params))
+
+
+def test_a_result_that_does_not_depend_on_the_parameters_gets_a_warning():
+    with pytest.warns(UserWarning, match="does not depend on the parameters"):
+        oa.value_and_grad(lambda p: (jnp.float32(2), p * p), SGD.init(0.0), has_aux=True)(3.0)

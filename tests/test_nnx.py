@@ -214,3 +214,72 @@ def test_evaluation_with_dropout_on_gets_a_warning():
     with pytest.warns(UserWarning, match="Turn dropout off"):
         evaluate(model, jnp.ones(8))
     assert evaluate(nnx.view(model, deterministic=True), jnp.ones(8)).loss == 1
+
+
+class Shifted(nnx.Param):
+    def get_value(self, **options):
+        return super().get_value(**options) + 1
+
+
+@pytest.mark.parametrize("rate", [0.0, 1.0])
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_getter_or_a_setter_is_not_applied_to_the_stored_value(hooked, rate):
+    def make():
+        hooks = {"on_get_value": lambda _, x: x + 1, "on_set_value": lambda _, x: 2 * x}
+        w = nnx.Param(jnp.zeros(()), **hooks) if hooked else Shifted(jnp.zeros(()))
+        return nnx.Dict(w=w)
+
+    def loss_fn(model, x):
+        return (model.w.get_value() * x).mean() ** 2, len(x)
+
+    model, x = make(), jnp.ones(2)
+    optimizer = nnx.Optimizer(model, oa.accumulate(optax.sgd(rate), 2), wrt=nnx.Param)
+    nnx.jit(oa.nnx.make_step(loss_fn))(model, optimizer, x)
+    assert model.w.get_raw_value() == -2 * rate
+    oa.nnx.flush(model, optimizer)
+    assert model.w.get_raw_value() == -2 * rate
+
+
+def assigning(model, x):
+    model.w[...] += 1
+    return model.w[...] * model.adapter[...] * x.mean(), len(x)
+
+
+def two_kinds(wrt):
+    model = nnx.Dict(w=nnx.Param(jnp.zeros(())), adapter=nnx.LoRAParam(jnp.zeros(())))
+    return model, nnx.Optimizer(model, oa.accumulate(SGD, 2), wrt=wrt)
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_assignment_to_a_frozen_parameter_is_kept_and_any_other_is_loud():
+    model, optimizer = two_kinds(nnx.LoRAParam)
+    nnx.jit(oa.nnx.make_step(assigning))(model, optimizer, jnp.ones(2))
+    assert (model.w[...], model.adapter[...]) == (2, -1.5)
+    whole = oa.whole_batch(lambda _, x: (x, len(x)), lambda model, x: assigning(model, x)[0])
+    for loss_fn in (assigning, whole):
+        with pytest.warns(UserWarning, match="assigns to an nnx.Param"):
+            nnx.jit(oa.nnx.make_step(loss_fn))(*two_kinds(nnx.Param), jnp.ones(2))
+    with pytest.warns(UserWarning, match="assigns to an nnx.Param"):
+        oa.make_eval_step(assigning)(model, jnp.ones(2))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("axis", [0, 1])
+def test_frozen_layers_that_nnx_scans_are_not_taken_for_changed(axis):
+    def loss_fn(model, x):
+        layer = nnx.remat(lambda x, own: jnp.tanh(x @ own.w[...] * own.gain[...]))
+        return nnx.scan(layer, in_axes=(nnx.Carry, axis), out_axes=nnx.Carry)(x, model).mean(), 1
+
+    w, gain = (jnp.moveaxis(jnp.ones(shape), 0, axis) for shape in [(3, 7, 7), (3, 7)])
+    model = nnx.Dict(w=nnx.Param(w), gain=nnx.LoRAParam(gain))
+    optimizer = nnx.Optimizer(model, oa.accumulate(SGD, 2), wrt=nnx.LoRAParam)
+    nnx.jit(oa.nnx.make_step(loss_fn))(model, optimizer, jnp.ones((2, 7)))
+    before = model.w.get_raw_value()
+    oa.nnx.make_step(loss_fn)(model, optimizer, jnp.ones((2, 7)))
+    assert model.w.get_raw_value() is before
+
+
+def test_plain_jit_gets_a_warning_that_names_nnxs():
+    step = oa.nnx.make_step(lambda model, x: (model.adapter[...] * x.mean(), len(x)))
+    with pytest.warns(UserWarning, match="Use nnx.jit"):
+        jax.jit(step)(*two_kinds(nnx.Param), jnp.ones(2))

@@ -126,3 +126,26 @@ def test_the_step_lowers_for_accelerators_without_callbacks_or_float64(platform,
     assert "f16" in text
     assert "f64" not in text
     assert "callback" not in text
+
+
+def test_parameters_with_a_reduced_spec_are_refused_by_name():
+    mesh, tx = make_mesh((2,), explicit=True), oa.accumulate(momentum(), 2)
+    params = jax.device_put(make_params(), jax.NamedSharding(mesh, jax.P(reduced={"data"})))
+    with jax.set_mesh(mesh), pytest.raises(ValueError, match="has a `reduced` spec"):
+        jax.jit(oa.make_step(mean_loss, tx))(params, tx.init(params), make_batch(4))
+
+
+@pytest.mark.parametrize("auto_axes", [False, True])
+def test_factored_adafactor_is_right_on_split_parameters(auto_axes):
+    mesh, batch = make_mesh((2,), explicit=auto_axes), make_batch(8)
+    optimizer = optax.adafactor(0.1, min_dim_size_to_factor=2)
+    tx, params = oa.accumulate(optimizer, 2), place(make_params(), mesh, "data")
+    state = oa.init_sharded(tx, params)
+
+    def step(*args):
+        return oa.make_step(mean_loss, tx)(*args)[0]
+
+    with jax.set_mesh(mesh):
+        step = jax.sharding.auto_axes(step, out_sharding=jax.P("data")) if auto_axes else step
+        new = jax.jit(step)(params, state, place(batch, mesh, "data"))
+    assert_close(new, full_batch(optimizer, make_params(), [batch]), 1e-4, start=make_params())

@@ -115,6 +115,16 @@ def as_gradients(grads: Tree) -> Tree:
     return jax.tree.map_with_path(convert, on_device(grads))
 
 
+def check_not_reduced(params: Tree) -> None:
+    for path, x in jax.tree.leaves_with_path(params):
+        if isinstance(x, jax.Array) and jax.typeof(x).sharding.spec.reduced:
+            raise ValueError(
+                f"params{jax.tree_util.keystr(path)} has a `reduced` spec, so its gradient would "
+                "be unreduced, and JAX cannot mask or check such an array. Reshard it to a spec "
+                "without `reduced`. For one all-reduce a window, use shard_map and axis_name."
+            )
+
+
 def with_zeros(grads: Tree, like: Tree, params: Tree) -> Tree:
     """`grads` with zeros for the integer leaves of `params` that have a place in `like`."""
     shapes = dict(jax.tree.leaves_with_path(like))

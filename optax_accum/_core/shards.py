@@ -33,6 +33,8 @@ _PARTIAL = "partial"  # Computed from one shard, and right only once the devices
 _PATTERN = "pattern"  # Made here with a shard's shape, such as noise, so each shard gets the same.
 _WRONG = "wrong"
 
+_FIX = "Use an elementwise optimizer, or split them along an axis that shard_map leaves to jit."
+
 
 def split_axes(params: Tree, state_scalar: jax.Array, axes: Axes) -> list[Axes]:
     """For each leaf, those of `axes` along which every device has only a shard of it.
@@ -48,7 +50,14 @@ def split_axes(params: Tree, state_scalar: jax.Array, axes: Axes) -> list[Axes]:
 
 def check_optimizer(step: Callable[[], Tree], axes: Axes) -> None:
     """Refuses a `step` unless we know that it gives the same on shards as on whole arrays."""
-    closed = jax.make_jaxpr(step)()
+    try:
+        closed = jax.make_jaxpr(step)()
+    except (TypeError, ValueError) as error:
+        error.add_note(
+            f"Some parameters are split over {axes}, so the optimizer gets a shard of each. One "
+            f"whose state is shaped by the whole array, as Adafactor's is, cannot take that. {_FIX}"
+        )
+        raise
     given = [
         frozenset([_SHARD] if devices.varying_axes(x).intersection(axes) else [])
         for x in closed.consts
@@ -59,8 +68,7 @@ def check_optimizer(step: Callable[[], Tree], axes: Axes) -> None:
         raise ValueError(
             f"Some parameters are split over {axes}, so the optimizer's {', '.join(causes)} would "
             "cover one shard only, as the norm of clip_by_global_norm, skip_spikes or track_norms "
-            "would. Use an elementwise optimizer, or split the parameters along an axis that "
-            "shard_map leaves to jit."
+            f"would. {_FIX}"
         )
 
 

@@ -79,7 +79,8 @@ def all_finite(tree: Tree) -> jax.Array:
     # Shrunk like this, finite numbers have a finite sum. On a CPU that needs no temporary, as an
     # elementwise `isfinite` does, and unlike x - x it is not folded away by fast math.
     sums = [jnp.sum(x * 2.0**-64) for x in jax.tree.leaves(widen(tree))]
-    return jnp.array([jnp.isfinite(x) for x in sums], bool).all()
+    # Without the barrier, XLA makes this a chain with a link for each leaf, and compiles it slowly.
+    return jax.lax.optimization_barrier(jnp.array([jnp.isfinite(x) for x in sums], bool)).all()
 
 
 def squared_norm(tree: Tree, dtype: DTypeLike = np.float32) -> jax.Array:

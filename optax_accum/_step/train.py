@@ -140,6 +140,7 @@ def step_with(
         rules.check_state(state)
         check_keywords(loss_fn, extra_args)
         parts = partition.Partition.split(params)
+        partition.check_not_reduced(parts.floats)
         shapes = sums.of(state).shapes(parts.floats)
         like = partition.with_zeros(partition.trained(parts.floats), shapes, params)
         partition.check_gradients(like, shapes)

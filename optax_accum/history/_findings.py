@@ -53,6 +53,11 @@ def _some(steps: list[int]) -> str:
     return f"step{'s' * (len(steps) > 1)} {', '.join(map(str, steps[:5]))}{more}"
 
 
+def _has_one_scale(run: Run) -> bool:
+    """Whether the scale is pinned, as for bfloat16. A skip then says nothing about it."""
+    return len({*run.column("loss_scale"), *(skip.loss_scale for skip in run.skips)}) == 1
+
+
 def _stall(run: Run, thresholds: Thresholds) -> Iterator[Finding]:
     streak = [skip for skip in run.skips if skip.step == run.last_step]
     if run.empty_streak >= thresholds.min_steps:
@@ -61,6 +66,16 @@ def _stall(run: Run, thresholds: Thresholds) -> Iterator[Finding]:
             "critical",
             f"The last {run.empty_streak} windows had no weight.",
             "check the mask behind `weight`. With drop_nonfinite, check the data for NaN.",
+            step=run.last_step + 1,
+        )
+    elif run.stalled and streak and _has_one_scale(run):
+        yield Finding(
+            "stall",
+            "critical",
+            f"The gradients of the last {len(streak)} windows were not finite. The loss scale has "
+            f"always been {streak[-1].loss_scale:g}.",
+            "check the data and the parameters for NaN, and the loss for a root, a logarithm or a "
+            "division at 0. Only in float16 can a lower min_scale help.",
             step=run.last_step + 1,
         )
     elif run.stalled and streak:
@@ -124,13 +139,14 @@ def _nonfinite(run: Run) -> Iterator[Finding]:
 def _skips(run: Run, report: Report, thresholds: Thresholds) -> Iterator[Finding]:
     # A run that is stalled now has its own finding.
     skips = [s for s in counted_skips(run) if not (run.stalled and s.step == run.last_step)]
-    has_loss = finite_losses(run)[1].size > 0
+    has_loss, pinned = finite_losses(run)[1].size > 0, _has_one_scale(run)
     # A scaler overflows now and then by design, but that leaves the loss finite.
     bad = [
         skip.step + 1
         for skip in skips
         if skip.outcome == Outcome.SPIKE
         or math.isnan(skip.loss_scale)
+        or pinned
         or (has_loss and not math.isfinite(skip.loss))
     ]
     if bad:

@@ -167,3 +167,55 @@ def test_split_parameters_refuse_a_norm_and_the_loop():
 
     with pytest.raises(ValueError, match="Use make_step"):
         with_experts(tx, looped, make_batch(8))
+
+
+def acting(change):
+    """An optimizer that changes the experts' gradient."""
+    return optax.stateless(lambda grads, _: grads | {"experts": change(grads["experts"])})
+
+
+def clip_over_devices(x):
+    return x / jnp.sqrt(lax.psum((x**2).sum(), "data"))
+
+
+def after_a_collective(tx):
+    return optax.chain(acting(lambda x: x * lax.pmean(abs(x).sum(), "data")), tx)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        after_a_collective(optax.clip_by_global_norm(1.0)),
+        acting(lambda x: x * (x >= lax.top_k(x.ravel(), 3)[0][-1])),
+        acting(lambda x: x.cumsum(0)),
+        acting(lambda x: lax.pmean(x, "data")),
+        optax.add_noise(1.0, 0.0, 0),
+        optax.lamb(0.1),
+        optax.adafactor(0.1, min_dim_size_to_factor=2),
+    ],
+    ids=["psum and clip", "top_k", "cumsum", "mean of shards", "noise", "lamb", "adafactor"],
+)
+def test_split_parameters_refuse_what_is_not_known_to_be_right_on_a_shard(optimizer):
+    tx = oa.accumulate(optimizer, 2, axis_name="data")
+    with pytest.raises((TypeError, ValueError), match="Use an elementwise optimizer"):
+        with_experts(tx, oa.make_step(expert_loss, tx), make_batch(8))
+
+
+@pytest.mark.parametrize(
+    ("steps", "on_shards", "whole"),
+    [
+        (1, MEAN, MEAN),
+        (2, *[acting(lambda x: lax.reduce_precision(x, 8, 7))] * 2),
+        (2, *[optax.adamw(optax.cosine_decay_schedule(0.1, 10))] * 2),
+        (2, acting(clip_over_devices), acting(lambda x: x / jnp.linalg.norm(x))),
+    ],
+    ids=["a window of one", "reduce_precision", "adamw", "a norm over the devices"],
+)
+def test_split_parameters_allow_what_is(steps, on_shards, whole):
+    def moved(optimizer, steps):
+        tx = oa.accumulate(optimizer, steps, axis_name="data")
+        start, params, _ = with_experts(tx, oa.make_step(expert_loss, tx), make_batch(8))
+        return start, jax.tree.map(np.subtract, params, start)
+
+    start, grads = moved(MEAN, 2)
+    assert_close(moved(on_shards, steps)[1], whole.update(grads, whole.init(start), start)[0], 1e-3)

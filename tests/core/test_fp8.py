@@ -151,3 +151,23 @@ def test_train_state_takes_it_only_from_microbatches_that_count(variables, devic
     else:
         result = jax.jit(run)(rows)
     assert history(result) == [8, 0, 0, 0]
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_each_scanned_layer_keeps_its_own_history(axis):
+    class Layer(nn.Module):
+        @nn.compact
+        def __call__(self, x, _):
+            return nn.Dense(2, dot_general_cls=MODEL.dot_general_cls)(x), None
+
+    model = nn.scan(
+        Layer, variable_axes={"params": 0, FP8: axis}, split_rngs={"params": True}, length=3
+    )()
+    start = jax.jit(model.init)(jax.random.key(0), ROWS, None)
+    grad = jax.jit(jax.grad(lambda v, rows: model.apply(v, rows, None)[0].mean()))
+    state = TrainState.create(apply_fn=None, params=start, tx=oa.accumulate(OPTIMIZER, 2))
+    for row in ROWS[::-1]:
+        state = state.apply_gradients(grads=grad(start, row[None]), weight=1)
+    ours, whole = (x[FP8]["Dense_0"] for x in (state.params, grad(start, ROWS)))
+    assert history({FP8: ours}) == history({FP8: whole})
+    assert np.count_nonzero(history({FP8: ours})) == 3

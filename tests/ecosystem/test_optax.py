@@ -132,6 +132,27 @@ def test_dp_sgd_is_refused_inside_and_works_before():
     assert tx.update(jnp.array([[0.5], [-9], [0.5]]), state, weight=3)[0] == 0.25
 
 
+def test_dp_sgd_adds_the_whole_batchs_noise_once_an_update():
+    params, rows, clip, multiplier = jnp.zeros(20_000), 32, 1.0, 1.0
+    noise = optax.add_noise((clip * multiplier / rows) ** 2, 0.0, key=0)
+    clipping = contrib.differentially_private_aggregate(clip, 0.0, key=0)
+    tx = optax.chain(clipping, oa.accumulate(noise, 4))
+    state, update = tx.init(params), jax.jit(tx.update)
+    for _ in range(4):
+        ours, state = update(jnp.zeros((8, 20_000)), state, weight=8)
+    whole = contrib.differentially_private_aggregate(clip, multiplier, key=1)
+    theirs, _ = whole.update(jnp.zeros((rows, 20_000)), whole.init(params))
+    assert ours.std() == pytest.approx(float(theirs.std()), rel=0.03)
+
+
+def test_sam_goes_on_as_if_a_skipped_window_had_never_come():
+    sam = contrib.sam(SGD, optax.chain(contrib.normalize(), optax.sgd(0.01)))
+    tx = oa.accumulate(oa.dynamic_loss_scale(sam, oa.LossScaleConfig(1.0)), 1)
+    ours, _ = feed(tx, [(g, 1) for g in (3.0, float("inf"), 5.0, -2.0, 7.0)], params=1.0)
+    theirs, _ = feed(sam, [3.0, 5.0, -2.0, 7.0], params=1.0)
+    assert ours == pytest.approx([theirs[0], 0, *theirs[1:]])
+
+
 FROZEN = {"body": "frozen", "head": "trained"}
 HOSTS = {
     "chain": lambda tx: optax.chain(optax.identity(), tx, optax.scale(2.0)),

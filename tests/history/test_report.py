@@ -102,6 +102,17 @@ def test_a_scale_stuck_at_its_floor():
     assert history.plot().axes
 
 
+def test_a_pinned_scale_is_not_blamed_for_gradients_that_are_not_finite():
+    def pinned(tx):
+        return oa.dynamic_loss_scale(tx, oa.LossScaleConfig(1.0, max_scale=1.0), compute_dtype="f4")
+
+    (finding,) = scripted([1.0] * 8, [1.0] * 3 + [NAN] * 5, wrap=pinned).report().findings
+    assert finding.kind == "stall"
+    assert "gradients of the last 5 windows were not finite" in finding.evidence
+    report = scripted(np.linspace(3, 1, 30), [1.0] * 25 + [NAN] + [1.0] * 4, wrap=pinned).report()
+    assert kinds(report) == {"bad_batch"}
+
+
 def test_too_little_data_gives_no_advice():
     report = train(rate=0.3, updates=12).report()
     assert (report.findings, report.trend) == ((), None)

@@ -2,6 +2,7 @@ import types
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from flax import nnx
@@ -47,7 +48,7 @@ def search(memory, rows, sharding=None, **options):
                 (f"{x}_size_in_bytes" for x in ("argument", "output", "alias")), 0
             )
             account = types.SimpleNamespace(temp_size_in_bytes=memory(size), **others)
-            return types.SimpleNamespace(memory_analysis=lambda: account)
+            return types.SimpleNamespace(memory_analysis=lambda: account, as_text=str)
 
         return types.SimpleNamespace(lower=lambda *_: types.SimpleNamespace(compile=compile))
 
@@ -115,3 +116,25 @@ def test_the_default_limit_is_the_devices_memory_and_nnx_works():
 def test_mistakes_are_named(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         oa.fit_microbatch_size(lambda size: print, None, None, abstract(4), **options)
+
+
+def test_an_array_that_the_loss_closes_over_is_counted():
+    table, params = np.random.default_rng(0).normal(size=(512, 512)).astype("f4"), jnp.ones(512)
+
+    def build(size):
+        loss = lambda p, x: (jnp.tanh((p * x) @ table).mean(), len(x))  # noqa: E731
+        return jax.jit(oa.make_step(loss, TX, microbatch_size=size))
+
+    args = build, params, TX.init(params), abstract(2, 512)
+    assert oa.fit_microbatch_size(*args, memory_limit=1.5 * table.nbytes) == 2
+    with pytest.raises(ValueError, match="No size fits"):
+        oa.fit_microbatch_size(*args, memory_limit=table.nbytes)
+
+
+def test_sizes_below_the_number_of_devices_hide_nothing():
+    sharding = jax.NamedSharding(make_mesh((8,)), jax.P("data"))
+
+    def memory(size):  # A microbatch that is not split makes each device gather the batch.
+        return 1000 if size % 8 else size
+
+    assert search(memory, 64, sharding, sizes=[1, 2, 4, 8, 16, 32], memory_limit=10)[0] == 8

@@ -109,3 +109,19 @@ def test_results_of_different_steps_do_not_merge():
     )
     with pytest.raises(ValueError, match="different aux"):
         a.merge(b)
+
+
+def test_values_of_unequal_width_are_padded_if_they_are_per_row_and_else_refused():
+    def evaluate(kind, width):
+        def loss_fn(p, x):
+            return p * x.mean(), len(x), x if kind == "concat" else x.sum(0)
+
+        return oa.make_eval_step(loss_fn, has_aux=True, aux_reduction=kind)(
+            1.0, jnp.ones((1, width))
+        )
+
+    merged = evaluate("concat", 3) + evaluate("concat", 5)
+    assert isinstance(merged, oa.Evaluation)
+    assert merged.aux.tolist() == [[1, 1, 1, 0, 0], [1, 1, 1, 1, 1]]
+    with pytest.raises(ValueError, match=r"shapes \(1,\) and \(5,\)"):
+        evaluate("sum", 1) + evaluate("sum", 5)

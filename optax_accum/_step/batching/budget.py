@@ -1,8 +1,10 @@
 """Finding the largest microbatch that fits, from the compiler's account of memory."""
 
 import functools
+import itertools
 import math
 import os
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -30,8 +32,9 @@ def fit_microbatch_size(
     """Returns the largest of `sizes` whose compiled step fits in each device's memory.
 
     Nothing is run. A step's memory is the compiler's account of its arguments, results and
-    temporaries. The search compiles a few sizes only. It allows for a size that needs more than the
-    next one up, or than a larger one that divides the batch.
+    temporaries, and the arrays that the loss closes over. The search compiles a few sizes only. It
+    allows for a size that needs more than the next one up, or than a larger one that divides the
+    batch or its shards.
 
     Args:
         build: `build(size)` returns your step, jitted as you will run it, with its donation.
@@ -91,9 +94,12 @@ def fit_microbatch_size(
 
     if fits(sizes[-1]):  # Without a loop, the whole batch may need less than a part of it.
         return sizes[-1]
-    # A remainder has activations of its own, so sizes that leave one are searched apart.
-    best = _largest([size for size in sizes if rows % size == 0], fits)
-    best = max(best, _largest([size for size in sizes if rows % size and size > best], fits))
+    # A remainder has activations of its own, and a size that does not divide over the shards is
+    # not split among them. Either may need more than a larger size, so each kind is searched apart.
+    shards, best = rows // _rows_in_a_shard(batch, rows), 0
+    for kind in itertools.product((False, True), repeat=2):
+        alike = [size for size in sizes if (size % shards > 0, rows % size > 0) == kind]
+        best = max(best, _largest([size for size in alike if size > best], fits))
     if not best:
         raise ValueError(
             f"No size fits. The smallest, {sizes[0]}, {excess(sizes[0])[1]}. Donate the parameters "
@@ -113,10 +119,14 @@ def _largest(sizes: list[int], fits: Callable[[int], bool]) -> int:
     return sizes[low] if low >= 0 else 0
 
 
+def _rows_in_a_shard(batch: Tree, rows: int) -> int:
+    shardings = [(getattr(x, "sharding", None), np.shape(x)) for x in jax.tree.leaves(batch)]
+    return min(s.shard_shape(shape)[0] if s else rows for s, shape in shardings)
+
+
 def _ladder(batch: Tree, rows: int) -> list[int]:
     """Sizes that divide each shard's rows, with powers of two where those are far apart."""
-    shardings = [(getattr(x, "sharding", None), np.shape(x)) for x in jax.tree.leaves(batch)]
-    local = min(s.shard_shape(shape)[0] if s else rows for s, shape in shardings)
+    local = _rows_in_a_shard(batch, rows)
     even = plan.divisors(local)
     powers = [2**n for n in range(local.bit_length())]
     fill = [n for n in powers if not any(n <= size < 2 * n for size in even)]
@@ -126,7 +136,14 @@ def _ladder(batch: Tree, rows: int) -> list[int]:
 def _peak(compiled: Any) -> int:
     account = compiled.memory_analysis()
     results = account.output_size_in_bytes - account.alias_size_in_bytes
-    return account.argument_size_in_bytes + results + account.temp_size_in_bytes
+    held = account.argument_size_in_bytes + results + account.temp_size_in_bytes
+    return held + _constants(compiled.as_text())
+
+
+def _constants(program: str) -> int:
+    """The bytes of the arrays that are built into a program, which the account leaves out."""
+    found = re.findall(r"= [a-z]+(\d*)\w*\[([\d,]+)\]\S* constant\(\{\.\.\.\}\)", program)
+    return sum(int(bits or 8) * math.prod(map(int, shape.split(","))) for bits, shape in found) // 8
 
 
 def _usable_memory(compiled: Any) -> float:

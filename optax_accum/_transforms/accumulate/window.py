@@ -194,6 +194,7 @@ class Window(struct.PyTreeNode):
 
 
 def _divide(tree: Tree, weight: jax.Array, scale: jax.Array) -> Tree:
-    # XLA would rewrite x / weight / scale as x / (weight * scale), whose product can overflow.
-    tree = arithmetic.map_by_kind(tree, trained=lambda x: x / weight.astype(x.dtype))
-    return arithmetic.multiply(tree, 1 / scale)
+    # XLA would rewrite x / weight / scale as x / (weight * scale), whose product can overflow. The
+    # division comes last, since on a CPU it would otherwise be a kernel of its own.
+    unscaled = arithmetic.multiply(tree, 1 / scale)
+    return arithmetic.map_by_kind(unscaled, trained=lambda x: x / weight.astype(x.dtype))
