@@ -11,7 +11,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
-from optax_accum._core import devices, trees
+from optax_accum._core import devices, jaxprs, trees
 from optax_accum._core.checks import is_traced
 from optax_accum._core.trees import Tree
 
@@ -28,11 +28,11 @@ def run_if(
     if not is_traced(condition):  # An eager loop would compile on every call.
         return condition, body(carry) if condition else carry
     # A custom derivative may close over no tracer, so those of `body` become arguments.
-    jaxpr: Any = jax.make_jaxpr(body)(carry)
-    constants = list(jaxpr.consts)
+    closed: Any = jax.make_jaxpr(lambda carry: body(carry))(carry)
+    jaxpr, constants = jaxprs.without_constants(closed), list(closed.consts)
 
     def run(carry: Tree, constants: list[jax.Array]) -> Tree:
-        leaves = jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(carry))
+        leaves = jax.core.eval_jaxpr(jaxpr, [], *constants, *jax.tree.leaves(carry))
         return trees.with_leaves(carry, leaves)
 
     def branch(condition: jax.Array, carry: Tree, constants: list[jax.Array]) -> Tree:

@@ -120,6 +120,13 @@ def origins(jaxpr: Any) -> list[tuple[Any, tuple[int, ...]]]:
             for result, (source, order) in zip(equation.outvars, origins(inner[0])):
                 if source in operands:
                     copies[result] = origin(operands[source], order)
+        elif name == "scan":  # `nnx.scan` hands back each layer's variables, changed or not.
+            where = Scan.of(equation)
+            operands = dict(zip(inner[0].invars[where.sliced], equation.invars[where.sliced]))
+            stacked = list(zip(equation.outvars, origins(inner[0])))[where.carried :]
+            for result, (source, order) in stacked:
+                if source in operands:
+                    copies[result] = origin(operands[source], [0, *(n + 1 for n in order)])
     return [origin(atom) for atom in jaxpr.outvars]
 
 

@@ -119,5 +119,5 @@ def test_no_tracer_leaks(loss_fn, options):
 
 
 def test_a_jitted_update_is_named_as_the_cause():
-    with pytest.raises(TypeError, match="has been wrapped, as by jax.jit"):
+    with pytest.raises(TypeError, match=r"has been wrapped, as by jax\.jit"):
         oa.make_step(mean, MEAN._replace(update=jax.jit(MEAN.update)))
