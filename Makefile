@@ -4,7 +4,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Pass OUT=notebooks to rewrite the committed notebooks.
 OUT ?= build/notebooks
-COMPILERS ?= h100 tpu
+# Add `tpu` if your package index has libtpu.
+COMPILERS ?= h100
 
 .PHONY: demo test test-slow lint notebooks benchmarks accelerators api install-check
 
@@ -29,7 +30,7 @@ notebooks: $(VENV)/.notebooks
 benchmarks: $(VENV)/.plot
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# The two compilers take 1.5 GB and load plugins into JAX, so they get an environment of their own.
+# The compilers are large and load plugins into JAX, so they get an environment of their own.
 accelerators:
 	$(MAKE) $(COMPILERS:%=$(VENV)-accelerators/.compile-%) VENV=$(VENV)-accelerators
 	$(VENV)-accelerators/bin/python -m benchmarks.accelerators --compilers $(COMPILERS) $(ARGS)

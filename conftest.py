@@ -19,8 +19,17 @@ os.environ.setdefault(
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 import jax
+import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
 # An accelerator's default products round to TF32 or bfloat16, far beyond the tests' tolerances.
 if jax.default_backend() != "cpu":
     jax.config.update("jax_default_matmul_precision", "float32")
+
+
+@pytest.fixture
+def nnx():
+    """Imported late, so that the other tests run with a JAX that Flax has not caught up with."""
+    import optax_accum.nnx
+
+    return optax_accum.nnx.nnx

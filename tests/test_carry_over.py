@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from helpers import (
     INF,
     assert_close,
@@ -141,7 +140,7 @@ def test_per_device_sums_stay_where_they_are(how):
     assert_on_course(params if how == "shard_map" else take(params, 0))
 
 
-def test_nnx_and_half_precision_moments():
+def test_nnx_and_half_precision_moments(nnx):
     model = nnx.Linear(2, 2, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
     old = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
     old.update(model, nnx.state(model))

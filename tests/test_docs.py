@@ -1,7 +1,12 @@
+import collections
 import re
+from types import SimpleNamespace
 
+import jax
+import jax.numpy as jnp
 import pytest
 from helpers import ROOT, need_devices
+from recipes import CHECKS, its_own
 
 from docs import build_api
 
@@ -13,33 +18,68 @@ def blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
 
 
-def run(*pages):
-    names = {}
-    for page in pages:
-        for index, block in enumerate(blocks(page), 1):
-            exec(compile(block, f"{page.name}, block {index}", "exec"), names)
+def marked(page):
+    marks = [pytest.mark.nnx] * any("nnx" in block for block in blocks(page))
+    return pytest.param(page, marks=marks, id=page.name)
 
 
-def test_the_readmes_example_learns(capsys):
-    run(README)
+def anchors(page):
+    """The fragments that GitHub gives a page's headings. A repeated one gets a number."""
+    prose = re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.MULTILINE | re.DOTALL)
+    seen = collections.Counter()
+    for heading in re.findall(r"^#+ (.*)", prose, re.MULTILINE):
+        name = re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-")
+        yield f"{name}-{seen[name]}" if seen[name] else name
+        seen[name] += 1
+
+
+def run(page, names, checked=True):
+    for index, (block, check) in enumerate(zip(blocks(page), CHECKS[page.name], strict=True), 1):
+        assert check is not its_own or re.search(r"^ *(assert |check\()", block, re.MULTILINE)
+        # A copy, since an example may donate them.
+        old = SimpleNamespace(params=jax.tree.map(jnp.copy, names.get("params")))
+        exec(compile(block, f"{page.name}, block {index}", "exec"), names)
+        if checked:
+            check(old, SimpleNamespace(**names))
+    return names
+
+
+@pytest.fixture(scope="module")
+def after_the_readme():
+    return run(README, {}, checked=False)
+
+
+def test_the_readmes_example_learns_as_the_whole_batch_does(capsys):
+    run(README, {})
     losses = [float(x) for x in re.findall(r"loss ([\d.]+)", capsys.readouterr().out)]
     assert losses[-1] < 0.5 * losses[0]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p)], ids=lambda page: page.name)
-def test_the_examples_run_and_their_own_assertions_hold(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", [marked(page) for page in PAGES if blocks(page)])
+def test_each_example_gives_an_independent_value(page, after_the_readme, tmp_path, monkeypatch):
     need_devices(4 if page.name in ("devices.md", "checkpoints.md") else 1)
     monkeypatch.chdir(tmp_path)
-    assert any("assert " in block for block in blocks(page))
-    run(README, page)
+    copies = jax.tree.map(jnp.copy, {name: after_the_readme[name] for name in ("params", "state")})
+    run(page, after_the_readme | copies)
 
 
+@pytest.mark.nnx
 def test_the_api_page_is_up_to_date():
     assert build_api.PAGE.read_text("utf-8") == build_api.render(), "Run `make api`."
 
 
 @pytest.mark.parametrize("page", [README, ROOT / "CONTRIBUTING.md", *PAGES], ids=lambda p: p.name)
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_lead_to_a_file_and_a_heading(page):
+    for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
+
+
+def test_the_guide_for_contributors_names_files_that_exist():
+    files = [
+        x.as_posix() for folder in ("optax_accum", "tests") for x in (ROOT / folder).rglob("*.py")
+    ]
+    named = re.findall(r"`([\w/]+\.py)`", (ROOT / "CONTRIBUTING.md").read_text("utf-8"))
+    assert named and [x for x in named if not any(path.endswith("/" + x) for path in files)] == []

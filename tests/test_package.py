@@ -19,6 +19,7 @@ LAYERS = ["_core", "_transforms", "_metrics", "_gradients", "_sharding", "_step"
 LAYERS += ["_carry_over", "__init__", "linen", "nnx", "history", "checkpoint", "demo"]
 
 
+@pytest.mark.nnx
 def test_the_public_names_and_signatures_are_those_released():
     found = [f"{module}.{name}{signature(item)}" for module, name, item in public_objects()]
     assert found == (ROOT / "tests/public_api.txt").read_text().splitlines()
@@ -83,7 +84,7 @@ def test_an_exported_step_can_be_serialized(steps):
 
 @pytest.mark.slow
 def test_the_benchmarks_run_and_their_contenders_agree(tmp_path):
-    only = ["--only", "optimizer", "scanned", "ragged", "terms", "leaves"]
+    only = ["--only", "optimizer", "scanned", "ragged", "terms", "leaves", "import"]
     finish(
         start_python("-m", "benchmarks", "--size", "tiny", "--rounds", 1, "--out", tmp_path, *only)
     )

@@ -1,4 +1,4 @@
-"""Compiles our steps and the peers' for an H100 and a TPU v5e, and checks the counts."""
+"""Compiles our steps and the peers' for an H100, or a TPU v5e, and checks the counts."""
 
 import argparse
 import concurrent.futures
@@ -49,7 +49,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.accelerators", description=__doc__)
     parser.add_argument("--only", nargs="+", default=[""], metavar="TEXT", help="part of a title")
     parser.add_argument(
-        "--compilers", nargs="+", type=str.upper, choices=compilers.NAMES, default=compilers.NAMES
+        "--compilers", nargs="+", type=str.upper, choices=compilers.NAMES, default=["H100"]
     )
     parser.add_argument("--out", type=pathlib.Path, default="build/accelerators", metavar="DIR")
     args = parser.parse_args()

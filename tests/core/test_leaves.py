@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from helpers import make_mesh, place
 
 import optax_accum as oa
@@ -85,7 +84,7 @@ def test_float32_parameters_that_are_cast_to_bfloat16_keep_small_updates():
     assert params == pytest.approx(0.98, abs=1e-4)
 
 
-def test_linens_annotations_follow_the_axis_of_slots(tmp_path):
+def test_linens_annotations_follow_the_axis_of_devices(tmp_path):
     mesh, tx = make_mesh((2, 2), ("data", "model")), oa.accumulate(SGD, 3, axis_name="data")
     params = {
         "kernel": nn.Partitioned(place(jnp.zeros((3, 4)), mesh, None, "model"), (None, "model"))
@@ -127,7 +126,7 @@ def test_a_pickled_buffer_with_the_parameters_own_annotations_goes_on():
 
 
 @pytest.mark.parametrize("names", [(None, "model"), jax.P(None, "model")], ids=["tuple", "spec"])
-def test_nnxs_annotations_follow_the_axis_of_slots(names):
+def test_nnxs_annotations_follow_the_axis_of_devices(nnx, names):
     with jax.set_mesh(make_mesh((2, 2), ("data", "model"))):
         model = nnx.Dict(kernel=nnx.Param(jnp.zeros((3, 4)), out_sharding=names))
         optimizer = nnx.Optimizer(model, oa.accumulate(SGD, 2, axis_name="data"), wrt=nnx.Param)

@@ -1,5 +1,6 @@
 """Linen, NNX and Equinox, end to end in float16, stopped and resumed in mid-window."""
 
+import functools
 import itertools
 
 import chex
@@ -11,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from helpers import assert_close, make_batch, make_mesh, momentum, place, sweep, take
 from orbax.checkpoint import v1
 
@@ -148,7 +148,7 @@ def test_a_shared_equinox_layer_gets_both_gradients():
     assert eqx.filter_jit(oa.make_step(loss_fn, tx))(shared, state, jnp.ones(2))[0]()["a"] == -7
 
 
-def nnx_model(seed, dtype=jnp.float16):
+def nnx_model(nnx, seed, dtype=jnp.float16):
     rngs = nnx.Rngs(seed)
     return nnx.Sequential(
         nnx.Linear(8, 12, dtype=dtype, rngs=rngs),
@@ -157,7 +157,7 @@ def nnx_model(seed, dtype=jnp.float16):
     )
 
 
-def nnx_step(model, optimizer, batch):
+def nnx_step(nnx, model, optimizer, batch):
     def loss_fn(model):
         loss, tokens = masked_loss(model(batch["x"]), batch)
         return oa.scale_loss(loss, optimizer.opt_state), (loss, tokens)
@@ -167,10 +167,10 @@ def nnx_step(model, optimizer, batch):
     return oa.metrics(optimizer.opt_state)
 
 
-@pytest.mark.parametrize("jit", [nnx.jit, lambda f: f], ids=["jit", "eager"])
-def test_nnx(tmp_path, jit):
+@pytest.mark.parametrize("jit", [True, False], ids=["jit", "eager"])
+def test_nnx(nnx, tmp_path, jit):
     def fresh(seed):
-        model = nnx_model(seed)
+        model = nnx_model(nnx, seed)
         return model, nnx.Optimizer(model, make_tx(), wrt=nnx.Param)
 
     @jit
@@ -180,7 +180,8 @@ def test_nnx(tmp_path, jit):
         nnx.update(model, optax.apply_updates(params, updates))
         nnx.update(optimizer.opt_state, nnx.state(state))
 
-    run, step = fresh(0), jit(nnx_step)
+    run, step = fresh(0), functools.partial(nnx_step, nnx)
+    step = nnx.jit(step) if jit else step
     for index, part in enumerate(PARTS):
         m = step(*run, part)
         if index == 3:
@@ -189,26 +190,27 @@ def test_nnx(tmp_path, jit):
     flush(*run)
     assert m.group_names == ("layers/0/bias", "layers/0/kernel", "layers/2/bias", "layers/2/kernel")
     assert oa.metrics(run[1]).accumulation.total_updates == 2
-    graph, start = nnx.split(nnx_model(0, jnp.float32))
+    graph, start = nnx.split(nnx_model(nnx, 0, jnp.float32))
     expected = reference(lambda p, x: nnx.merge(graph, p)(x), start)
     assert_close(jax.tree.leaves(nnx.state(run[0])), jax.tree.leaves(expected), 1e-2, start=start)
 
 
-def test_nnx_with_one_step_and_a_tree_of_labels():
-    model = nnx_model(0)
+def test_nnx_with_one_step_and_a_tree_of_labels(nnx):
+    model = nnx_model(nnx, 0)
     labels = jax.tree.map(lambda x: f"rank {x.ndim}", nnx.state(model, nnx.Param))
-    m = nnx.jit(nnx_step)(model, nnx.Optimizer(model, make_tx(1, labels), wrt=nnx.Param), BATCH)
+    step = nnx.jit(functools.partial(nnx_step, nnx))
+    m = step(model, nnx.Optimizer(model, make_tx(1, labels), wrt=nnx.Param), BATCH)
     assert (m.group_names, m.outcome, m.step.parameter_norms[0]) == (("rank 1", "rank 2"), 1, 0)
 
 
-def test_nnx_through_make_step():
-    graph, start = nnx.split(nnx_model(0))
+def test_nnx_through_make_step(nnx):
+    graph, start = nnx.split(nnx_model(nnx, 0))
     tx = make_tx()
     step = jax.jit(oa.make_step(lambda p, b: masked_loss(nnx.merge(graph, p)(b["x"]), b), tx))
     params, state = start, tx.init(start)
     for batch in WINDOWS:
         params, state, _ = step(params, state, batch)
-    plain = nnx.graphdef(nnx_model(0, jnp.float32))
+    plain = nnx.graphdef(nnx_model(nnx, 0, jnp.float32))
     assert_close(params, reference(lambda p, x: nnx.merge(plain, p)(x), start), 1e-2, start=start)
 
 
@@ -263,7 +265,7 @@ def test_equinox_dropout_and_masks_take_the_whole_model():
     assert tx.update(grads, state, model, weight=1)[0]["w"].tolist() == [3, 3]
 
 
-def test_an_nnx_module_whose_state_would_be_lost_is_refused():
+def test_an_nnx_module_whose_state_would_be_lost_is_refused(nnx):
     with pytest.raises(TypeError, match="scale_loss"):
         oa.value_and_grad(lambda m: 0.0, ())(nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
 

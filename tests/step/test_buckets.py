@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from helpers import (
     assert_close,
     data_parallel,
@@ -25,7 +24,6 @@ from helpers import (
 )
 
 import optax_accum as oa
-import optax_accum.nnx
 
 SGD = optax.sgd(1.0)
 
@@ -174,7 +172,7 @@ def test_with_a_whole_batch_loss_over_positions_and_with_its_evaluation():
     np.testing.assert_allclose([m.loss, result.loss], value, rtol=1e-5)
 
 
-def test_nnx_and_evaluation_trim_too():
+def test_nnx_and_evaluation_trim_too(nnx):
     def loss_fn(model, batch):
         return counting(make_params() | {"head": model.head[...]}, batch)
 

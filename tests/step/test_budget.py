@@ -5,11 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from helpers import make_mesh
 
 import optax_accum as oa
-import optax_accum.nnx
 from benchmarks.measure import peak_bytes
 
 TX = oa.accumulate(optax.sgd(0.1))
@@ -93,7 +91,7 @@ def test_a_compiler_that_refuses_for_memory_is_a_size_that_does_not_fit():
         search(memory, 64, memory_limit=1, sizes=[8])
 
 
-def test_the_default_limit_is_the_devices_memory_and_nnx_works():
+def test_the_default_limit_is_the_devices_memory_and_nnx_works(nnx):
     def build(size):
         step = oa.nnx.make_step(lambda m, x: (jnp.sort(x * m.w).std(), 1), microbatch_size=size)
         return nnx.jit(step)

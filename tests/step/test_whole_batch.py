@@ -6,11 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from helpers import assert_close, data_parallel, make_mesh, place, replicate, sweep, take
 
 import optax_accum as oa
-import optax_accum.nnx
 
 SGD = optax.sgd(1.0)
 RNG = np.random.default_rng(0)
@@ -183,7 +181,7 @@ def test_a_parameter_that_is_split_and_gathered_by_the_loss_alone():
     assert_close(jax.jit(mapped)(params, BATCH["a"]), optax.tree.sub(params, grads))
 
 
-def test_nnx_with_dropout_and_a_counter():
+def test_nnx_with_dropout_and_a_counter(nnx):
     class Towers(nnx.Module):
         def __init__(self):
             self.weights = nnx.Dict(jax.tree.map(nnx.Param, PARAMS))
