@@ -1,17 +1,18 @@
 """The tests run on JAX's default backend. On a CPU they get 8 devices."""
 
+import gc
+import importlib.metadata
 import os
 
 # Each worker would otherwise reserve most of a GPU's memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # The tests' programs are tiny, so nearly all their time is LLVM's. XLA's own passes still run.
-os.environ["XLA_FLAGS"] = " ".join(
-    [
-        "--xla_backend_optimization_level=0",
-        "--xla_llvm_disable_expensive_passes=true",
-        os.environ.get("XLA_FLAGS", ""),
-    ]
-)
+flags = ["--xla_backend_optimization_level=0", "--xla_llvm_disable_expensive_passes=true"]
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones refuse this flag.
+    flags.append("--xla_cpu_use_fusion_emitters=false")
+os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
+# Tracing makes many objects that live long, and the collector would keep going over them.
+gc.set_threshold(100_000, 50, 100)
 # Workers, child processes and later runs share what is compiled.
 os.environ.setdefault(
     "JAX_COMPILATION_CACHE_DIR", os.path.join(os.path.dirname(__file__), ".jax_cache")

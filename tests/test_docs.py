@@ -33,11 +33,15 @@ def anchors(page):
         seen[name] += 1
 
 
+def kept(x):
+    """An example may donate an array, or an earlier one may have."""
+    return None if x.is_deleted() else jnp.copy(x)
+
+
 def run(page, names, checked=True):
     for index, (block, check) in enumerate(zip(blocks(page), CHECKS[page.name], strict=True), 1):
         assert check is not its_own or re.search(r"^ *(assert |check\()", block, re.MULTILINE)
-        # A copy, since an example may donate them.
-        old = SimpleNamespace(params=jax.tree.map(jnp.copy, names.get("params")))
+        old = SimpleNamespace(params=jax.tree.map(kept, names.get("params")))
         exec(compile(block, f"{page.name}, block {index}", "exec"), names)
         if checked:
             check(old, SimpleNamespace(**names))

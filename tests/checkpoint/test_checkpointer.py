@@ -195,8 +195,8 @@ def test_a_missing_step_is_named(ckpt):
         ckpt.restore([0], 2)
 
 
-@pytest.mark.parametrize("harm", ["bit", "truncated", "deleted", "manifest", "newer"])
-def test_a_damaged_or_newer_checkpoint_is_refused_and_an_older_one_still_opens(tmp_path, harm):
+@pytest.mark.parametrize("harm", ["bit", "truncated", "deleted", "manifest", "format"])
+def test_a_damaged_checkpoint_is_refused_and_an_older_one_still_opens(tmp_path, harm):
     tree = {"w": jax.random.normal(jax.random.key(0), (200, 200))}
     with Checkpointer(tmp_path) as ckpt:
         ckpt.save(1, tree)
@@ -207,7 +207,7 @@ def test_a_damaged_or_newer_checkpoint_is_refused_and_an_older_one_still_opens(t
         largest.unlink()
     elif harm == "manifest":
         manifest.write_text("{")
-    elif harm == "newer":
+    elif harm == "format":
         content = json.loads(manifest.read_text())
         content["custom_metadata"]["optax_accum_format"] += 1
         manifest.write_text(json.dumps(content))
@@ -215,6 +215,6 @@ def test_a_damaged_or_newer_checkpoint_is_refused_and_an_older_one_still_opens(t
         data[len(data) // 2] ^= 1
         largest.write_bytes(data if harm == "bit" else data[:100])
     with Checkpointer(tmp_path) as ckpt:
-        with pytest.raises(ValueError, match="Upgrade" if harm == "newer" else "Step 2 .* damaged"):
+        with pytest.raises(ValueError, match=r"Step 2 .* damaged"):
             ckpt.restore(tree)
         chex.assert_trees_all_equal(ckpt.restore(tree, 1), tree)

@@ -173,7 +173,6 @@ def test_nnx(nnx, tmp_path, jit):
         model = nnx_model(nnx, seed)
         return model, nnx.Optimizer(model, make_tx(), wrt=nnx.Param)
 
-    @jit
     def flush(model, optimizer):
         params = nnx.state(model, nnx.Param)
         updates, state = oa.flush(optimizer.tx, optimizer.opt_state, params)
@@ -181,7 +180,7 @@ def test_nnx(nnx, tmp_path, jit):
         nnx.update(optimizer.opt_state, nnx.state(state))
 
     run, step = fresh(0), functools.partial(nnx_step, nnx)
-    step = nnx.jit(step) if jit else step
+    step, flush = (nnx.jit(step), nnx.jit(flush)) if jit else (step, flush)
     for index, part in enumerate(PARTS):
         m = step(*run, part)
         if index == 3:

@@ -2,13 +2,14 @@
 
 import collections
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import data_parallel, make_mesh, run_step
+from helpers import data_parallel, make_mesh, run_step, sweep
 
 import optax_accum as oa
 
@@ -103,9 +104,14 @@ def test_the_users_arithmetic_is_left_alone(mapped):
     assert np.isnan(m.loss) and np.isnan(params)
 
 
-@pytest.mark.parametrize("loss_fn", [mean, terms, oa.whole_batch(features, lambda _, y: y.var())])
-@pytest.mark.parametrize("options", [{}, {"buckets": BUCKETS, "max_replays": 1}])
-def test_no_tracer_leaks(loss_fn, options):
+LOSSES = {"mean": mean, "terms": terms, "whole": oa.whole_batch(features, lambda _, y: y.var())}
+
+
+@pytest.mark.parametrize(
+    ("name", "more"), sweep(itertools.product(LOSSES, [False, True]), [("mean", False)])
+)
+def test_no_tracer_leaks(name, more):
+    loss_fn, options = LOSSES[name], {"buckets": BUCKETS, "max_replays": 1} if more else {}
     tx = oa.accumulate(oa.dynamic_loss_scale(optax.adam(0.1)), 2)
 
     def wide(p, x):
