@@ -1,18 +1,21 @@
 """The tests run on JAX's default backend. On a CPU they get 8 devices."""
 
 import gc
-import importlib.metadata
 import os
+from importlib.metadata import version
 
 # Each worker would otherwise reserve most of a GPU's memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # The tests' programs are tiny, so nearly all their time is LLVM's. XLA's own passes still run.
-flags = ["--xla_backend_optimization_level=0", "--xla_llvm_disable_expensive_passes=true"]
-if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones refuse this flag.
-    flags.append("--xla_cpu_use_fusion_emitters=false")
-os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
-# Tracing makes many objects that live long, and the collector would keep going over them.
-gc.set_threshold(100_000, 50, 100)
+os.environ["XLA_FLAGS"] = " ".join(
+    [
+        "--xla_backend_optimization_level=0",
+        "--xla_llvm_disable_expensive_passes=true",
+        # Later releases refuse this flag.
+        "--xla_cpu_use_fusion_emitters=false" if version("jaxlib").startswith("0.10.") else "",
+        os.environ.get("XLA_FLAGS", ""),
+    ]
+)
 # Workers, child processes and later runs share what is compiled.
 os.environ.setdefault(
     "JAX_COMPILATION_CACHE_DIR", os.path.join(os.path.dirname(__file__), ".jax_cache")
@@ -22,6 +25,8 @@ os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 import jax
 import pytest
 
+# Tracing makes many objects that live long, and the collector would keep going over them.
+gc.set_threshold(100_000, 50, 100)
 jax.config.update("jax_num_cpu_devices", 8)
 # An accelerator's default products round to TF32 or bfloat16, far beyond the tests' tolerances.
 if jax.default_backend() != "cpu":
