@@ -51,8 +51,10 @@ def windows(names, *sizes):
 
 
 def readme_buckets(old, new):
-    start = {"embed": jax.random.normal(jax.random.key(0), (40, 16)), "head": jnp.ones((16, 40))}
-    assert_trained(new.optimizer, (new.params, new.state), start, new.batches, new.loss_fn, 1e-3)
+    # Not from the start, where Adam magnifies the rounding of gradients that are zero.
+    params = jax.tree.map(jnp.copy, new.params)
+    ours = new.step(params, new.tx.init(params), new.batches[0])
+    assert_trained(new.optimizer, ours, new.params, new.batches[:1], new.loss_fn)
 
 
 def readme_loop(old, new):

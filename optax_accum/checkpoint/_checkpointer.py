@@ -55,7 +55,7 @@ class Checkpointer:
             self._directory, keep_last, save_decision_policy, preservation_policy
         )
         self._save: _saving.Save | None = None
-        self._is_pruned = False
+        self._is_pruned = self._will_be_closed = False
 
     @property
     def latest_step(self) -> int | None:
@@ -99,6 +99,8 @@ class Checkpointer:
         manifest = _manifest.seal(entries, numbers)
         self._save = _saving.Save(self._directory, step, arrays, manifest, self._policies.prune)
         self._policies.note_save(step, numbers)
+        if not (self._will_be_closed or _saving.FINISHES_AT_EXIT):
+            self.wait()
 
     def restore(
         self,
@@ -189,9 +191,11 @@ class Checkpointer:
         self.wait()
 
     def __enter__(self) -> Self:
+        self._will_be_closed = True
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._will_be_closed = False
         self.close()
 
     def _writing(self) -> int | None:

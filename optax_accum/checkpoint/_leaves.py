@@ -140,7 +140,7 @@ def sharding_for(entry: Entry, target: Any) -> jax.sharding.Sharding | None:
         return None
     if sharding is None:  # On a CPU, an array that JAX has allocated needs no second copy.
         is_cpu = jax.default_backend() == "cpu" and jax.process_count() == 1
-        return jax.sharding.SingleDeviceSharding(jax.devices()[0]) if is_cpu else None
+        return jax.sharding.make_single_device_sharding(jax.devices()[0]) if is_cpu else None
     if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
         return jax.NamedSharding(jax.sharding.get_mesh(), sharding.spec)  # type: ignore[attr-defined]
     sharding.shard_shape(target.shape)  # If it does not fit, that is no fault of the checkpoint.

@@ -17,6 +17,8 @@ from optax_accum.checkpoint import _paths, _processes
 from optax_accum.checkpoint._directory import Directory
 
 _BARRIER_MILLISECONDS = 600_000
+# These releases of Python start no thread once the main one has ended, and Orbax needs to.
+FINISHES_AT_EXIT = not (3, 12) <= sys.version_info < (3, 12, 3)
 # The saves that are still being written, or whose failure nobody has been told of.
 _UNSETTLED: list["Save"] = []
 

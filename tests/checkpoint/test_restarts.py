@@ -21,6 +21,7 @@ from helpers import (
 
 import optax_accum as oa
 from optax_accum.checkpoint import Checkpointer
+from optax_accum.checkpoint._saving import FINISHES_AT_EXIT
 from optax_accum.history import History
 
 pytestmark = pytest.mark.slow
@@ -97,8 +98,11 @@ def test_a_save_that_fails_unheard_fails_the_program_and_loses_no_output(tmp_pat
     code += "Checkpointer(sys.argv[1]).save(1, [numpy.random.rand(2**21)])"
     script = f'"$2" -c "{code}" "$1" 2>&1; echo "status $? left [$(ls "$1")]"'
     output = finish(on_a_disk_of_10_mib(tmp_path, script))
-    assert "Step 1 was NOT saved" in output and "No space left" in output
-    assert output.endswith("42status 120 left []\n")
+    assert "No space left" in output and "42" in output
+    if FINISHES_AT_EXIT:
+        assert "Step 1 was NOT saved" in output and output.endswith("42status 120 left []\n")
+    else:
+        assert output.endswith("status 1 left []\n")
 
 
 def test_a_real_preemption_is_saved_though_steps_rise_by_more_than_one(tmp_path):

@@ -13,7 +13,8 @@ from optax_accum._core import private
 def test_a_function_runs_at_exit_while_thread_pools_still_take_work():
     code = f"""
 import concurrent.futures, runpy
-pool = concurrent.futures.ThreadPoolExecutor()
+pool = concurrent.futures.ThreadPoolExecutor(1)
+pool.submit(int).result()  # Its thread starts here, as Python 3.12.0 to 3.12.2 require.
 private = runpy.run_path({private.__file__!r})
 private["before_thread_pools_close"](lambda: pool.submit(print, "ran").result())
 """

@@ -92,11 +92,12 @@ def test_a_compiler_that_refuses_for_memory_is_a_size_that_does_not_fit():
 
 
 def test_the_default_limit_is_the_devices_memory_and_nnx_works(nnx):
-    def build(size):
-        step = oa.nnx.make_step(lambda m, x: (jnp.sort(x * m.w).std(), 1), microbatch_size=size)
-        return nnx.jit(step)
+    def loss_fn(model, x):
+        return (jnp.tanh(x * model.w).T @ jnp.sin(x)).std(), 1
 
-    # Not a power of two: XLA in jax 0.12.1 crashes on a sort of a multiple of 2**32 elements.
+    def build(size):
+        return nnx.jit(oa.nnx.make_step(loss_fn, microbatch_size=size))
+
     model = nnx.Dict(w=nnx.Param(jnp.ones(50_000)))
     args = model, nnx.Optimizer(model, TX, wrt=nnx.Param), abstract(2**24, 1)
     assert oa.fit_microbatch_size(build, *args, sizes=[8, 2**23]) == 8

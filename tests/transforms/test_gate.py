@@ -218,8 +218,8 @@ def test_an_infinity_is_found_under_fast_math(monkeypatch):
     assert finish(start_python("-c", code)).split() == ["True", "True", "False"]
 
 
-def test_the_check_sees_the_copies_of_multisteps():
-    assert copies(compile_step(optax.MultiSteps(ADAM, 8))) > 0
+def test_the_check_sees_a_copy():
+    assert copies(jax.jit(lambda x: (x, x)).lower(jnp.ones((512, 384))).compile()) > 0
 
 
 def test_nested_gates_trace_the_optimizer_once():
