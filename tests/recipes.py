@@ -224,7 +224,7 @@ def carried_over(old, new):
 
 CHECKS = {
     "README.md": [readme_buckets, readme_loop],
-    "buckets.md": [one_update(), its_own, best_widths, largest_size, *[its_own] * 3],
+    "buckets.md": [one_update(), its_own, best_widths, largest_size, *[its_own] * 4],
     "checkpoints.md": [resumed_run, *[its_own] * 5],
     "concepts.md": [its_own, all_wrappers, its_own, one_update(24), its_own],
     "devices.md": [
@@ -238,7 +238,7 @@ CHECKS = {
         *[linen_loop, nnx_loop, dp_sgd, exported],
     ],
     "fused-step.md": [
-        *[one_update(30, HALF), lora, keys_and_aux, its_own],
+        *[one_update(30), lora, keys_and_aux, its_own],
         *[one_update(30, HALF), its_own, pairs],
     ],
     "losses.md": [its_own] * 4,

@@ -62,7 +62,7 @@ class Options:
             )
         if self.steps is size is buckets is None:
             raise ValueError(
-                "A schedule or a target_weight does not say how to cut a batch. Pass "
+                "Nothing says how to cut a batch: a schedule or a target_weight does not. Pass "
                 "microbatch_size or buckets, or give `accumulate` an int for accumulation_steps."
             )
 

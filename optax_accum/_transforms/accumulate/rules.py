@@ -104,7 +104,7 @@ class Rules:
         if any(scaler is not States(inner_state).leading_scaler for scaler in scalers):
             raise ValueError(
                 "`dynamic_loss_scale` must come first inside `accumulate`, or what precedes it "
-                "sees scaled gradients. Write accumulate(dynamic_loss_scale(everything_else))."
+                "could hide an overflow. Write accumulate(dynamic_loss_scale(everything_else))."
             )
         if scalers and not checks.is_traced(self.loss_scale) and self.loss_scale != 1:
             raise ValueError(
