@@ -89,7 +89,7 @@ def host_loop(params: Any, batch: np.ndarray) -> Contender:
 def positions(batch: np.ndarray, devices: int, widths: tuple[int, ...] = WIDTHS) -> float:
     """The share of the padded batch that is computed, with its rows dealt to devices at random."""
     evaluate = oa.make_eval_step(
-        lambda _, rows: (0.0, 1, rows[:, 1:].size),
+        lambda _, rows: (0.0, len(rows), rows[:, 1:].size),
         buckets=buckets(widths),
         has_aux=True,
         aux_reduction="sum",

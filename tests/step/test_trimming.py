@@ -105,3 +105,19 @@ def test_devices_agree_to_trim_nothing():
     batch, params = {"tokens": tokens, "length": np.ones(4, int)}, jnp.ones(())
     _, _, m = data_parallel(step, make_mesh((2,)))(params, tx.init(params), batch)
     assert (m.loss, m.weight) == (pytest.approx(13 / 7), 7)
+
+
+@pytest.mark.parametrize("left", [False, True])
+def test_a_short_answer_that_lies_beyond_the_longest_is_not_cut(left):
+    def loss_fn(p, x):  # Its weight counts rows, and so cannot show the cut.
+        return p * x.sum((1, 2)).mean(), len(x), x.size
+
+    def trim(x, width):
+        return x[:, :, -width:] if left else x[:, :, :width]
+
+    batch = np.zeros((2, 2, 8), np.float32)
+    batch[:, 0, :2], batch[0, 1, 5] = 1, 7
+    buckets = oa.Buckets(lambda x: (x != 0).sum(2).max(1), (2, 8), 2, trim)
+    evaluate = oa.make_eval_step(loss_fn, buckets=buckets, has_aux=True, aux_reduction="sum")
+    result = jax.jit(evaluate)(1.0, batch[:, :, ::-1] if left else batch)
+    assert (result.loss, result.aux) == (5.5, 2 * 8 + 2 * 2)

@@ -137,20 +137,45 @@ def safe_lengths(buckets: Buckets, batch: Tree, shapes: list[Shape]) -> jax.Arra
     def measure(rows: Tree) -> jax.Array:
         return _as_lengths(buckets.lengths(rows), count_rows(batch))
 
-    def cuts(shape: Shape) -> jax.Array:
-        shorter = measure(shape.trim(batch)) != given
-        if buckets.trim:
-            return shorter
-        rest = jax.tree.map(lambda x: x[:, shape.width :] if x.ndim > 1 else x, batch)
-        blank = jax.tree.map(lambda x: jnp.zeros_like(x) if x.ndim > 1 else x, rest)
-        return shorter | (measure(rest) > measure(blank))
+    def changes(shape: Shape) -> jax.Array:
+        return measure(shape.trim(batch)) != given
+
+    def drops_content(shape: Shape) -> jax.Array:
+        rest = _dropped(shape.trim, batch)
+        blank = jax.tree.map(lambda x, whole: x if x is whole else jnp.zeros_like(x), rest, batch)
+        return measure(rest) > measure(blank)
 
     lengths = given = measure(batch)
-    for shape in shapes[:-1]:
+    for shape, cuts in itertools.product(shapes[:-1], (changes, drops_content)):
         # A `lengths` that takes the full width only has nothing to tell here.
         with contextlib.suppress(TypeError, ValueError, IndexError):
             lengths = jnp.where(cuts(shape), jnp.maximum(lengths, shape.width + 1), lengths)
     return lengths
+
+
+def _dropped(trim: Callable[[Tree], Tree], batch: Tree) -> Tree:
+    """The end of each array that `trim` cuts off. An array that is not cut so stays whole."""
+
+    def axes(x: jax.Array, part: Tree) -> list[int]:
+        return [axis for axis in range(1, x.ndim) if x.shape[axis] != part.shape[axis]]
+
+    def positions(x: jax.Array, part: Tree) -> np.ndarray:
+        shape, axis = (1, *x.shape[1:]), [*axes(x, part), 0][0]
+        return np.broadcast_to(np.indices(shape, np.int32, sparse=True)[axis], shape)
+
+    def rest(x: jax.Array, kept: np.ndarray) -> jax.Array:
+        if len(axes(x, kept)) == 1:
+            (axis,) = axes(x, kept)
+            if kept.max() == kept.shape[axis] - 1:
+                return jax.lax.slice_in_dim(x, kept.shape[axis], None, axis=axis)
+            if kept.min() == x.shape[axis] - kept.shape[axis]:
+                return jax.lax.slice_in_dim(x, 0, int(kept.min()), axis=axis)
+        return x
+
+    parts = jax.eval_shape(trim, batch)
+    with jax.ensure_compile_time_eval():
+        kept = jax.tree.map(np.asarray, trim(jax.tree.map(positions, batch, parts)))
+    return jax.tree.map(rest, batch, kept)
 
 
 def _as_lengths(lengths: ArrayLike, rows: int) -> jax.Array:
