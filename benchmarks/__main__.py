@@ -19,6 +19,7 @@ from benchmarks import (
     optimizer_step,
     ragged,
     show,
+    two_processes,
     whole_step,
 )
 from benchmarks.measure import Json
@@ -45,6 +46,10 @@ def suites(size: str, rounds: int) -> dict[str, Callable[[], Json]]:
         "no-padding": partial(ragged.run_without_padding, lighter, 4 * rounds),
         "terms": partial(losses.run_terms, lighter, 4 * rounds),
         "contrastive": partial(losses.run_contrastive, lighter, 2 * rounds),
+        **{
+            f"two-processes-{steps}": partial(two_processes.run, 32 if tiny else 256, steps, rounds)
+            for steps in (2, 8, 32)
+        },
         "checkpoints": partial(checkpoints.run, 100 if tiny else 1, rounds),
         "history": partial(history.run, (100, 1000) if tiny else (10**4, 10**5, 10**6), rounds),
         "parameters": partial(growth.with_parameters, (1, 2) if tiny else (24, 72, 240), few),

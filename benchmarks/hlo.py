@@ -82,7 +82,18 @@ class Program:
         return sum(
             times * size
             for op, times in self._walk(self._entry, closing)
-            for size in self._sent(op)
+            for _, size in self._sent(op)
+            if size >= at_least
+        )
+
+    def bytes_sent(self, devices: int, at_least: int = 64) -> float:
+        """What one device sends, if every collective spans all `devices` and runs as a ring."""
+        share = (devices - 1) / devices
+        factors = {"all-reduce": 2 * share, "all-gather": devices - 1, "collective-permute": 1}
+        return sum(
+            times * size * factors.get(kind, share)
+            for op, times in self._walk(self._entry, True)
+            for kind, size in self._sent(op)
             if size >= at_least
         )
 
@@ -126,13 +137,13 @@ class Program:
         work = {inner.opcode for inner in self._inside(op) if not _FREE.fullmatch(inner.opcode)}
         return bool(work) and work <= {"copy", "broadcast"}
 
-    def _sent(self, op: Instruction) -> list[int]:
+    def _sent(self, op: Instruction) -> list[tuple[str, int]]:
         if op.opcode.endswith("-done"):
             return []
         return [
-            size
+            (kind[0], size)
             for inner in self._inside(op)
-            if _COLLECTIVE.match(inner.opcode) and not inner.opcode.endswith("-done")
+            if (kind := _COLLECTIVE.match(inner.opcode)) and not inner.opcode.endswith("-done")
             for name in inner.operands
             for size in self._named[name].sizes
         ]

@@ -1,5 +1,6 @@
 """A plain decoder, with its layers scanned or unrolled."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -7,6 +8,8 @@ import jax.numpy as jnp
 import optax
 
 PAD = -1
+# What a caller does to the activations, such as to constrain their sharding.
+Pin = Callable[[jax.Array], jax.Array]
 
 
 class Size(NamedTuple):
@@ -28,30 +31,34 @@ def init(size: Size, scanned: bool) -> dict[str, Any]:
     return {"embed": 0.02 * jax.random.normal(keys[4], (size.vocabulary, width)), "layers": layers}
 
 
-def _block(x: jax.Array, layer: dict[str, jax.Array]) -> tuple[jax.Array, None]:
-    qkv = (jax.nn.standardize(x) @ layer["qkv"]).reshape(*x.shape[:2], -1, 32)
+def _block(x: jax.Array, layer: dict[str, jax.Array], pin: Pin) -> tuple[jax.Array, None]:
+    qkv = pin(jax.nn.standardize(x) @ layer["qkv"]).reshape(*x.shape[:2], -1, 32)
     mixed = jax.nn.dot_product_attention(*jnp.split(qkv, 3, axis=2), is_causal=True)
-    x += mixed.reshape(x.shape) @ layer["out"]
-    return x + jax.nn.gelu(jax.nn.standardize(x) @ layer["up"]) @ layer["down"], None
+    x = pin(x + mixed.reshape(x.shape) @ layer["out"])
+    return pin(x + pin(jax.nn.gelu(jax.nn.standardize(x) @ layer["up"])) @ layer["down"]), None
 
 
-def hidden(params: dict[str, Any], tokens: jax.Array) -> jax.Array:
-    x = params["embed"][jnp.maximum(tokens, 0)]
+def hidden(params: dict[str, Any], tokens: jax.Array, pin: Pin = lambda x: x) -> jax.Array:
+    x = pin(params["embed"][jnp.maximum(tokens, 0)])
     if isinstance(params["layers"], list):
         for layer in params["layers"]:
-            x, _ = _block(x, layer)
+            x, _ = _block(x, layer, pin)
     else:
-        x, _ = jax.lax.scan(_block, x, params["layers"])
+        x, _ = jax.lax.scan(lambda x, layer: _block(x, layer, pin), x, params["layers"])
     return jax.nn.standardize(x)
 
 
-def summed_loss(params: dict[str, Any], rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+def summed_loss(
+    params: dict[str, Any], rows: jax.Array, pin: Pin = lambda x: x
+) -> tuple[jax.Array, jax.Array]:
     """The loss summed over the tokens of `rows[:, 1:]`, and their number."""
-    return next_token(params, hidden(params, rows[:, :-1]), rows[:, 1:])
+    return next_token(params, hidden(params, rows[:, :-1], pin), rows[:, 1:], pin)
 
 
-def next_token(params: Any, x: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
-    logits = x @ params["embed"].T
+def next_token(
+    params: Any, x: jax.Array, labels: jax.Array, pin: Pin = lambda x: x
+) -> tuple[jax.Array, jax.Array]:
+    logits = pin(x @ params["embed"].T).astype(jnp.float32)
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(labels, 0))
     return jnp.sum(losses, where=labels != PAD), jnp.sum(labels != PAD)
 

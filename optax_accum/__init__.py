@@ -11,7 +11,7 @@ from optax_accum._metrics import (
     inner_state,
     metrics,
 )
-from optax_accum._sharding import init_sharded, state_shardings, state_specs
+from optax_accum._sharding import init_sharded, shard_parameters, state_shardings, state_specs
 from optax_accum._step.batching.buckets import Buckets
 from optax_accum._step.batching.budget import fit_microbatch_size
 from optax_accum._step.evaluate import Evaluation, make_eval_step
@@ -53,6 +53,7 @@ __all__ = [
     "metrics",
     "scale_by_weight_schedule",
     "scale_loss",
+    "shard_parameters",
     "skip_spikes",
     "state_shardings",
     "state_specs",

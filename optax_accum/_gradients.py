@@ -187,9 +187,18 @@ def _check_whole(floats: Tree, state: optax.OptState, axes: devices.Axes) -> Non
         )
 
 
-def to_compute_dtype(floats: Tree, state: optax.OptState, keep_float32: Mask) -> Tree:
-    scaler = only(States(state).scalers, "dynamic_loss_scale")
-    return floats if scaler is None else _cast(floats, scaler.compute_dtype.dtype, keep_float32)
+def to_compute_dtype(
+    floats: Tree, state: optax.OptState, keep_float32: Mask, dtype: DTypeLike | None = None
+) -> Tree:
+    """Casts to the scaler's dtype, or without a scaler to `dtype`."""
+    if scaler := only(States(state).scalers, "dynamic_loss_scale"):
+        if dtype is not None and dtype != scaler.compute_dtype.dtype:
+            raise ValueError(
+                f"compute_dtype={dtype}, but `dynamic_loss_scale` has {scaler.compute_dtype.dtype}"
+                ". Pass the dtype to the scaler alone, or for bfloat16 leave the scaler out."
+            )
+        dtype = scaler.compute_dtype.dtype
+    return floats if dtype is None else _cast(floats, dtype, keep_float32)
 
 
 def cast_parameters(params: Tree, dtype: DTypeLike, keep_float32: Mask) -> Tree:

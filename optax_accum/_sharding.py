@@ -1,17 +1,67 @@
-"""Placing a state on a mesh."""
+"""Placing parameters and a state on a mesh."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from optax_accum._core import devices, partition
+from optax_accum._core import devices, partition, specs
 from optax_accum._core.reader import States
 from optax_accum._core.states import AccumulateState
 from optax_accum._core.trees import Tree
 from optax_accum._transforms.accumulate import sums
+
+
+def shard_parameters(params: Tree, mesh: Mesh, axis_name: str | tuple[str, ...]) -> Tree:
+    """Places `params` on `mesh`, with each array split over `axis_name` if it can be.
+
+    An array is split along its longest axis that divides evenly. A split that it already has is
+    kept, as over a model axis. An array that does not divide is whole on each device.
+
+    Args:
+        params: Arrays, or `jax.ShapeDtypeStruct`s, which come back with their `sharding` set.
+            Other leaves are left as they are.
+        mesh: The mesh.
+        axis_name: The axis or axes of the mesh, usually the `data_axis` of `make_step`.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, optax_accum as oa
+        >>> mesh = jax.sharding.Mesh(jax.devices(), "data")
+        >>> oa.shard_parameters(jnp.ones((3, 64)), mesh, "data").sharding.spec
+        P(None, 'data')
+    """
+    axes = devices.as_axes(axis_name)
+    specs.check_axes("axis_name", axes, mesh)
+
+    def place(x: Any) -> Any:
+        if not isinstance(x, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct):
+            return x
+        sharding = NamedSharding(mesh, _split(x, mesh, axes))
+        if isinstance(x, jax.ShapeDtypeStruct):
+            return x.update(sharding=sharding)
+        return jax.device_put(x, sharding)
+
+    return jax.tree.map(place, params)
+
+
+def _split(x: Any, mesh: Mesh, axes: devices.Axes) -> PartitionSpec:
+    def divides(dim: int, names: devices.Axes) -> bool:
+        return x.shape[dim] % math.prod(mesh.shape[name] for name in names) == 0
+
+    entries: list[devices.Axes] = [()] * x.ndim
+    for dim, entry in enumerate(getattr(getattr(x, "sharding", None), "spec", ())):
+        names = tuple(name for name in specs.axes_of(entry) if name in mesh.axis_names)
+        entries[dim] = names if divides(dim, names) else ()
+    rest = tuple(axis for axis in axes if not any(axis in entry for entry in entries))
+    if dims := [dim for dim, entry in enumerate(entries) if divides(dim, entry + rest)]:
+        entries[max(dims, key=lambda dim: (not entries[dim], x.shape[dim]))] += rest
+    while entries and not entries[-1]:  # As `jit` writes it, so that its results need no new trace.
+        entries.pop()
+    return PartitionSpec(*(entry or None for entry in entries))
 
 
 def state_shardings(tx: optax.GradientTransformation, params: Tree) -> Tree:
@@ -47,10 +97,10 @@ def state_shardings(tx: optax.GradientTransformation, params: Tree) -> Tree:
     )
     for axis in set(States(state).axes) - set(mesh.axis_names):
         raise ValueError(f"axis_name={axis!r} is not in the mesh. Use one of {mesh.axis_names}.")
-    specs = States(jax.tree.map_with_path(spec, state)).map_accumulators(
+    found = States(jax.tree.map_with_path(spec, state)).map_accumulators(
         lambda node: sums.of(node).with_device_axis()
     )
-    return jax.tree.map(lambda s: NamedSharding(mesh, s), specs)
+    return jax.tree.map(lambda s: NamedSharding(mesh, s), found)
 
 
 def init_sharded(tx: optax.GradientTransformation, params: Tree) -> optax.OptState:

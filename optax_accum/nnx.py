@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
+from jax.typing import DTypeLike
 
-from optax_accum._core import boxes, outcomes
+from optax_accum._core import boxes
 from optax_accum._core.states import Outcome
 from optax_accum._core.trees import Tree
 from optax_accum._gradients import Mask
@@ -48,6 +49,8 @@ def make_step(
     aux_reduction: Tree = "mean",
     keep_float32: Mask = False,
     max_replays: int = 0,
+    compute_dtype: DTypeLike | None = None,
+    data_axis: str | tuple[str, ...] | None = None,
 ) -> _Step:
     """Makes `step(model, optimizer, batch, *args) -> metrics`, for you to pass to `nnx.jit`.
 
@@ -70,13 +73,16 @@ def make_step(
         aux_reduction: As there.
         keep_float32: As there, for the tree `nnx.state(model, optimizer.wrt)`.
         max_replays: As there.
+        compute_dtype: As there. Only what is trained is cast.
+        data_axis: As there.
 
     Example:
         >>> import jax.numpy as jnp, optax, optax_accum as oa, optax_accum.nnx
         >>> from flax import nnx
         >>> model = nnx.Dict(w=nnx.Param(jnp.zeros(())))
-        >>> optimizer = nnx.Optimizer(model, oa.accumulate(optax.sgd(1.0), 2), wrt=nnx.Param)
-        >>> step = nnx.jit(oa.nnx.make_step(lambda model, x: (jnp.mean(model.w * x), len(x))))
+        >>> optimizer = nnx.Optimizer(model, optax.sgd(1.0), wrt=nnx.Param)
+        >>> loss_fn = lambda model, x: (jnp.mean(model.w * x), len(x))
+        >>> step = nnx.jit(oa.nnx.make_step(loss_fn, microbatch_size=2))
         >>> m = step(model, optimizer, jnp.array([1.0, 2.0, 6.0]))
         >>> print(model.w[...], optimizer.step[...], m.weight)
         -3.0 1 3.0
@@ -99,13 +105,18 @@ def make_step(
         parts = _Parts(model, optimizer.wrt)
         functional = _functional(loss_fn, parts, has_aux, keyed=key is not None)
         fused = train.step_with(functional, optimizer.tx, options, parts.as_variables)
-        arguments = boxes.unbox(parts.trained), boxes.unbox(optimizer.opt_state), batch, *args
+        arguments = boxes.unbox(parts.trained), boxes.unbox(optimizer.opt_state), batch
         key = jax.random.key(0) if key is None else key
         params, state, m, others = fused(
-            *arguments, key=key, model_state=parts.others, **extra_args
+            *arguments,
+            (parts.streams, parts.others),
+            *args,
+            key=key,
+            model_state=parts.others,
+            **extra_args,
         )
         parts.write_back(params, others)
-        _advance(optimizer, state)
+        _advance(optimizer, state, m)
         return m
 
     return step
@@ -132,8 +143,8 @@ def flush(model: nnx.Module, optimizer: nnx.Optimizer, **extra_args: Any) -> Met
     params = boxes.unbox(nnx.state(model, optimizer.wrt))
     updates, state = api.flush(optimizer.tx, boxes.unbox(optimizer.opt_state), params, **extra_args)
     nnx.update(model, optax.apply_updates(params, updates))
-    _advance(optimizer, state)
-    return metrics(state)
+    _advance(optimizer, state, m := metrics(state))
+    return m
 
 
 class _Parts:
@@ -152,13 +163,15 @@ class _Parts:
             if not isinstance(x, nnx.RngState) and all(map(_is_numeric, jax.tree.leaves(x)))
         ]
         self.others = [boxes.unbox(self._rest[path]) for path in self._others]
+        self.streams = [boxes.unbox(self._rest[path]) for path in self._paths(nnx.RngState)]
 
     def as_variables(self, params: Tree) -> Tree:
         return boxes.rebox(params, self.trained)
 
-    def merge(self, params: Tree, others: Tree, key: jax.Array) -> nnx.Module:
+    def merge(self, params: Tree, streams: Tree, others: Tree, key: jax.Array) -> nnx.Module:
         """The module for one microbatch, whose `key` differs from every other's."""
         values = {path: boxes.unbox(x) for path, x in self._rest.items()}
+        values |= dict(zip(self._paths(nnx.RngState), streams))
         for path in self._paths(nnx.RngKey):
             count = values.get((*path[:-1], "count"), 0)
             for word in (count, *jax.random.key_data(key)):
@@ -172,9 +185,9 @@ class _Parts:
         values = {path: boxes.unbox(x) for path, x in nnx.to_flat_state(nnx.state(module))}
         return [values[path] for path in self._others]
 
-    def has_new_state(self, module: nnx.Module) -> bool:
+    def has_new_state(self, module: nnx.Module, others: Tree) -> bool:
         """Whether any of the `others`, frozen parameters aside, has been assigned to."""
-        changes = zip(self._others, self.changes(module), self.others)
+        changes = zip(self._others, self.changes(module), others)
         return any(
             _differ(*x) and not isinstance(self._rest[path], nnx.Param) for path, *x in changes
         )
@@ -191,23 +204,27 @@ class _Parts:
 
 
 def _functional(loss_fn: LossFn, parts: _Parts, has_aux: bool, keyed: bool) -> LossFn:
-    """`loss_fn` as a function of the trained arrays, with the others for its model state."""
+    """`loss_fn` as a function of the trained arrays, with the others for its model state.
+
+    `fixed` has the streams and the others as the step got them. They come as an argument, since
+    `data_axis` may move them to another mesh.
+    """
     whole = loss_fn if isinstance(loss_fn, WholeBatch) else None
 
     def microbatch(
-        params: Tree, rows: Tree, /, *args: Tree, key: jax.Array, model_state: Tree
+        params: Tree, rows: Tree, fixed: Tree, /, *args: Tree, key: jax.Array, model_state: Tree
     ) -> Tree:
-        module = parts.merge(params, model_state, key)
+        module = parts.merge(params, fixed[0], model_state, key)
         function = whole.encode if whole else loss_fn
         out = function(module, rows, *args, **({"key": key} if keyed else {}))
         check_results(out, loss_fn, has_aux, stateful=False)
         return *out, parts.changes(module)
 
-    def loss(params: Tree, features: Tree, /, *args: Tree) -> Tree:
+    def loss(params: Tree, features: Tree, fixed: Tree, /, *args: Tree) -> Tree:
         assert whole
-        module = parts.merge(params, parts.others, jax.random.key(1))
+        module = parts.merge(params, fixed[0], fixed[1], jax.random.key(1))
         out = whole.loss(module, features, *args)
-        if parts.has_new_state(module):
+        if parts.has_new_state(module, fixed[1]):
             raise ValueError(
                 "The `loss` of whole_batch changed a variable of the model, and that change would "
                 "be lost. Change variables in `encode`, and only read them in `loss`."
@@ -250,7 +267,6 @@ def _check_optimizer(optimizer: object) -> None:
         )
 
 
-def _advance(optimizer: nnx.Optimizer, state: optax.OptState) -> None:
+def _advance(optimizer: nnx.Optimizer, state: optax.OptState, m: Metrics) -> None:
     nnx.update(optimizer.opt_state, nnx.state(state))
-    applied = outcomes.outcome_of(state) == Outcome.APPLIED
-    optimizer.step[...] += applied.astype(optimizer.step.dtype)
+    optimizer.step[...] += (m.outcome == Outcome.APPLIED).astype(optimizer.step.dtype)

@@ -3,7 +3,6 @@
 import os
 import pathlib
 import re
-import socket
 import subprocess
 import sys
 
@@ -153,12 +152,6 @@ def gradient_all_reduces(text):
         for line in body.splitlines()
         if re.search(r"\[(1,)?(8,12|12,8|4,12|12,4)\].* all-reduce(-start)?\(", line)
     ]
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def start_python(*args, devices=1, before=(), **options):

@@ -206,3 +206,48 @@ def test_the_update_is_the_full_batchs(seed):
         result = jax.jit(mapped)(params, state, rows)
     expected = jax.jit(lambda *args: full_batch(case, *args))(params, batch)
     assert_close(result, expected, 1e-4, start=params)
+
+
+MESHES = [
+    ((2,), ("data",), "data"),
+    ((4,), ("data",), "data"),
+    ((2, 2), ("model", "data"), "data"),
+    ((2, 2), ("data", "fsdp"), ("data", "fsdp")),
+]
+
+
+@pytest.mark.parametrize("seed", sweep(range(int(os.environ.get("MODELS", 40)) // 3), quick=[0]))
+def test_the_update_with_data_axis_is_the_full_batchs(seed):
+    case, params, batch = draw(10_000 + seed)
+    rng = np.random.default_rng(seed)
+    shape, names, axis = MESHES[seed % len(MESHES)]
+    for option in ("explicit", "split", "plain", "buckets", "padding", "compute_dtype"):
+        case[option] = rng.random() < 0.5
+    case |= {"path": "make_step", "devices": "data_axis"}
+    case["parts"] = [part for part in case["parts"] if part in PARTS] or ["scan"]
+    case["scale"] = case["scale"].replace("around", "inside")
+    case["plain"] &= case["loss"] != "sum"
+    # The backward pass of `doubled` adds up split rows, and does not say where the sum is to be.
+    case["explicit"] &= "custom_vjp" not in case["parts"]
+    print(case)
+    if case["padding"]:  # The last device, or the last two.
+        batch["mask"][1], batch["mask"][0, 0, 0] = False, True
+
+    def loss_fn(params, batch):
+        return LOSSES[case["loss"]](errors(case, params, batch), batch["mask"]), batch["mask"].sum()
+
+    tx, mesh = transformation(case), make_mesh(shape, names, case["explicit"])
+    tx, replays = (momentum(), 0) if case["plain"] else (tx, 2 * case["replay"])
+    # The part "sliced" needs every position, so these buckets only sort the rows.
+    buckets = oa.Buckets(lambda x: x["mask"].sum(1), (POSITIONS,), 8 * POSITIONS)
+    cut = {"buckets": buckets} if case["buckets"] else {"microbatch_size": 8}
+    dtype = "f4" if case["compute_dtype"] else None
+    step = oa.make_step(
+        loss_fn, tx, data_axis=axis, max_replays=replays, compute_dtype=dtype, **cut
+    )
+    placed = oa.shard_parameters(params, mesh, axis) if case["split"] else place(params, mesh)
+    rows = place(jax.tree.map(np.concatenate, batch), mesh, axis)
+    with jax.set_mesh(mesh):
+        result = jax.jit(step)(placed, oa.init_sharded(tx, placed), rows)[0]
+    expected = jax.jit(lambda *args: full_batch(case, *args))(params, batch)
+    assert_close(jax.device_get(result), expected, 1e-4, start=params)

@@ -4,6 +4,7 @@ import itertools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from helpers import (
@@ -149,3 +150,32 @@ def test_factored_adafactor_is_right_on_split_parameters(auto_axes):
         step = jax.sharding.auto_axes(step, out_sharding=jax.P("data")) if auto_axes else step
         new = jax.jit(step)(params, state, place(batch, mesh, "data"))
     assert_close(new, full_batch(optimizer, make_params(), [batch]), 1e-4, start=make_params())
+
+
+@pytest.mark.parametrize(
+    ("shape", "before", "after"),
+    [
+        ((8, 12), (), (None, "data")),
+        ((8, 13), (), ("data",)),
+        ((7, 13), (), ()),
+        ((), (), ()),
+        ((8, 12), ("data",), ("data",)),
+        ((8, 12), (None, "model"), ("data", "model")),
+        ((3, 16), (None, "model"), (None, ("model", "data"))),
+        ((3, 4), (None, "model"), (None, "model")),
+    ],
+)
+def test_shard_parameters_splits_what_divides_and_keeps_a_split(shape, before, after):
+    mesh, x = make_mesh((4, 2), ("data", "model")), np.random.default_rng(0).random(shape, "f4")
+    given = place(x, mesh, *before) if before else x
+    abstract = jax.ShapeDtypeStruct(shape, "f4", sharding=getattr(given, "sharding", None))
+    real, shaped, setting = oa.shard_parameters([given, abstract, "relu"], mesh, "data")
+    assert real.sharding == shaped.sharding == jax.NamedSharding(mesh, jax.P(*after))
+    assert setting == "relu" and (np.asarray(real) == x).all()
+
+
+def test_shard_parameters_chooses_anew_on_a_mesh_that_the_old_split_does_not_fit():
+    x = place(np.ones((6, 4), "f4"), make_mesh((2,)), "data")
+    assert oa.shard_parameters(x, make_mesh((4,)), "data").sharding.spec == jax.P(None, "data")
+    with pytest.raises(ValueError, match="the mesh's axes"):
+        oa.shard_parameters(x, make_mesh((4,)), "fsdp")

@@ -2,6 +2,7 @@
 
 import argparse
 import concurrent.futures
+import itertools
 import json
 import multiprocessing
 import pathlib
@@ -19,6 +20,7 @@ from benchmarks.accelerators import (
     frozen_base,
     growth,
     limits,
+    many_devices,
     optimizer_step,
     whole_step,
 )
@@ -38,6 +40,11 @@ def parts() -> dict[str, Part]:
             found[f"whole step, {layout}, {layers}"] = Part(
                 partial(whole_step.run, **case), partial(limits.whole_step, **case)
             )
+    for model, devices in itertools.product(("MLP", "transformer"), (8, 64)):
+        found[f"{model} on {devices} devices"] = Part(
+            partial(many_devices.run, model=model, devices=devices),
+            partial(limits.many_devices, devices=devices),
+        )
     found["frozen base, in units of its bytes"] = Part(frozen_base.run, limits.frozen_base)
     found["contrastive loss, in MiB"] = Part(batches.contrastive, limits.contrastive)
     found["buckets"] = Part(batches.buckets, limits.buckets)

@@ -28,20 +28,20 @@ gpu_device_info {
 
 
 @functools.cache
-def devices(name: str) -> list[Any]:
-    """Four devices of one of `NAMES`, or this machine's CPU."""
+def devices(name: str, count: int = 4) -> list[Any]:
+    """At least `count` devices of one of `NAMES`, or this machine's CPU."""
     host = jax.devices()  # This also registers the plugins.
     if name == "CPU":
         return host
     if name == "TPU":
-        return topologies.get_topology_desc("v5e:2x2", "tpu").devices
-    return topologies.get_topology_desc(
-        "h100", "cuda", target_config=_H100, topology="1x1x4"
-    ).devices
+        grid = {8: "2x4", 64: "8x8"}.get(count, "2x2")
+        return topologies.get_topology_desc(f"v5e:{grid}", "tpu").devices
+    grid = f"1x{max(1, count // 8)}x{min(8, max(4, count))}"  # A host has up to eight.
+    return topologies.get_topology_desc("h100", "cuda", target_config=_H100, topology=grid).devices
 
 
 def mesh(name: str, count: int) -> jax.sharding.Mesh:
-    return jax.sharding.Mesh(devices(name)[:count], "data")
+    return jax.sharding.Mesh(devices(name, count)[:count], "data")
 
 
 def abstract(tree: Any, mesh: jax.sharding.Mesh, *spec: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from benchmarks.accelerators.many_devices import LONGER
 from benchmarks.accelerators.whole_step import LAYERS
 from benchmarks.measure import Json
 
@@ -28,7 +29,7 @@ def whole_step(rows: Json, layout: str, scanned: bool) -> Limits:
         peer = rows[("optax.microbatch" if fused else "MultiSteps") + precision]
         # A leaf whose all-reduce is lifted out of the loop gets a sum of its own from the
         # compiler, beside the buffer in the state. docs/performance.md has the way around that.
-        twice = fused and layout == "data parallel" and "no buffer" not in name
+        twice = fused and layout == "data parallel" and "accumulate" in name
         lifted = (2 / (LAYERS + 2) if scanned else 1) if twice else 0
         # A miss, held where it is: an H100 in float16, and a TPU with jax 0.12, need 1.09 times.
         late = 0.3 if fused and not scanned and layout != "FSDP" else 0
@@ -36,6 +37,17 @@ def whole_step(rows: Json, layout: str, scanned: bool) -> Limits:
         yield name, "collectives", peer["collectives"]
         if fused:
             yield name, "copied", peer["copied"] + 1
+
+
+def many_devices(rows: Json, devices: int) -> Limits:
+    whole, split = "make_step with data_axis", "make_step with data_axis, split"
+    # A ring sends (n - 1) / n of what it would on very many devices, where these are 2 and 1.5.
+    yield whole, "sent", 1.8 if devices == 8 else 2.0
+    yield split, "sent", 1.4 if devices == 8 else 1.5
+    yield split, "memory", 2.7
+    yield whole, "memory", 1.03 * rows["shard_map by hand"]["memory"]
+    if LONGER in rows:
+        yield LONGER, "sent", rows[split]["sent"]
 
 
 def growth(rows: Json) -> Limits:

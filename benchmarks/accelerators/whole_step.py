@@ -84,17 +84,16 @@ def _fused(tx: Any) -> Contender:
     return tx, step, STEPS
 
 
-def contenders(layout: str) -> dict[str, Contender]:
+def contenders() -> dict[str, Contender]:
     """The peers have no scaler even in float16, which can only favour them."""
     plain = oa.accumulate(optimizer(), STEPS)
     scaled = oa.accumulate(oa.dynamic_loss_scale(optimizer()), STEPS)
-    bufferless = {"make_step, no buffer": _fused(oa.accumulate(optimizer(), 1))}
     return {
         "optax.microbatch": _microbatch(jnp.float32),
-        "make_step": _fused(plain),
-        **(bufferless if layout == "data parallel" else {}),
+        "make_step": _fused(optimizer()),
+        "make_step + accumulate": _fused(plain),
         "optax.microbatch, float16": _microbatch(jnp.float16),
-        "make_step + scaler, float16": _fused(scaled),
+        "make_step + scaler, float16": _fused(oa.dynamic_loss_scale(optimizer())),
         "MultiSteps": _multisteps(jnp.float32),
         "apply_gradients": _loop(plain),
         "MultiSteps, float16": _multisteps(jnp.float16),
@@ -143,5 +142,5 @@ def count(compiled: Any, microbatches: int) -> Json:
 def run(compiler: str, layout: str, scanned: bool) -> Json:
     return {
         name: count(compile_step(compiler, layout, scanned, contender), contender[2])
-        for name, contender in contenders(layout).items()
+        for name, contender in contenders().items()
     }

@@ -1,4 +1,4 @@
-"""Reading a traced function, and running parts of it. No equation is ever changed."""
+"""Reading a traced function, and running parts of it. Its arithmetic is never changed."""
 
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -46,6 +46,23 @@ def equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:
         yield equation
         for inner in inner_functions(equation):
             yield from equations(inner)
+
+
+def map_equations(change: Callable[[Any], Any], function: Any) -> Any:
+    """`function` with `change` applied to every equation, however nested."""
+
+    def inside(param: Any) -> Any:
+        if type(param) is tuple:
+            return tuple(map(inside, param))
+        is_function = isinstance(param, core.Jaxpr | core.ClosedJaxpr)
+        return map_equations(change, param) if is_function else param
+
+    if not isinstance(function, core.Jaxpr):
+        return function.replace(jaxpr=map_equations(change, function.jaxpr))
+    if all(change(equation) is equation for equation in equations(function)):
+        return function  # JAX's caches know it by its identity.
+    changed = (x.replace(params={k: inside(v) for k, v in x.params.items()}) for x in function.eqns)
+    return function.replace(eqns=[*map(change, changed)])
 
 
 def union(labels: Sequence[Labels]) -> Labels:

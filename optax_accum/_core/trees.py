@@ -66,6 +66,13 @@ def widen(tree: Tree, dtype: DTypeLike = np.float32) -> Tree:
     return jax.tree.map(widen_leaf, tree)
 
 
+def working_dtype(tree: Tree) -> np.dtype:
+    """float64 if any leaf has that precision, and otherwise float32."""
+    leaves = filter(is_inexact, jax.tree.leaves(tree))
+    is_double = any(jnp.finfo(jnp.result_type(leaf)).bits == 64 for leaf in leaves)
+    return np.dtype(np.float64 if is_double else np.float32)
+
+
 def keep_if(condition: ArrayLike, tree: Tree) -> Tree:
     """Returns `tree` or zeros. `where`, not a product: 0 * NaN would keep the NaN."""
     # Where it is chosen, the condition is 0. A constant 0 would be shared with the model's by an

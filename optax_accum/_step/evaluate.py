@@ -1,5 +1,6 @@
 """Evaluation: the fused step's loop, forward only."""
 
+import functools
 from typing import Literal, Protocol, Self
 
 import jax
@@ -19,6 +20,7 @@ from optax_accum._step.loop import over_microbatches
 from optax_accum._step.loss import Form, Given, Loss
 from optax_accum._step.objectives import features
 from optax_accum._step.options import Options
+from optax_accum._step.replicas import Replicas
 from optax_accum._step.results import Output, as_term
 from optax_accum._step.whole_batch import LossFn
 
@@ -94,6 +96,7 @@ def make_eval_step(
     compute_dtype: DTypeLike | None = None,
     keep_float32: Mask = False,
     axis_name: str | tuple[str, ...] | None = None,
+    data_axis: str | tuple[str, ...] | None = None,
 ) -> EvalStep:
     """Makes `evaluate(params, batch, *args) -> result`, for you to jit.
 
@@ -122,6 +125,7 @@ def make_eval_step(
         keep_float32: As in `value_and_grad`.
         axis_name: The axis of `pmap` or `shard_map` that splits the batch. Every device gets the
             result of the whole batch.
+        data_axis: As in `make_step`.
 
     Example:
         >>> import jax, jax.numpy as jnp, optax_accum as oa
@@ -143,8 +147,20 @@ def make_eval_step(
         if axes:  # As in training, so that a term of the parameters alone is this device's own.
             params = partition.merge(params, devices.vary(partition.castable(params), axes))
         model = params if dtype is None else cast_parameters(params, dtype, keep_float32)
-        loss = Loss(loss_fn, options, Given(batch, args, key, model_state), lambda _: model)
-        out = features.evaluate(loss, params) if loss.form is Form.WHOLE_BATCH else _means(loss)
+
+        def run(options: Options, rows: Tree, shared: Tree) -> Output:
+            params, model, *rest = shared
+            loss = Loss(loss_fn, options, Given(rows, *rest), lambda _: model)
+            return (
+                features.evaluate(loss, params) if loss.form is Form.WHOLE_BATCH else _means(loss)
+            )
+
+        rest = args, key, model_state
+        if replicas := Replicas.find(options.data_axis, (params, batch)):
+            each = functools.partial(run, options.of_a_replica(replicas))
+            out = replicas.run(each, batch, (params, replicas.gather(model), *rest))
+        else:
+            out = run(options, batch, (params, model, *rest))
         result = out.value, out.weight, untagged(out.aux), out.terms
         kinds = ["mean", "sum", *(x.kind for x in tagged_leaves(out.aux))]
         kinds += ["mean", "sum"] * len(out.terms or ())

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from optax_accum._core import jaxprs, trees
+from optax_accum._core import jaxprs, specs, trees
 from optax_accum._core.backward import Backward
+from optax_accum._core.devices import Axes
 from optax_accum._core.jaxprs import Labels
 from optax_accum._core.trees import Tree
 from optax_accum._step.results import Output
@@ -58,6 +59,13 @@ class Look:
         # A new function, or JAX's own cache would keep this step's tracers alive.
         closed, types = jax.make_jaxpr(lambda x: function(x), return_shape=True)(inputs)
         return cls(closed, types, jax.tree.structure(inputs))
+
+    def unconstrained(self, axes: Axes) -> Self:
+        """With no sharding constraint along `axes`, in either pass."""
+        back = self.types.backward
+        back = back and back.replace(jaxpr=specs.unconstrained(back.jaxpr, axes))
+        closed = specs.unconstrained(self.closed, axes)
+        return dataclasses.replace(self, closed=closed, types=self.types._replace(backward=back))
 
     def run(self, inputs: Inputs) -> Results:
         closed = self.closed

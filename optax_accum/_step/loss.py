@@ -37,6 +37,13 @@ class Given(NamedTuple):
     key: jax.Array | None
     model_state: Tree
 
+    def state_leaves(self) -> dict[int, jax.Array]:
+        return dict(enumerate(map(jnp.asarray, jax.tree.leaves(self.model_state))))
+
+    def state_with(self, changing: dict[int, jax.Array]) -> Tree:
+        """The model's whole state, with some of its leaves changed."""
+        return trees.with_leaves(self.model_state, (self.state_leaves() | changing).values())
+
 
 class Loss:
     """Its methods take the `floats` of the model, and the `changing` part of the model's state.
@@ -63,7 +70,7 @@ class Loss:
                 f"`key` is a {type(given.key).__name__}. Pass one key, and split it in loss_fn."
             )
         self.function, self.options, self.given, self.build = function, options, given, build
-        self._state = dict(enumerate(map(jnp.asarray, jax.tree.leaves(given.model_state))))
+        self._state = given.state_leaves()
         self._looks: dict[object, Look] = {}
 
         plan = options.cut(given.batch)
@@ -92,10 +99,6 @@ class Loss:
         inputs = self._inputs(floats, part, changing)
         return self._look(inputs).run_for(lambda out: pick(self._trimmed(out)), inputs)
 
-    def model_state(self, changing: Tree) -> Tree:
-        """The model's whole state."""
-        return trees.with_leaves(self.given.model_state, (self._state | changing).values())
-
     def _trimmed(self, out: Output) -> Output:
         changing = {i: out.model_state[i] for i in self.changing}
         return out._replace(model_state=changing, assigned=None)
@@ -110,7 +113,8 @@ class Loss:
     def _look(self, inputs: Inputs) -> Look:
         types = tuple(map(jax.typeof, jax.tree.leaves(inputs)))
         if types not in self._looks:
-            self._looks[types] = Look.at(self._forward_and_back, inputs)
+            look = Look.at(self._forward_and_back, inputs)
+            self._looks[types] = look.unconstrained(self.options.data_axis)
         return self._looks[types]
 
     def _forward_and_back(self, inputs: Inputs) -> Results:
@@ -131,13 +135,13 @@ class Loss:
         function, given = self.function, self.given
         keywords = {} if inputs.key is None else {"key": inputs.key}
         if given.model_state is not None:
-            keywords["model_state"] = self.model_state(inputs.model_state)
+            keywords["model_state"] = given.state_with(inputs.model_state)
         call = function.encode if isinstance(function, WholeBatch) else function
         model = self.build(inputs.params)
         found, assigned = boxes.lend(
             lambda model, *args: call(model, inputs.rows, *args, **keywords), model, *given.args
         )
-        out = results.read(found, function, self.options, self.model_state({}))
+        out = results.read(found, function, self.options, given.state_with({}))
         return out._replace(assigned=assigned)
 
     def _keeping_weight(self, plan: Plan, floats: Tree, look: Look) -> Plan:

@@ -109,8 +109,7 @@ def _reduce(x: jax.Array, weights: jax.Array, kind: str, axes: devices.Axes) -> 
     counts = (weights > 0).reshape(-1, *[1] * (x.ndim - 1))
     if kind == "max":
         lowest = -jnp.inf if trees.is_inexact(x) else jnp.iinfo(x.dtype).min
-        largest = jnp.where(counts, x, jnp.array(lowest, x.dtype)).max(0)
-        return lax.pmax(largest, axes) if axes else largest
+        return devices.largest(jnp.where(counts, x, jnp.array(lowest, x.dtype)).max(0), axes)
     if kind == "sum":
 
         def total_of(x: jax.Array) -> jax.Array:

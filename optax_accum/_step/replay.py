@@ -9,6 +9,7 @@ from jax import lax
 from optax_accum._core.control import conform, zeros
 from optax_accum._core.reader import States
 from optax_accum._core.states import AccumulateState, Outcome
+from optax_accum._step.loss import Form
 from optax_accum._step.window_run import Run
 from optax_accum._transforms.accumulate import sums
 from optax_accum._transforms.accumulate.rules import Rules
@@ -30,12 +31,8 @@ def replay(
     rules: Rules,
     start: Run,
     max_replays: int,
-    closes: bool,
 ) -> tuple[Run, jax.Array]:
-    """Runs the window until it no longer overflows, or the scale can go no lower.
-
-    `closes` says whether `run_window` always leaves the window closed.
-    """
+    """Runs the window until it no longer overflows, or the scale can go no lower."""
     first_window = Window.open(rules, start.state)
 
     def again(carry: tuple[Run, jax.Array]) -> jax.Array:
@@ -57,5 +54,6 @@ def replay(
     first = jax.tree.map(conform, Run(start.params, start.state, *zeros(types[2:])), types)
     run, replays = lax.while_loop(again, body, (first, jnp.int32(-1)))
     # The loop may carry each device's own part, but what comes out is the same on all of them.
-    state = sums.of(run.state).same_everywhere(types.state, may_be_open=not closes)
+    may_be_open = types.form.content is not Form.MEAN
+    state = sums.of(run.state).same_everywhere(types.state, may_be_open)
     return run._replace(state=state), replays

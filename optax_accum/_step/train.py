@@ -3,24 +3,30 @@
 import dataclasses
 import functools
 import numbers
+import warnings
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar, cast, overload
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import DTypeLike
 
 from optax_accum._core import checks, partition, trees
+from optax_accum._core.reader import States
 from optax_accum._core.states import AccumulateState, Outcome
 from optax_accum._core.trees import Tree
 from optax_accum._gradients import Mask
 from optax_accum._metrics import Metrics, metrics
+from optax_accum._step import plain
 from optax_accum._step.batching.buckets import Buckets
+from optax_accum._step.data_parallel import add_on_replicas
 from optax_accum._step.loss import Form, Given, Loss, check_keywords
 from optax_accum._step.options import Options
 from optax_accum._step.replay import check_can_replay, replay
+from optax_accum._step.replicas import Replicas
 from optax_accum._step.whole_batch import LossFn
-from optax_accum._step.window_run import Run, for_the_loss, run_window
+from optax_accum._step.window_run import Run, Runner, add_batch, for_the_loss
 from optax_accum._transforms.accumulate import sums
 from optax_accum._transforms.accumulate.accumulator import Accumulator
 from optax_accum._transforms.accumulate.rules import Rules
@@ -70,6 +76,8 @@ def make_step(
     max_replays: int = 0,
     direct_add: bool = True,
     buckets: Buckets | None = None,
+    compute_dtype: DTypeLike | None = None,
+    data_axis: str | tuple[str, ...] | None = None,
 ) -> Step:
     """Makes `step(params, state, batch, *args) -> (params, state, metrics)`, for you to jit.
 
@@ -93,9 +101,11 @@ def make_step(
             `(loss, weight, aux)`. The loss and the weight may be dicts with the same keys. The loss
             is then the sum of these terms, each a weighted mean over the window and all devices.
             For a loss that compares rows with each other, pass a `whole_batch`.
-        tx: A transformation whose outermost wrapper is `accumulate`.
-        microbatch_size: The rows in a microbatch; under `pmap` or `shard_map`, on one device. By
-            default the batch is cut into `accumulation_steps` parts. Rows need not divide evenly.
+        tx: Any optimizer, with its own state. The metrics that need the counters of `accumulate`
+            are then `None`. Or a transformation whose outermost wrapper is `accumulate`.
+        microbatch_size: The rows in a microbatch: on all devices under `jit`, and on one under
+            `pmap` or `shard_map`. Rows need not divide evenly. With `accumulate`, the default is to
+            cut the batch into `accumulation_steps` parts.
         has_aux: Whether `loss_fn` returns `aux`. Its reduction is in `metrics.aux`.
         aux_reduction: `"mean"` (weighted), `"sum"` or `"max"`, in which microbatches of zero weight
             take no part; `"concat"`, for one value a row, in the order of the batch; or a tree of
@@ -105,11 +115,16 @@ def make_step(
             Each overflow counts in `total_skipped`, and the data counts once.
         direct_add: Has no effect, and is accepted so that programs which pass it keep working.
         buckets: Groups the rows by length and trims their padding, in place of `microbatch_size`.
+        compute_dtype: What the parameters are cast to for the loss, once a window. By default it is
+            the scaler's, and without a scaler they are not cast.
+        data_axis: Under plain `jit`, the mesh axis or axes that split the rows. Each device then
+            adds up its own gradients, and they are exchanged once a window. Parameters that are
+            split over it are gathered once. A layer that mixes rows sees those of one device.
 
     Example:
         >>> import jax, jax.numpy as jnp, optax, optax_accum as oa
-        >>> tx = oa.accumulate(optax.sgd(1.0), accumulation_steps=2)
-        >>> step = jax.jit(oa.make_step(lambda p, x: (jnp.mean(p * x), len(x)), tx))
+        >>> tx, loss_fn = optax.sgd(1.0), lambda p, x: (jnp.mean(p * x), len(x))
+        >>> step = jax.jit(oa.make_step(loss_fn, tx, microbatch_size=2))
         >>> params = jnp.zeros(())
         >>> params, state, m = step(params, tx.init(params), jnp.array([1.0, 2.0, 6.0]))
         >>> print(params, m.weight)
@@ -124,65 +139,100 @@ def step_with(
     options: Options,
     as_model: Callable[[Tree], Tree] = lambda params: params,
 ) -> Step:
-    rules = _rules_of(tx)
-    steps = int(rules.steps) if isinstance(rules.steps, numbers.Integral) else None
-    options = dataclasses.replace(options, reduction=rules.reduction, axes=rules.axes, steps=steps)
+    own_rules = _rules_of(tx, options)
+    if own_rules:
+        steps = int(own_rules.steps) if isinstance(own_rules.steps, numbers.Integral) else None
+        shared: Any = {"reduction": own_rules.reduction, "axes": own_rules.axes, "steps": steps}
+        options = dataclasses.replace(options, **shared)
 
     def step(
         params: Tree,
-        state: AccumulateState,
+        state: Any,
         batch: Tree,
         *args: Tree,
         key: jax.Array | None = None,
         model_state: Tree = None,
         **extra_args: Any,
     ) -> tuple[Any, ...]:
-        rules.check_state(state)
         check_keywords(loss_fn, extra_args)
-        parts = partition.Partition.split(params)
+        parts, given = partition.Partition.split(params), Given(batch, args, key, model_state)
         partition.check_not_reduced(parts.floats)
+        rules, state = (own_rules, state) if own_rules else plain.open_window(tx, parts, state)
+        rules.check_state(state)
+        _warn_of_underflow(options, rules, state)
         shapes = sums.of(state).shapes(parts.floats)
         like = partition.with_zeros(partition.trained(parts.floats), shapes, params)
         partition.check_gradients(like, shapes)
         start = Run(trees.on_device(partition.with_updates(params, like)), state)
-        floats, _ = for_the_loss(parts.select(start.params), state, options)
-        given = Given(batch, args, key, model_state)
-        loss = Loss(loss_fn, options, given, lambda x: as_model(parts.merge(x)), floats)
-        _check_window(loss.form, rules, state)
 
-        once, closes = (
-            functools.partial(run_window, loss, parts, extra_args),
-            loss.form is Form.MEAN,
-        )
+        def look(options: Options, given: Given, model: Tree, floats: Tree) -> Loss:
+            loss = Loss(
+                loss_fn, options, given, lambda x: as_model(partition.merge(model, x)), floats
+            )
+            _check_window(loss.form, rules, state)
+            return loss
+
+        if replicas := Replicas.find(options.data_axis, (params, batch)):
+            add = functools.partial(add_on_replicas, replicas, look, options, given, params)
+        else:
+            loss = look(options, given, params, for_the_loss(parts, start, options).cast)
+            add = functools.partial(add_batch, loss)
+        once = Runner(add, parts, options, given, extra_args, replicas)
         if options.max_replays:
             check_can_replay(rules, state)
-            run, replays = replay(once, rules, start, options.max_replays, closes)
+            run, replays = replay(once, rules, start, options.max_replays)
         else:
             run, replays = once(Window.open(rules, state), start), None
-        m = metrics(run.state).replace(aux=run.aux, replays=replays, terms=run.terms)
-        if not closes:  # Under jit, this NaN has to stand in for the error of an open window.
+
+        state, m = (
+            run.state,
+            metrics(run.state).replace(aux=run.aux, replays=replays, terms=run.terms),
+        )
+        assert run.form
+        if run.form.content is not Form.MEAN:
+            # Under jit, this NaN has to stand in for the error of an open window.
             m = m.replace(loss=jnp.where(m.outcome == Outcome.ACCUMULATING, jnp.nan, m.loss))
-        result = parts.merge(run.params), run.state, m
-        return result if model_state is None else (*result, loss.model_state(run.changing))
+        if not own_rules:
+            state, m = state.inner_state, plain.without_window(m)
+        result = parts.merge(run.params), state, m
+        return result if model_state is None else (*result, given.state_with(run.changing))
 
     return cast(Step, step)
 
 
-def _rules_of(tx: optax.GradientTransformation) -> Rules:
-    update = getattr(tx, "update", None)
-    if Pipeline.behind(getattr(update, "__wrapped__", None)):
+def _rules_of(tx: optax.GradientTransformation, options: Options) -> Rules | None:
+    """Those of `accumulate`, if it is the outermost wrapper."""
+    if Pipeline.behind(getattr(getattr(tx, "update", None), "__wrapped__", None)):
         raise TypeError(
             "The `update` of tx has been wrapped, as by jax.jit, but make_step does its work and "
             "never calls it. Pass tx as `accumulate` returned it, and jit the step."
         )
-    pipeline = Pipeline.behind(update)
-    if not pipeline or pipeline.stages or not isinstance(pipeline.end, Accumulator):
-        raise TypeError(
-            "make_step(loss_fn, tx) needs `accumulate` as the outermost wrapper of tx, with its "
-            "own `update`. Move the rest inside it, as in "
-            "accumulate(dynamic_loss_scale(chain_or_partition), accumulation_steps)."
+    pipeline = Pipeline.of(tx)
+    if not isinstance(pipeline.end, Accumulator):
+        if options.microbatch_size is options.buckets is None:
+            raise TypeError(
+                "Nothing says how to cut a batch. Pass microbatch_size or buckets. To cut it by "
+                f"accumulation_steps, {plain.OUTERMOST}"
+            )
+        return None
+    if pipeline.stages:
+        raise TypeError(f"For make_step, {plain.OUTERMOST} Move the rest inside it.")
+    if options.data_axis and not pipeline.end.rules.weighted:
+        raise ValueError(
+            "With weighted=False and data_axis, each device's part of a microbatch would count as "
+            "1, and not the microbatch. Leave one of them out."
         )
     return pipeline.end.rules
+
+
+def _warn_of_underflow(options: Options, rules: Rules, state: AccumulateState) -> None:
+    is_fixed = checks.is_traced(rules.loss_scale) or rules.loss_scale != 1
+    if options.compute_dtype == jnp.float16 and not (is_fixed or States(state).scalers):
+        warnings.warn(
+            "compute_dtype is float16 and the loss is not scaled, so small gradients will round "
+            "to zero. Wrap the optimizer in dynamic_loss_scale, or use bfloat16.",
+            stacklevel=3,
+        )
 
 
 def _check_window(form: Form, rules: Rules, state: AccumulateState) -> None:

@@ -1,26 +1,31 @@
 """One run of a window: prepare the loss, add every microbatch, and close."""
 
+import dataclasses
 import functools
 import warnings
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax import lax
 
 from optax_accum._core import devices, partition, shards, trees
 from optax_accum._core.control import conform
 from optax_accum._core.empty_losses import backward_without
 from optax_accum._core.states import AccumulateState, Outcome
+from optax_accum._core.static import Static
 from optax_accum._core.trees import Tree
 from optax_accum._gradients import to_compute_dtype
 from optax_accum._step import reductions
 from optax_accum._step.batching.plan import Part, untagged
 from optax_accum._step.loop import over_microbatches
-from optax_accum._step.loss import Form, Loss
+from optax_accum._step.loss import Form, Given, Loss
 from optax_accum._step.objectives import features, one_loss, terms
 from optax_accum._step.objectives.prepared import Prepared
 from optax_accum._step.options import Options
+from optax_accum._step.replicas import Replicas
 from optax_accum._step.results import Output
 from optax_accum._transforms.accumulate.window import Window
 from optax_accum._transforms.call import Call, Keywords
@@ -34,22 +39,75 @@ class Run(NamedTuple):
     changing: Tree = None
     aux: Tree = None
     terms: Tree = None
+    form: Static | None = None
 
 
-def for_the_loss(floats: Tree, state: AccumulateState, options: Options) -> tuple[Tree, Tree]:
-    """`floats` as each device's own: in the compute dtype, and as they are stored."""
+class Weights(NamedTuple):
+    """The parameters; and as each device's own, their floats in the compute dtype and as stored."""
 
+    params: Tree
+    cast: Tree
+    full: Tree
+
+
+class Added(struct.PyTreeNode):
+    """What a batch gives besides its gradient, over all devices. `crosses` is as in `Loss`."""
+
+    changing: Tree
+    aux: Tree
+    terms: Tree
+    form: Form = struct.field(pytree_node=False)
+    crosses: bool = struct.field(pytree_node=False)
+
+
+AddBatch: TypeAlias = Callable[[Window, Weights], tuple[Window, Added]]
+
+
+def for_the_loss(parts: partition.Partition, run: Run, options: Options) -> Weights:
     def own(tree: Tree) -> Tree:
         return partition.with_trained(tree, devices.vary(partition.trained(tree), options.axes))
 
-    return own(to_compute_dtype(floats, state, options.keep_float32)), own(floats)
+    floats = parts.select(run.params)
+    cast = to_compute_dtype(floats, run.state, options.keep_float32, options.compute_dtype)
+    return Weights(run.params, own(cast), own(floats))
 
 
-def run_window(
-    loss: Loss, parts: partition.Partition, extra_args: Keywords, window: Window, run: Run
-) -> Run:
-    rules, axes, trained = window.rules, loss.options.axes, partition.trained(run.params)
-    cast, full = for_the_loss(parts.select(run.params), run.state, loss.options)
+@dataclasses.dataclass(frozen=True, eq=False)
+class Runner:
+    """What stays the same when a window is run again."""
+
+    add: AddBatch
+    parts: partition.Partition
+    options: Options
+    given: Given
+    extra_args: Keywords
+    replicas: Replicas | None
+
+    def __call__(self, window: Window, run: Run) -> Run:
+        filled, added = self.add(window, for_the_loss(self.parts, run, self.options))
+        # Where losses share a backward pass, an empty one's NaN may get through. It stops here.
+        guarded = added.crosses or added.form is not Form.MEAN
+        keywords = self.extra_args | {"value": filled.mean_loss}
+        call = Call(None, run.params, keywords, applies=True, guarded=guarded)
+        # Without a collective, parameters that differ by device can only be copies.
+        trained, scalar = partition.trained(run.params), run.state.window.total_weight
+        split = shards.split_axes(trained, scalar, self.options.axes) if added.crosses else None
+
+        closing = filled, run.state, call, split, _is_blocked(added.form, window)
+        if self.replicas:
+            params, state = self.replicas.left_to_compiler(Window.close, closing, run[:2])
+        else:
+            params, state = Window.close(*closing)
+
+        applied, old = state.last_call.outcome == Outcome.APPLIED, self.given.state_leaves()
+        changing = {
+            i: lax.select(applied, conform(x, old[i]), old[i]) for i, x in added.changing.items()
+        }
+        return Run(params, state, changing, added.aux, added.terms, Static(added.form))
+
+
+def add_batch(loss: Loss, window: Window, weights: Weights) -> tuple[Window, Added]:
+    rules, axes, (params, cast, full) = window.rules, loss.options.axes, weights
     match loss.form:
         case Form.MEAN:
             prepared = one_loss.prepare(loss, rules)
@@ -63,32 +121,29 @@ def run_window(
             "independent samples that track_noise needs. Leave it out, or use sharded jit.",
             stacklevel=2,
         )
-    blocked = False if loss.form is Form.MEAN else window.counts.window.total_weight > 0
+    blocked = _is_blocked(loss.form, window)
 
-    window = window.for_loop(trained)
+    window = window.for_loop(partition.trained(params))
     if prepared.gradient is not None:
-        shared = partition.with_zeros(prepared.gradient, window.total, run.params)
+        shared = partition.with_zeros(prepared.gradient, window.total, params)
         window = window.add_shared(trees.keep_if(jnp.logical_not(blocked), shared))
-    add = functools.partial(_add, loss, prepared, cast, run.params, blocked)
+    add = functools.partial(_add, loss, prepared, cast, params, blocked)
     window, out = over_microbatches(loss, add, window, prepared.beside)
 
-    # Where losses share a backward pass, an empty one's NaN may still get through. It stops here.
-    guarded = loss.crosses or loss.form is not Form.MEAN
-    keywords = extra_args | {"value": window.mean_loss}
-    call = Call(None, run.params, keywords, applies=True, guarded=guarded)
-    # Without a collective, parameters that differ by device can only be copies.
-    split = shards.split_axes(trained, run.state.window.total_weight, axes)
-    params, state = window.close(
-        run.state, call, split if loss.crosses or prepared.crosses else None, unless=blocked
+    aux = untagged(reductions.reduce_aux(out.aux, out.weight, axes))
+    reduced = out.terms and reductions.reduce_terms(out.terms, out.weight, axes)
+    return window, Added(
+        changing=reductions.merge_model_state(out.model_state, out.weight, axes),
+        aux=aux if prepared.aux is None else prepared.aux,
+        terms=reduced or prepared.terms,
+        form=loss.form,
+        crosses=loss.crosses or prepared.crosses,
     )
 
-    applied = state.last_call.outcome == Outcome.APPLIED
-    changing = reductions.merge_model_state(out.model_state, out.weight, axes)
-    changing = jax.tree.map(functools.partial(lax.select, applied), changing, loss.changing)
-    aux = untagged(reductions.reduce_aux(out.aux, out.weight, axes))
-    aux = aux if prepared.aux is None else prepared.aux
-    reduced = out.terms and reductions.reduce_terms(out.terms, out.weight, axes)
-    return Run(params, state, changing, aux, reduced or prepared.terms)
+
+def _is_blocked(form: Form, window: Window) -> jax.Array | bool:
+    """Whether the window is open, though the batch has to be all of it."""
+    return False if form is Form.MEAN else window.counts.window.total_weight > 0
 
 
 def _add(

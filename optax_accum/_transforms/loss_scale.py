@@ -84,9 +84,7 @@ class _Scaler(Stage):
         if States(inner_state).scalers:
             raise ValueError("One `dynamic_loss_scale` is inside another. Keep only one of them.")
         windows = [node.window for node in States(inner_state).accumulators]
-        leaves = filter(trees.is_inexact, jax.tree.leaves(windows or params))
-        is_double = any(jnp.finfo(jnp.result_type(leaf)).bits == 64 for leaf in leaves)
-        dtype = jnp.float64 if is_double else jnp.float32
+        dtype = trees.working_dtype(windows or params)
         return LossScaleState(
             compute_dtype=self.compute_dtype,
             current_scale=jnp.array(self.config.init_scale, dtype),

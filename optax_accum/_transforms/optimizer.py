@@ -65,7 +65,7 @@ def warn_of_rounding(params: Tree) -> None:
     if half:
         warnings.warn(
             f"{half[0]}, so small updates will round away: in bfloat16, 1 - 0.001 is 1. Keep "
-            "trained parameters in float32, and let dynamic_loss_scale(compute_dtype=...) cast "
-            "them for the model. Keep frozen ones out of the tree that `init` gets.",
+            "trained parameters in float32, and let make_step(compute_dtype=...) or the scaler "
+            "cast them for the model. Keep frozen ones out of the tree that `init` gets.",
             stacklevel=3,
         )

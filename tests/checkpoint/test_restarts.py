@@ -10,7 +10,6 @@ from helpers import (
     ROOT,
     assert_close,
     finish,
-    free_port,
     full_batch,
     make_batch,
     make_params,
@@ -20,6 +19,7 @@ from helpers import (
 )
 
 import optax_accum as oa
+from benchmarks.loopback import free_port
 from optax_accum.checkpoint import Checkpointer
 from optax_accum.checkpoint._saving import FINISHES_AT_EXIT
 from optax_accum.history import History

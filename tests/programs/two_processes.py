@@ -14,24 +14,37 @@ import numpy as np
 import pytest
 from jax.experimental import multihost_utils
 
+from benchmarks import loopback
+
 
 def main(port, index, directory):
-    address = f"127.0.0.1:{port}"
-    jax.distributed.initialize(
-        coordinator_address=address,
-        num_processes=2,
-        process_id=int(index),
-        local_device_ids=[0, 1],
-        cluster_detection_method="deactivate",
-        coordinator_bind_address=address,
-        initialization_timeout=300,
-    )
-    bind_collectives_to_loopback()
+    loopback.join(port, index, devices=2)
+    exchange_once(pathlib.Path(directory, "data_axis"))
     for kind in ("shard_map", "fsdp", "pmap"):
         stop_and_go_on(kind, pathlib.Path(directory, kind))
     fall_back(pathlib.Path(directory, "damaged"))
     print("done")
     jax.distributed.shutdown()
+
+
+def exchange_once(directory):
+    """Two updates with `data_axis` on split parameters, and a checkpoint between them."""
+    import helpers
+
+    import optax_accum as oa
+    from optax_accum.checkpoint import Checkpointer
+
+    tx, mesh, start = helpers.momentum(), helpers.make_mesh((4,)), helpers.make_params()
+    step = jax.jit(oa.make_step(helpers.mean_loss, tx, microbatch_size=4, data_axis="data"))
+    params = oa.shard_parameters(jax.device_get(start), mesh, "data")
+    run = target = params, oa.init_sharded(tx, params)
+    batches = [helpers.make_batch(8, seed, lengths=[9, 1, 2, 4, 1, 0, 0, 0]) for seed in range(2)]
+    with Checkpointer(directory) as checkpointer:
+        for number, batch in enumerate(batches):
+            checkpointer.save(number, step(*run, helpers.place(batch, mesh, "data"))[:2])
+            run = checkpointer.restore(target)
+    params = multihost_utils.process_allgather(run[0], tiled=True)
+    helpers.assert_close(params, helpers.full_batch(tx, start, batches), start=start)
 
 
 def set_up(kind):
@@ -159,15 +172,6 @@ def fall_back(directory):
         checkpointer.save(2, [array(2)])
         checkpointer.discard_after(1)
         assert checkpointer.latest_step == 1
-
-
-def bind_collectives_to_loopback():
-    """Gloo listens on the host name's address by default, and JAX has no option to change that."""
-    from jaxlib import _jax
-
-    _jax.make_gloo_tcp_collectives = functools.partial(
-        _jax.make_gloo_tcp_collectives, hostname="127.0.0.1"
-    )
 
 
 if __name__ == "__main__":

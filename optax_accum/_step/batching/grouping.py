@@ -52,10 +52,19 @@ class Grouping:
     skipped: jax.Array | int = 0
 
     @classmethod
-    def of(cls, batch: Tree, buckets: Buckets, axes: devices.Axes) -> Self:
+    def of(
+        cls,
+        batch: Tree,
+        buckets: Buckets,
+        axes: devices.Axes,
+        shares: int = 1,
+        taken: devices.Axes = (),
+    ) -> Self:
+        """This batch gets one of `shares` equal parts of the budget."""
         batch = jax.tree.map(jnp.asarray, batch)
         rows, shapes = plan.count_rows(batch), shapes_for(buckets, batch)
-        blocks = _count_blocks(batch, rows, shapes[-1].height)
+        shapes = [shape._replace(height=shape.height // shares) for shape in shapes]
+        blocks = _count_blocks(batch, rows, shapes[-1].height, taken)
         lengths = safe_lengths(buckets, batch, shapes)
         local = rows // blocks
         unit = min(max(1, shapes[-1].height // blocks), local)
@@ -200,9 +209,9 @@ def _check_no_positions(name: str, types: list[Any]) -> None:
         )
 
 
-def _count_blocks(batch: Tree, rows: int, widest: int) -> int:
+def _count_blocks(batch: Tree, rows: int, widest: int, taken: devices.Axes) -> int:
     """As fine as Auto axes may split the rows, but no finer than the budget or one axis asks."""
-    known, auto = plan.count_shards(batch)
+    known, auto = plan.count_shards(batch, taken)
     limit = max(1, widest // known, *auto)
     options = plan.divisors(math.gcd(rows // known, math.prod(auto)))
     return known * max(n for n in options if n <= limit)

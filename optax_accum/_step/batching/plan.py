@@ -14,6 +14,7 @@ from flax import struct
 from jax import lax
 from jax.sharding import PartitionSpec
 
+from optax_accum._core.devices import Axes
 from optax_accum._core.trees import Tree
 
 Carry = TypeVar("Carry")
@@ -122,15 +123,16 @@ def count_rows(batch: Tree) -> int:
     return sizes.pop()[0]
 
 
-def count_shards(batch: Tree) -> tuple[int, list[int]]:
+def count_shards(batch: Tree, taken: Axes) -> tuple[int, list[int]]:
     """The shards that the rows are known to be in, and the sizes of the Auto axes.
 
-    An Auto axis does not tell how an array is split, so any of them may split the rows further.
+    An Auto axis does not tell how an array is split, so any of them may split the rows further,
+    but for those that are `taken` by the replicas of `data_axis`.
     """
     shardings = [jax.typeof(leaf).sharding for leaf in jax.tree.leaves(batch)]
     known = math.lcm(*(_shards(s.mesh, s.spec[0]) for s in shardings))
     auto = {name: s.mesh.shape[name] for s in shardings for name in s.mesh.auto_axes}
-    return known, list(auto.values())
+    return known, [size for name, size in auto.items() if name not in taken]
 
 
 def divisors(number: int) -> list[int]:

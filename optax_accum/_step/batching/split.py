@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from optax_accum._core.devices import Axes
 from optax_accum._core.trees import Tree
 from optax_accum._step.batching import plan
 from optax_accum._step.batching.plan import Carry, Part, Tagged, reshape
@@ -33,11 +34,11 @@ class Split:
     stacks: tuple[tuple[int, int], ...]
 
     @classmethod
-    def of(cls, batch: Tree, steps: int | None, size: int | None) -> Self:
+    def of(cls, batch: Tree, steps: int | None, size: int | None, taken: Axes = ()) -> Self:
         """Microbatches of `size` rows or, without a size, `steps` of them."""
         batch = jax.tree.map(jnp.asarray, batch)
         rows = plan.count_rows(batch)
-        blocks = _count_blocks(batch, rows, steps, size)
+        blocks = _count_blocks(batch, rows, steps, size, taken)
         local = rows // blocks
         if size is not None:
             full, rest = divmod(local, size // blocks)
@@ -99,8 +100,8 @@ class Split:
         return plan.from_blocks(jnp.concatenate(pieces, axis=1))
 
 
-def _count_blocks(batch: Tree, rows: int, steps: int | None, size: int | None) -> int:
-    known, auto = plan.count_shards(batch)
+def _count_blocks(batch: Tree, rows: int, steps: int | None, size: int | None, taken: Axes) -> int:
+    known, auto = plan.count_shards(batch, taken)
     if size is not None and size % known:
         raise ValueError(
             f"microbatch_size={size} does not divide over the {known} shards of the batch. "

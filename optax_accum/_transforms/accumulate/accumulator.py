@@ -28,12 +28,17 @@ class Accumulator:
     rules: Rules
 
     def init(self, params: optax.Params) -> AccumulateState:
-        rules, dtype = self.rules, self.rules.dtype
+        dtype = self.rules.dtype
         optimizer.warn_of_rounding(params)
         params = trees.on_device(params)
         inner_state = States(
             optimizer.initial_state(self.inner, trees.widen(params, dtype))
         ).map_scalers(lambda x: x._replace(current_scale=x.current_scale.astype(dtype)))
+        return self.around(inner_state, params)
+
+    def around(self, inner_state: optax.OptState, params: optax.Params) -> AccumulateState:
+        """A state that has counted nothing, and holds `inner_state`."""
+        rules, dtype = self.rules, self.rules.dtype
         rules.check_inner(inner_state)
         scale = rules.next_scale(inner_state)
         state = AccumulateState(

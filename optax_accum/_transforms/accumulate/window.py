@@ -86,14 +86,14 @@ class Window(struct.PyTreeNode):
         # Not `keep_if`: an all-reduce is lifted out of a loop only past a constant zero. This one
         # is negative so that it is not shared with the model's.
         grads = jax.tree.map(lambda x: jnp.where(admission.add, x, jnp.full_like(x, -0.0)), grads)
-        total = grads if self.total is None else arithmetic.combine(self.total, grads)
-        return self.replace(counts=counts, total=total), admission
+        return self.replace(counts=counts, total=self._plus(grads)), admission
 
     def add_shared(self, grads: Tree) -> Self:
-        """Adds a scaled, weighted gradient that belongs to no microbatch."""
-        return self.replace(
-            total=arithmetic.combine(self.total, trees.cast(grads, self.rules.dtype))
-        )
+        """Adds a scaled, weighted gradient that belongs to no microbatch, or is counted already."""
+        return self.replace(total=self._plus(trees.cast(grads, self.rules.dtype)))
+
+    def _plus(self, grads: Tree) -> Tree:
+        return grads if self.total is None else arithmetic.combine(self.total, grads)
 
     @jax.named_scope("close_window")
     def close_if(

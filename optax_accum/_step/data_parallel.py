@@ -1,0 +1,46 @@
+"""A window under `data_axis`: each replica adds up its own rows, and their sums are added once."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from optax_accum._core import arithmetic, partition
+from optax_accum._core.control import conform
+from optax_accum._core.trees import Tree
+from optax_accum._step.loss import Given, Loss
+from optax_accum._step.options import Options
+from optax_accum._step.replicas import Replicas
+from optax_accum._step.window_run import Added, Weights, add_batch
+from optax_accum._transforms.accumulate.window import Window
+
+
+def add_on_replicas(
+    replicas: Replicas,
+    look: Callable[[Options, Given, Tree, Tree], Loss],
+    options: Options,
+    given: Given,
+    model: Tree,
+    window: Window,
+    weights: Weights,
+) -> tuple[Window, Added]:
+    """As `add_batch`. `look(options, given, model, floats)` traces the loss."""
+    options = options.of_a_replica(replicas)
+    rules = dataclasses.replace(window.rules, axes=options.axes)
+
+    def replica(rows: Tree, shared: Tree) -> Tree:
+        given, model, weights, counts = shared
+        loss = look(options, given._replace(batch=rows), model, weights.cast)
+        own, added = add_batch(loss, Window(rules, counts, None), weights)
+        return own.counts, arithmetic.over_devices(own.total, options.axes), added
+
+    gathered = weights._replace(cast=replicas.gather(weights.cast))
+    shared = given._replace(batch=None), model, gathered, window.counts
+    counts, total, added = replicas.run(replica, given.batch, shared)
+    total = jax.tree.map(_split_like, total, partition.trained(weights.params))
+    return window.replace(counts=counts).add_shared(total), added
+
+
+def _split_like(total: jax.Array, param: jax.Array) -> jax.Array:
+    return conform(total, jnp.zeros_like(param, total.dtype))
