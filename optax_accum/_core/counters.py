@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
+from optax_accum._core import devices
 from optax_accum._core.checks import INT32_MAX
 
 _WORD = 2**32
@@ -74,6 +75,13 @@ def halves(weights: jax.Array) -> jax.Array:
 def add_halves(tally: Tally, parts: jax.Array) -> Tally:
     upper = parts[0].astype(tally.fraction.dtype) * 2**16
     return add_to_tally(add_to_tally(tally, upper), parts[1])
+
+
+def add_tallies(tally: Tally, own: Tally, axes: devices.Axes) -> Tally:
+    """Adds every device's `own`."""
+    high, low, fraction = devices.total((own.high, halves(own.low), own.fraction), axes)
+    tally = add_to_tally(tally, high.astype(fraction.dtype) * float(_WORD))
+    return add_to_tally(add_halves(tally, low), fraction)
 
 
 def as_float(tally: Tally, dtype: DTypeLike) -> jax.Array:

@@ -1,6 +1,5 @@
 """A window under `data_axis`: each replica adds up its own rows, and their sums are added once."""
 
-import dataclasses
 from collections.abc import Callable
 
 import jax
@@ -24,19 +23,21 @@ def add_on_replicas(
     model: Tree,
     window: Window,
     weights: Weights,
+    is_open: jax.Array,
 ) -> tuple[Window, Added]:
     """As `add_batch`. `look(options, given, model, floats)` traces the loss."""
     options = options.of_a_replica(replicas)
-    rules = dataclasses.replace(window.rules, axes=options.axes)
 
     def replica(rows: Tree, shared: Tree) -> Tree:
-        given, model, weights, counts = shared
+        given, model, weights, counts, is_open = shared
         loss = look(options, given._replace(batch=rows), model, weights.cast)
-        own, added = add_batch(loss, Window(rules, counts, None), weights)
-        return own.counts, arithmetic.over_devices(own.total, options.axes), added
+        # The rules have no axes, so that no microbatch waits for another device, even for a scalar.
+        own, added = add_batch(loss, Window(window.rules, counts.blank(), None), weights, is_open)
+        total = arithmetic.over_devices(own.total, options.axes)
+        return counts.joined(own.counts, options.axes), total, added
 
     gathered = weights._replace(cast=replicas.gather(weights.cast))
-    shared = given._replace(batch=None), model, gathered, window.counts
+    shared = given._replace(batch=None), model, gathered, window.counts, is_open
     counts, total, added = replicas.run(replica, given.batch, shared)
     total = jax.tree.map(_split_like, total, partition.trained(weights.params))
     return window.replace(counts=counts).add_shared(total), added

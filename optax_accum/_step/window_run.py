@@ -60,7 +60,7 @@ class Added(struct.PyTreeNode):
     crosses: bool = struct.field(pytree_node=False)
 
 
-AddBatch: TypeAlias = Callable[[Window, Weights], tuple[Window, Added]]
+AddBatch: TypeAlias = Callable[[Window, Weights, jax.Array], tuple[Window, Added]]
 
 
 def for_the_loss(parts: partition.Partition, run: Run, options: Options) -> Weights:
@@ -84,7 +84,8 @@ class Runner:
     replicas: Replicas | None
 
     def __call__(self, window: Window, run: Run) -> Run:
-        filled, added = self.add(window, for_the_loss(self.parts, run, self.options))
+        is_open = window.counts.window.total_weight > 0
+        filled, added = self.add(window, for_the_loss(self.parts, run, self.options), is_open)
         # Where losses share a backward pass, an empty one's NaN may get through. It stops here.
         guarded = added.crosses or added.form is not Form.MEAN
         keywords = self.extra_args | {"value": filled.mean_loss}
@@ -93,7 +94,7 @@ class Runner:
         trained, scalar = partition.trained(run.params), run.state.window.total_weight
         split = shards.split_axes(trained, scalar, self.options.axes) if added.crosses else None
 
-        closing = filled, run.state, call, split, _is_blocked(added.form, window)
+        closing = filled, run.state, call, split, added.form is not Form.MEAN and is_open
         if self.replicas:
             params, state = self.replicas.left_to_compiler(Window.close, closing, run[:2])
         else:
@@ -106,7 +107,10 @@ class Runner:
         return Run(params, state, changing, added.aux, added.terms, Static(added.form))
 
 
-def add_batch(loss: Loss, window: Window, weights: Weights) -> tuple[Window, Added]:
+def add_batch(
+    loss: Loss, window: Window, weights: Weights, is_open: jax.Array
+) -> tuple[Window, Added]:
+    """Adds every microbatch, unless the window `is_open` and the batch has to be all of it."""
     rules, axes, (params, cast, full) = window.rules, loss.options.axes, weights
     match loss.form:
         case Form.MEAN:
@@ -121,7 +125,7 @@ def add_batch(loss: Loss, window: Window, weights: Weights) -> tuple[Window, Add
             "independent samples that track_noise needs. Leave it out, or use sharded jit.",
             stacklevel=2,
         )
-    blocked = _is_blocked(loss.form, window)
+    blocked = loss.form is not Form.MEAN and is_open
 
     window = window.for_loop(partition.trained(params))
     if prepared.gradient is not None:
@@ -139,11 +143,6 @@ def add_batch(loss: Loss, window: Window, weights: Weights) -> tuple[Window, Add
         form=loss.form,
         crosses=loss.crosses or prepared.crosses,
     )
-
-
-def _is_blocked(form: Form, window: Window) -> jax.Array | bool:
-    """Whether the window is open, though the batch has to be all of it."""
-    return False if form is Form.MEAN else window.counts.window.total_weight > 0
 
 
 def _add(

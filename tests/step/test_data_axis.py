@@ -18,6 +18,7 @@ from helpers import (
     micro_step,
     momentum,
     place,
+    run_step,
     summed_loss,
     sweep,
     take,
@@ -220,13 +221,45 @@ def test_a_run_turns_it_on_in_an_open_window_and_resumes_on_fewer_devices(explic
     assert m.accumulation.total_micro_batches == 7
 
 
-def test_an_overflow_on_one_device_drops_the_microbatch_on_all():
+@pytest.mark.parametrize("fault", ["total_dropped", "total_rejected"])
+def test_a_device_leaves_out_its_own_part_of_a_bad_microbatch(fault):
+    def loss_fn(params, rows):
+        loss, count = mean_loss(params, rows)
+        return loss, jnp.where(jnp.isinf(rows["x"]).any() & (fault == "total_rejected"), -1, count)
+
     batch = jax.tree.map(np.copy, BATCH)
     batch["x"][0] = INF
-    params, _, m = run(False, tx=oa.accumulate(momentum(), 3, drop_nonfinite=True), batch=batch)
-    rest = take(BATCH, np.arange(24) % 3 > 0)
-    assert m.total_dropped == 1
+    tx = oa.accumulate(momentum(), 3, drop_nonfinite=True)
+    params, _, m = run(False, loss_fn, tx, batch=batch)
+    rest = take(BATCH, np.delete(np.arange(24), [0, 3]))
+    assert getattr(m, fault) == 1 and m.weight == int(m.lifetime_weight) == rest["mask"].sum()
     assert_close(params, full_batch(momentum(), make_params(), [rest]), start=make_params())
+
+
+@pytest.mark.parametrize("weight", [2**31 - 1, 0.375])
+def test_the_lifetime_weight_is_exact(weight):
+    m = run(False, lambda p, x: (p["head"].sum(), weight), oa.accumulate(momentum()))[2]
+    assert float(m.lifetime_weight) == 12 * weight
+
+
+def test_the_noise_scale_is_that_of_the_devices_parts():
+    tx = oa.accumulate(momentum(), track_noise=True)
+    parts = take(BATCH, np.arange(24).reshape(4, 2, 3).transpose(1, 0, 2).ravel())
+    expected = run_step(tx, parts, microbatch_size=2)[2].noise_scale
+    np.testing.assert_allclose(run(False, tx=tx)[2].noise_scale, expected, rtol=1e-4)
+
+
+@BOTH
+def test_not_even_a_scalar_is_exchanged_for_each_microbatch(explicit):
+    mesh = make_mesh((4,), explicit=explicit)
+    params = oa.shard_parameters(make_params(), mesh, "data")
+    step = jax.jit(oa.make_step(two_terms, optax.sgd(1.0), microbatch_size=8, data_axis="data"))
+    few, many = (
+        step.lower(params, optax.sgd(1.0).init(params), place(make_batch(n), mesh, "data"))
+        for n in (16, 64)
+    )
+    few, many = (Program(x.compile().as_text()).bytes_in_collectives(0) for x in (few, many))
+    assert few == many
 
 
 @BOTH

@@ -6,7 +6,6 @@ totals are counted first. Then one backward pass serves all terms, with those sh
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 
 from optax_accum._core import devices, trees
 from optax_accum._core.trees import Tree
@@ -20,7 +19,7 @@ from optax_accum._transforms.accumulate.rules import Rules
 
 
 def prepare(loss: Loss, rules: Rules, floats: Tree) -> Prepared:
-    totals = _count(loss, floats, rules.dtype)
+    totals = _count(loss, floats, rules)
     whole = totals.sum()
 
     def seed(out: Output, _: Part) -> Seed:
@@ -40,18 +39,17 @@ def prepare(loss: Loss, rules: Rules, floats: Tree) -> Prepared:
     return Prepared(seed)
 
 
-def _count(loss: Loss, floats: Tree, dtype: DTypeLike) -> jax.Array:
+def _count(loss: Loss, floats: Tree, rules: Rules) -> jax.Array:
     """Each term's total weight. The model runs only if the weights depend on it."""
-    axes = loss.options.axes
 
     def visit(_: None, part: Part, changing: Tree) -> tuple[None, Output]:
         counts, weight, state = loss.only(
             lambda out: (out.counts, out.weight, out.model_state), floats, part, changing
         )
-        # The window will reject this microbatch on all devices, if its weight is bad on one.
-        accepted = ~devices.anywhere(weight < 0, axes)
-        counts, weight = trees.keep_if(accepted, (counts.astype(dtype), weight))
+        # The window will reject this microbatch along its axes, if its weight is bad on any device.
+        accepted = ~devices.anywhere(weight < 0, rules.axes)
+        counts, weight = trees.keep_if(accepted, (counts.astype(rules.dtype), weight))
         return None, Output(counts, weight, model_state=state)
 
     counts = over_microbatches(loss, visit, None)[1].value
-    return jax.lax.stop_gradient(devices.total(counts.sum(0), axes))
+    return jax.lax.stop_gradient(devices.total(counts.sum(0), loss.options.axes))

@@ -4,9 +4,10 @@ from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from optax_accum._core import checks, devices, trees
-from optax_accum._core.counters import add_halves, add_to_tally, count, halves
+from optax_accum._core.counters import add_halves, add_tallies, add_to_tally, count, halves
 from optax_accum._core.devices import Axes
 from optax_accum._core.states import (
     AccumulateState,
@@ -86,6 +87,42 @@ class Counts(NamedTuple):
             totals=state.totals._replace(total_rejected=count(state.totals.total_rejected, lost)),
             noise=state.noise and so_far(state.noise, "weighted_squares", "samples"),
             last_call=so_far(state.last_call, "loss_sum", "loss_weight"),
+        )
+
+    def blank(self) -> "Counts":
+        """Zeros, but for the loss scale."""
+        zeros = optax.tree.zeros_like(self)
+        return zeros._replace(window=zeros.window._replace(loss_scale=self.window.loss_scale))
+
+    def joined(self, own: "Counts", axes: Axes) -> "Counts":
+        """With what each device has counted by itself, from `blank`.
+
+        Weights add up. A microbatch spans the devices, so it is counted once.
+        """
+        summed, most = devices.total(trees.only_floats(own), axes), devices.largest(own, axes)
+        window, dropped, totals, noise, call = self
+        return Counts(
+            window=window._replace(
+                total_weight=window.total_weight + summed.window.total_weight,
+                microbatches=count(window.microbatches, most.window.microbatches),
+            ),
+            dropped_in_window=dropped | most.dropped_in_window,
+            totals=Totals._make(
+                [
+                    *map(count, totals[:-1], most.totals[:-1]),
+                    add_tallies(totals.lifetime_weight, own.totals.lifetime_weight, axes),
+                ]
+            ),
+            noise=noise
+            and own.noise
+            and noise._replace(
+                weighted_squares=noise.weighted_squares + summed.noise.weighted_squares,
+                samples=count(noise.samples, devices.total(own.noise.samples, axes)),
+            ),
+            last_call=call._replace(
+                loss_sum=call.loss_sum + summed.last_call.loss_sum,
+                loss_weight=call.loss_weight + summed.last_call.loss_weight,
+            ),
         )
 
     def admit(self, micro: Microbatch, axes: Axes) -> tuple["Counts", Admission]:
