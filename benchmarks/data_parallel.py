@@ -21,7 +21,8 @@ class Model(NamedTuple):
 
 def pinned(x: jax.Array) -> jax.Array:
     """Without this, the compiler's FSDP may move the activations in place of the parameters."""
-    return lax.with_sharding_constraint(x, jax.P("data"))
+    explicit = jax.typeof(x).sharding.mesh.explicit_axes
+    return (jax.sharding.reshard if explicit else lax.with_sharding_constraint)(x, jax.P("data"))
 
 
 def mlp_loss(params: Any, batch: Any, pin: Callable[..., Any]) -> tuple[jax.Array, jax.Array]:

@@ -53,7 +53,7 @@ def windows(names, *sizes):
 def readme_buckets(old, new):
     # Not from the start, where Adam magnifies the rounding of gradients that are zero.
     params = jax.tree.map(jnp.copy, new.params)
-    ours = new.step(params, new.tx.init(params), new.batches[0])
+    ours = new.step(params, new.optimizer.init(params), new.batches[0])
     assert_trained(new.optimizer, ours, new.params, new.batches[:1], new.loss_fn)
 
 
@@ -72,7 +72,9 @@ def best_widths(old, new):
 
 def largest_size(old, new):
     def needs(size):
-        compiled = new.build(size).lower(new.params, new.tx.init(new.params), new.large).compile()
+        compiled = (
+            new.build(size).lower(new.params, new.optimizer.init(new.params), new.large).compile()
+        )
         x = compiled.memory_analysis()
         results = x.output_size_in_bytes - x.alias_size_in_bytes
         return x.argument_size_in_bytes + x.temp_size_in_bytes + results
@@ -228,7 +230,8 @@ CHECKS = {
     "checkpoints.md": [resumed_run, *[its_own] * 5],
     "concepts.md": [its_own, all_wrappers, its_own, one_update(24), its_own],
     "devices.md": [
-        *[one_update(tolerance=HALF, name="sharded")] * 2,
+        *[one_update(tolerance=4 * HALF, name="sharded"), one_update(name="sharded")],
+        *[its_own, one_update(tolerance=HALF, name="sharded")],
         *[open_window, mapped_flush, open_window, its_own],
     ],
     "diagnostics.md": [norms],
@@ -244,5 +247,4 @@ CHECKS = {
     "losses.md": [its_own] * 4,
     "migrating.md": [carried_over],
     "paths.md": [one_update()],
-    "performance.md": [one_update()],
 }

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from benchmarks.accelerators.many_devices import LONGER
+from benchmarks.accelerators.many_devices import EXPLICIT, LONGER
 from benchmarks.accelerators.whole_step import LAYERS
 from benchmarks.measure import Json
 
@@ -32,7 +32,8 @@ def whole_step(rows: Json, layout: str, scanned: bool) -> Limits:
         twice = fused and layout == "data parallel" and "accumulate" in name
         lifted = (2 / (LAYERS + 2) if scanned else 1) if twice else 0
         # A miss, held where it is: an H100 in float16, and a TPU with jax 0.12, need 1.09 times.
-        late = 0.3 if fused and not scanned and layout != "FSDP" else 0
+        spared = layout == "FSDP" or (layout == "one device" and "accumulate" not in name)
+        late = 0.3 if fused and not scanned and not spared else 0
         yield name, "memory", 1.03 * peer["memory"] + lifted + late
         yield name, "collectives", peer["collectives"]
         if fused:
@@ -46,8 +47,9 @@ def many_devices(rows: Json, devices: int) -> Limits:
     yield split, "sent", 1.4 if devices == 8 else 1.5
     yield split, "memory", 2.7
     yield whole, "memory", 1.03 * rows["shard_map by hand"]["memory"]
-    if LONGER in rows:
-        yield LONGER, "sent", rows[split]["sent"]
+    for name in {LONGER, EXPLICIT} & set(rows):
+        yield name, "sent", rows[split]["sent"]
+        yield name, "memory", 2.7
 
 
 def growth(rows: Json) -> Limits:

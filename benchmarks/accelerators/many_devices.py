@@ -12,9 +12,12 @@ from benchmarks.measure import Json, peak_bytes, size_in_bytes
 
 STEPS, TOKENS_PER_DEVICE, WIDTH = 8, 128, 2048
 LONGER = "make_step with data_axis, split, 32 microbatches"
+EXPLICIT = "make_step with data_axis, split, Explicit mesh"
 
 
-def count(compiler: str, model: str, devices: int, name: str, steps: int = STEPS) -> Json:
+def count(
+    compiler: str, model: str, devices: int, name: str, steps: int = STEPS, explicit: bool = False
+) -> Json:
     loss: Any
     if model == "MLP":
         size, loss = TOKENS_PER_DEVICE * devices, data_parallel.mlp_loss
@@ -28,6 +31,8 @@ def count(compiler: str, model: str, devices: int, name: str, steps: int = STEPS
         shapes = jax.eval_shape(lambda: transformer.init(transformer.Size(32768, WIDTH, 8), True))
         batch = jax.ShapeDtypeStruct((steps * size, TOKENS_PER_DEVICE + 1), jnp.int32)
     mesh, half = compilers.mesh(compiler, devices), data_parallel.Model(loss, jnp.bfloat16)
+    if explicit:
+        mesh = mesh.update(axis_types=(jax.sharding.AxisType.Explicit,))
     compiled = data_parallel.compile_step(name, half, size, mesh, shapes, batch)
     sent, unit = Program(compiled.as_text()).bytes_sent(devices), size_in_bytes(shapes)
     return {"sent": sent / unit, "memory": peak_bytes(compiled) / unit}
@@ -35,6 +40,7 @@ def count(compiler: str, model: str, devices: int, name: str, steps: int = STEPS
 
 def run(compiler: str, model: str, devices: int) -> Json:
     rows = {name: count(compiler, model, devices, name) for name in data_parallel.CONTENDERS}
-    if devices == 8:
-        rows[LONGER] = count(compiler, model, devices, "make_step with data_axis, split", 32)
+    if (model, devices) == ("MLP", 8):
+        split = compiler, model, devices, "make_step with data_axis, split"
+        rows |= {LONGER: count(*split, steps=32), EXPLICIT: count(*split, explicit=True)}
     return rows

@@ -94,6 +94,7 @@ def contenders() -> dict[str, Contender]:
         "make_step + accumulate": _fused(plain),
         "optax.microbatch, float16": _microbatch(jnp.float16),
         "make_step + scaler, float16": _fused(oa.dynamic_loss_scale(optimizer())),
+        "make_step + accumulate + scaler, float16": _fused(scaled),
         "MultiSteps": _multisteps(jnp.float32),
         "apply_gradients": _loop(plain),
         "MultiSteps, float16": _multisteps(jnp.float16),

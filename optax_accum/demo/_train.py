@@ -55,10 +55,12 @@ def train(
         max_tokens=2 * LENGTH * mesh.size,
         trim=lambda rows, width: rows[:, : width + 1],  # The start token, and `width` bytes.
     )
-    fused = oa.make_step(loss_and_positions, tx, buckets=buckets, has_aux=True, aux_reduction="sum")
+    fused = oa.make_step(
+        loss_and_positions, tx, buckets=buckets, has_aux=True, aux_reduction="sum", data_axis="data"
+    )
     step = jax.jit(fused, donate_argnums=(0, 1))
 
-    run = new_run(jax.device_put(params, jax.NamedSharding(mesh, jax.P())), tx)
+    run = new_run(oa.shard_parameters(params, mesh, "data"), tx)
     if checkpointer and checkpointer.latest_step is not None:
         run = checkpointer.restore(run)
         print(f"Resumed at paragraph {run['row']} of epoch {run['epoch']}.")
