@@ -116,4 +116,5 @@ def compile_step(name: str, model: Model, size: int, mesh: Any, shapes: Any, bat
     step = jax.jit(step, in_shardings=(*placed, None), out_shardings=placed, donate_argnums=(0, 1))
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         traced = step.trace(params, jax.eval_shape(optimizer().init, shapes), on(batch, "data"))
-    return traced.lower().compile()
+    platform = mesh.devices.flat[0].platform.replace("gpu", "cuda")
+    return traced.lower(lowering_platforms=(platform,)).compile()

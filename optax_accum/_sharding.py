@@ -20,7 +20,8 @@ def shard_parameters(params: Tree, mesh: Mesh, axis_name: str | tuple[str, ...])
     """Places `params` on `mesh`, with each array split over `axis_name` if it can be.
 
     An array is split along its longest axis that divides evenly. A split that it already has is
-    kept, as over a model axis. An array that does not divide is whole on each device.
+    kept, as over a model axis. An array that does not divide is whole on each device. The results
+    are copies, so donating them leaves `params` intact.
 
     Args:
         params: Arrays, or `jax.ShapeDtypeStruct`s, which come back with their `sharding` set.
@@ -43,7 +44,8 @@ def shard_parameters(params: Tree, mesh: Mesh, axis_name: str | tuple[str, ...])
         sharding = NamedSharding(mesh, _split(x, mesh, axes))
         if isinstance(x, jax.ShapeDtypeStruct):
             return x.update(sharding=sharding)
-        return jax.device_put(x, sharding)
+        # A whole array shares its buffer with `x`, even with may_alias=False.
+        return jax.device_put(x, sharding).copy()
 
     return jax.tree.map(place, params)
 

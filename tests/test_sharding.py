@@ -179,3 +179,13 @@ def test_shard_parameters_chooses_anew_on_a_mesh_that_the_old_split_does_not_fit
     assert oa.shard_parameters(x, make_mesh((4,)), "data").sharding.spec == jax.P(None, "data")
     with pytest.raises(ValueError, match="the mesh's axes"):
         oa.shard_parameters(x, make_mesh((4,)), "fsdp")
+
+
+@pytest.mark.parametrize("devices", [1, 4])
+def test_donating_what_shard_parameters_returns_leaves_the_original(devices):
+    mesh = make_mesh((devices,))
+    params = [jnp.ones(3), jnp.ones(8), place(np.ones(8, "f4"), mesh, "data")]
+    jax.jit(optax.tree.zeros_like, donate_argnums=0, keep_unused=True)(
+        oa.shard_parameters(params, mesh, "data")
+    )
+    assert [x.sum() for x in params] == [3, 8, 8]

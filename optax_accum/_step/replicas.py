@@ -41,7 +41,7 @@ class Replicas:
 
     @classmethod
     def find(cls, names: Axes, arguments: Tree) -> Self | None:
-        """`None` if there is only one device along `names`, so that nothing is to be exchanged."""
+        """`None` for one device along Auto axes, where the plain step does the same."""
         if not names:
             return None
         arrays = (x for x in jax.tree.leaves(arguments) if isinstance(x, jax.Array))
@@ -49,8 +49,8 @@ class Replicas:
         mesh = next((mesh for mesh in meshes if not mesh.empty), None)
         if mesh is None:
             raise ValueError(
-                f"data_axis={names}, but no argument is on a mesh. Place them with jax.device_put("
-                "x, jax.NamedSharding(mesh, spec)), or call the step under jax.set_mesh(mesh)."
+                f"data_axis={names}, but no argument is on a mesh. Place the parameters with "
+                "shard_parameters or jax.device_put, or call the step under jax.set_mesh(mesh)."
             )
         specs.check_axes("data_axis", names, mesh)
         if not any(set(names) <= set(kind) for kind in (mesh.auto_axes, mesh.explicit_axes)):
@@ -59,7 +59,7 @@ class Replicas:
                 "Under pmap or shard_map, pass axis_name and leave data_axis out."
             )
         replicas = cls(mesh, names)
-        return replicas if replicas.count > 1 else None
+        return replicas if replicas.count > 1 or replicas._is_explicit else None
 
     @property
     def count(self) -> int:

@@ -298,6 +298,19 @@ def test_it_works_eagerly_on_whole_parameters_and_a_batch_on_the_host(explicit):
     assert_stepped(jax.device_get(found))
 
 
+@pytest.mark.parametrize("devices", sweep([1, 4], [1]))
+def test_a_model_that_names_no_sharding_runs_on_an_explicit_mesh_of_any_size(devices):
+    def loss_fn(table, tokens):
+        return (table[tokens] ** 2).mean(), len(tokens)
+
+    mesh, tx = make_mesh((devices,), explicit=True), optax.sgd(1.0)
+    start, tokens = np.arange(32, dtype="f4").reshape(8, 4), np.arange(12) % 5
+    step = jax.jit(oa.make_step(loss_fn, tx, microbatch_size=4, data_axis="data"))
+    table = oa.shard_parameters(start, mesh, "data")
+    found = step(table, tx.init(table), place(tokens, mesh, "data"))[0]
+    assert_close(np.asarray(found), start - jax.grad(loss_fn, has_aux=True)(start, tokens)[0])
+
+
 def test_one_device_gets_the_program_that_it_has_without_the_option():
     params = place(make_params(), make_mesh((1,)))
     steps = (
