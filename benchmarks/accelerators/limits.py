@@ -28,7 +28,7 @@ def whole_step(rows: Json, layout: str, scanned: bool) -> Limits:
             continue
         peer = rows[("optax.microbatch" if fused else "MultiSteps") + precision]
         # A leaf whose all-reduce is lifted out of the loop gets a sum of its own from the
-        # compiler, beside the buffer in the state. docs/performance.md has the way around that.
+        # compiler, beside the buffer in the state. A step without `accumulate` has no buffer.
         twice = fused and layout == "data parallel" and "accumulate" in name
         lifted = (2 / (LAYERS + 2) if scanned else 1) if twice else 0
         # A miss, held where it is: an H100 in float16, and a TPU with jax 0.12, need 1.09 times.
@@ -47,6 +47,8 @@ def many_devices(rows: Json, devices: int) -> Limits:
     yield split, "sent", 1.4 if devices == 8 else 1.5
     yield split, "memory", 2.7
     yield whole, "memory", 1.03 * rows["shard_map by hand"]["memory"]
+    yield whole, "moved", 1.03 * rows["shard_map by hand"]["moved"]
+    yield split, "moved", 1.03 * rows["shard_map by hand, split"]["moved"]
     for name in {LONGER, EXPLICIT} & set(rows):
         yield name, "sent", rows[split]["sent"]
         yield name, "memory", 2.7

@@ -34,8 +34,10 @@ def count(
     if explicit:
         mesh = mesh.update(axis_types=(jax.sharding.AxisType.Explicit,))
     compiled = data_parallel.compile_step(name, half, size, mesh, shapes, batch)
-    sent, unit = Program(compiled.as_text()).bytes_sent(devices), size_in_bytes(shapes)
-    return {"sent": sent / unit, "memory": peak_bytes(compiled) / unit}
+    program = Program(compiled.as_text())
+    counts = {"sent": program.bytes_sent(devices), "memory": peak_bytes(compiled)}
+    counts["moved"] = program.bytes_moved()
+    return {column: value / size_in_bytes(shapes) for column, value in counts.items()}
 
 
 def run(compiler: str, model: str, devices: int) -> Json:
