@@ -16,8 +16,8 @@ _ROW = 4096
 def of(arrays: dict[str, Any], version: int = FORMAT) -> dict[str, int]:
     """Each array's checksum, as that format defines it."""
     on_host, on_device = _FUNCTIONS[version >= 3]
+    found = {name: _start(on_device, x) for name, x in arrays.items() if not _is_on_host(x)}
     # On a CPU, NumPy copies and compiles nothing, and lets threads work side by side.
-    found = {name: on_device(x) for name, x in arrays.items() if not _is_on_host(x)}
     rest = {name: np.asarray(x) for name, x in arrays.items() if name not in found}
     with concurrent.futures.ThreadPoolExecutor(4) as threads:
         large = {name: threads.submit(on_host, x) for name, x in rest.items() if x.nbytes > 2**18}
@@ -33,6 +33,12 @@ def is_narrow(dtype: Any) -> bool:
 def _is_on_host(array: Any) -> bool:
     devices: Any = list(array.sharding.device_set) if isinstance(array, jax.Array) else []
     return len(devices) <= 1 and all(device.platform == "cpu" for device in devices)
+
+
+def _start(checksum: Callable[[jax.Array], jax.Array], array: jax.Array) -> jax.Array:
+    """Waits on CPU devices, which hang when many programs that exchange values are queued."""
+    on_cpus = all(device.platform == "cpu" for device in array.sharding.device_set)
+    return checksum(array).block_until_ready() if on_cpus else checksum(array)
 
 
 def _words(array: Any) -> Any:

@@ -195,3 +195,9 @@ def test_falling_back_needs_no_right_to_write(path, monkeypatch):
     monkeypatch.setattr(os, "rename", refuse)
     with pytest.warns(UserWarning, match="Restored step 2. The damaged steps stay"):
         np.testing.assert_equal(Checkpointer(path).restore(tree(0), skip_damaged=True), tree(2))
+
+
+def test_hundreds_of_split_arrays_are_checked_without_a_hang():
+    split = place(np.arange(2.0**16, dtype="f4").reshape(256, 256), make_mesh((8,)), "data")
+    tree = {str(n): split for n in range(600)}
+    assert set(_checksums.of(tree).values()) == set(_checksums.of({"": np.asarray(split)}).values())
