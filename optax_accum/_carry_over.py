@@ -241,9 +241,9 @@ def _carry_window(old: Any, new: AccumulateState, updates: Any) -> AccumulateSta
             total, jnp.max(scale) / jnp.max(_placed(old.window.loss_scale, scale))
         )
         was_guarded = States(old.inner_state).leading_scaler is not None
-        if not trees.all_finite(result) and (
-            (was_guarded and not scaler) or trees.all_finite(total)
-        ):
+        # As one program: CPU devices hang on a long queue of them, one for each split leaf.
+        all_finite = jax.jit(trees.all_finite)
+        if not all_finite(result) and ((was_guarded and not scaler) or all_finite(total)):
             raise _cannot_keep("its sum would not be finite in the new state")
         return jax.tree.map(_placed, result, like)
 

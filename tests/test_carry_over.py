@@ -140,6 +140,16 @@ def test_per_device_sums_stay_where_they_are(how):
     assert_on_course(params if how == "shard_map" else take(params, 0))
 
 
+@pytest.mark.slow
+def test_an_open_window_of_hundreds_of_split_arrays_is_carried_without_a_hang():
+    ones = np.ones((256, 256), "f4")
+    params = place({str(n): ones for n in range(400)}, make_mesh((2,)), "data")
+    old, new = oa.accumulate(MEAN, 2), oa.accumulate(MEAN, 3)
+    _, state = jax.jit(old.update)(params, oa.init_sharded(old, params), weight=2.0)
+    carried = oa.carry_over(state, oa.init_sharded(new, params))
+    assert_close(carried.window, state.window)
+
+
 def test_nnx_and_half_precision_moments(nnx):
     model = nnx.Linear(2, 2, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
     old = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
