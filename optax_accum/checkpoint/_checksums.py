@@ -31,14 +31,18 @@ def is_narrow(dtype: Any) -> bool:
 
 
 def _is_on_host(array: Any) -> bool:
-    devices: Any = list(array.sharding.device_set) if isinstance(array, jax.Array) else []
-    return len(devices) <= 1 and all(device.platform == "cpu" for device in devices)
+    if not isinstance(array, jax.Array):
+        return True
+    return len(array.sharding.device_set) == 1 and _is_on_cpus(array)
+
+
+def _is_on_cpus(array: Any) -> bool:
+    return all(device.platform == "cpu" for device in array.sharding.device_set)
 
 
 def _start(checksum: Callable[[jax.Array], jax.Array], array: jax.Array) -> jax.Array:
     """Waits on CPU devices, which hang when many programs that exchange values are queued."""
-    on_cpus = all(device.platform == "cpu" for device in array.sharding.device_set)
-    return checksum(array).block_until_ready() if on_cpus else checksum(array)
+    return checksum(array).block_until_ready() if _is_on_cpus(array) else checksum(array)
 
 
 def _words(array: Any) -> Any:
