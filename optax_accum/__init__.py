@@ -2,6 +2,7 @@
 
 from optax_accum import _serialization
 from optax_accum._carry_over import carry_over
+from optax_accum._check.api import check_loss
 from optax_accum._core.states import OptimizationStep, Outcome, WeightedAccumulationState
 from optax_accum._gradients import scale_loss, value_and_grad
 from optax_accum._metrics import (
@@ -43,6 +44,7 @@ __all__ = [
     "apply_gradients",
     "by_path",
     "carry_over",
+    "check_loss",
     "dynamic_loss_scale",
     "fit_microbatch_size",
     "flush",

@@ -2,10 +2,9 @@
 
 import inspect
 import warnings
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import jax
-import jax.numpy as jnp
 import optax
 from flax import nnx
 from jax.typing import DTypeLike
@@ -18,14 +17,12 @@ from optax_accum._metrics import Metrics, metrics
 from optax_accum._step import train
 from optax_accum._step.batching.buckets import Buckets
 from optax_accum._step.loss import check_keywords
+from optax_accum._step.modules import Parts, functional
 from optax_accum._step.options import Options
-from optax_accum._step.results import check_results
-from optax_accum._step.whole_batch import LossFn, WholeBatch
+from optax_accum._step.whole_batch import LossFn
 from optax_accum._transforms.accumulate import api
 
 __all__ = ["flush", "make_step"]
-
-_Path: TypeAlias = tuple[Any, ...]
 
 
 class _Step(Protocol):
@@ -102,9 +99,9 @@ def make_step(
         check_keywords(loss_fn, extra_args)
         if "model_state" in extra_args:
             raise TypeError("An NNX module holds its own state. Leave model_state= out.")
-        parts = _Parts(model, optimizer.wrt)
-        functional = _functional(loss_fn, parts, has_aux, keyed=key is not None)
-        fused = train.step_with(functional, optimizer.tx, options, parts.as_variables)
+        parts = Parts(model, optimizer.wrt)
+        of_arrays = functional(loss_fn, parts, has_aux, keyed=key is not None)
+        fused = train.step_with(of_arrays, optimizer.tx, options, parts.as_variables)
         arguments = boxes.unbox(parts.trained), boxes.unbox(optimizer.opt_state), batch
         key = jax.random.key(0) if key is None else key
         params, state, m, others = fused(
@@ -147,93 +144,6 @@ def flush(model: nnx.Module, optimizer: nnx.Optimizer, **extra_args: Any) -> Met
     return m
 
 
-class _Parts:
-    """A module's variables: the trained ones, the random streams, and all `others`."""
-
-    def __init__(self, model: nnx.Module, wrt: nnx.filterlib.Filter) -> None:
-        self._model = model
-        parts: Any = nnx.split(model, wrt, ...)
-        self._graph, self.trained, rest = parts
-        if not jax.tree.leaves(self.trained):
-            raise ValueError(f"The optimizer's wrt={wrt!r} selects nothing in this model.")
-        self._rest: dict[_Path, Any] = dict(nnx.to_flat_state(rest))
-        self._others = [
-            path
-            for path, x in self._rest.items()
-            if not isinstance(x, nnx.RngState) and all(map(_is_numeric, jax.tree.leaves(x)))
-        ]
-        self.others = [boxes.unbox(self._rest[path]) for path in self._others]
-        self.streams = [boxes.unbox(self._rest[path]) for path in self._paths(nnx.RngState)]
-
-    def as_variables(self, params: Tree) -> Tree:
-        return boxes.rebox(params, self.trained)
-
-    def merge(self, params: Tree, streams: Tree, others: Tree, key: jax.Array) -> nnx.Module:
-        """The module for one microbatch, whose `key` differs from every other's."""
-        values = {path: boxes.unbox(x) for path, x in self._rest.items()}
-        values |= dict(zip(self._paths(nnx.RngState), streams))
-        for path in self._paths(nnx.RngKey):
-            count = values.get((*path[:-1], "count"), 0)
-            for word in (count, *jax.random.key_data(key)):
-                values[path] = _fold_in(values[path], word)
-        values |= dict(zip(self._others, others))
-        rest = {path: boxes.rebox(values[path], x) for path, x in self._rest.items()}
-        return nnx.merge(self._graph, params, nnx.from_flat_state(rest))
-
-    def changes(self, module: nnx.Module) -> Tree:
-        """The new `others`."""
-        values = {path: boxes.unbox(x) for path, x in nnx.to_flat_state(nnx.state(module))}
-        return [values[path] for path in self._others]
-
-    def has_new_state(self, module: nnx.Module, others: Tree) -> bool:
-        """Whether any of the `others`, frozen parameters aside, has been assigned to."""
-        changes = zip(self._others, self.changes(module), others)
-        return any(
-            _differ(*x) and not isinstance(self._rest[path], nnx.Param) for path, *x in changes
-        )
-
-    def write_back(self, params: Tree, others: Tree) -> None:
-        changes = zip(self._others, others, self.others)
-        values = {path: new for path, new, old in changes if _differ(new, old)}
-        values |= {path: boxes.unbox(self._rest[path]) + 1 for path in self._paths(nnx.RngCount)}
-        nnx.update(self._model, params)
-        nnx.update(self._model, nnx.from_flat_state(values))
-
-    def _paths(self, kind: type) -> list[_Path]:
-        return [path for path, x in self._rest.items() if isinstance(x, kind)]
-
-
-def _functional(loss_fn: LossFn, parts: _Parts, has_aux: bool, keyed: bool) -> LossFn:
-    """`loss_fn` as a function of the trained arrays, with the others for its model state.
-
-    `fixed` has the streams and the others as the step got them. They come as an argument, since
-    `data_axis` may move them to another mesh.
-    """
-    whole = loss_fn if isinstance(loss_fn, WholeBatch) else None
-
-    def microbatch(
-        params: Tree, rows: Tree, fixed: Tree, /, *args: Tree, key: jax.Array, model_state: Tree
-    ) -> Tree:
-        module = parts.merge(params, fixed[0], model_state, key)
-        function = whole.encode if whole else loss_fn
-        out = function(module, rows, *args, **({"key": key} if keyed else {}))
-        check_results(out, loss_fn, has_aux, stateful=False)
-        return *out, parts.changes(module)
-
-    def loss(params: Tree, features: Tree, fixed: Tree, /, *args: Tree) -> Tree:
-        assert whole
-        module = parts.merge(params, fixed[0], fixed[1], jax.random.key(1))
-        out = whole.loss(module, features, *args)
-        if parts.has_new_state(module, fixed[1]):
-            raise ValueError(
-                "The `loss` of whole_batch changed a variable of the model, and that change would "
-                "be lost. Change variables in `encode`, and only read them in `loss`."
-            )
-        return out
-
-    return WholeBatch(microbatch, loss, whole.reduction) if whole else microbatch
-
-
 def _warn_of_plain_jit() -> None:
     """Called straight from JAX, the step gets copies of both objects, which are then dropped."""
     frame: Any = inspect.currentframe()
@@ -243,20 +153,6 @@ def _warn_of_plain_jit() -> None:
             "drop such changes, so nothing will be trained. Use nnx.jit, and not jax.jit.",
             stacklevel=3,
         )
-
-
-def _is_numeric(leaf: object) -> bool:
-    return hasattr(leaf, "dtype") or isinstance(leaf, int | float | complex)
-
-
-def _differ(new: Tree, old: Tree) -> bool:
-    return any(a is not b for a, b in zip(jax.tree.leaves(new), jax.tree.leaves(old)))
-
-
-def _fold_in(keys: jax.Array, word: jax.Array | int) -> jax.Array:
-    """`jax.random.fold_in` for keys of any shape, as scanned layers have."""
-    words = jnp.broadcast_to(word, keys.shape)
-    return jax.vmap(jax.random.fold_in)(keys.reshape(-1), words.reshape(-1)).reshape(keys.shape)
 
 
 def _check_optimizer(optimizer: object) -> None:

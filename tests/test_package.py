@@ -16,7 +16,7 @@ from docs.build_api import public_objects, signature
 PACKAGE = ROOT / "optax_accum"
 # Each imports only from those before it.
 LAYERS = ["_core", "_transforms", "_metrics", "_gradients", "_sharding", "_step", "_serialization"]
-LAYERS += ["_carry_over", "__init__", "linen", "nnx", "history", "checkpoint", "demo"]
+LAYERS += ["_carry_over", "_check", "__init__", "linen", "nnx", "history", "checkpoint", "demo"]
 
 
 @pytest.mark.nnx
@@ -59,12 +59,13 @@ def test_imports_point_one_way():
             assert LAYERS.index(layer) <= LAYERS.index(own), f"{path} imports {module}"
 
 
-def test_one_file_knows_how_sums_are_laid_out_and_one_imports_nnx():
+def test_one_file_knows_how_sums_are_laid_out_and_two_import_nnx():
     knowing = [
         x.name for x in PACKAGE.rglob("*.py") if re.search(r"\.owners\b", x.read_text("utf-8"))
     ]
     assert knowing == ["sums.py"]
-    assert {path.name for path, module in imports() if module == "flax.nnx"} == {"nnx.py"}
+    importing = {path.name for path, module in imports() if module == "flax.nnx"}
+    assert importing == {"nnx.py", "modules.py"}
 
 
 @pytest.mark.parametrize("steps", [1, 2])

@@ -110,9 +110,17 @@ class Shape(NamedTuple):
     trim: Callable[[Tree], Tree]
 
 
+def trim_of(buckets: Buckets) -> Callable[[Tree, int], Tree]:
+    return buckets.trim or _trim
+
+
+def measure(buckets: Buckets, rows: Tree) -> jax.Array:
+    return _as_lengths(buckets.lengths(rows), count_rows(rows))
+
+
 def shapes_for(buckets: Buckets, batch: Tree) -> list[Shape]:
     """From the narrowest to one that cuts nothing, each as high as the budget allows."""
-    trim, widths = buckets.trim or _trim, buckets.widths
+    trim, widths = trim_of(buckets), buckets.widths
     if buckets.trim is None:
         columns = _count_columns(batch)
         _check_axis(batch, columns, widths)
@@ -134,18 +142,15 @@ def shapes_for(buckets: Buckets, batch: Tree) -> list[Shape]:
 def safe_lengths(buckets: Buckets, batch: Tree, shapes: list[Shape]) -> jax.Array:
     """The rows' lengths, raised past each width whose trim `lengths` itself shows to cut them."""
 
-    def measure(rows: Tree) -> jax.Array:
-        return _as_lengths(buckets.lengths(rows), count_rows(batch))
-
     def changes(shape: Shape) -> jax.Array:
-        return measure(shape.trim(batch)) != given
+        return measure(buckets, shape.trim(batch)) != given
 
     def drops_content(shape: Shape) -> jax.Array:
         rest = _dropped(shape.trim, batch)
         blank = jax.tree.map(lambda x, whole: x if x is whole else jnp.zeros_like(x), rest, batch)
-        return measure(rest) > measure(blank)
+        return measure(buckets, rest) > measure(buckets, blank)
 
-    lengths = given = measure(batch)
+    lengths = given = measure(buckets, batch)
     for shape, cuts in itertools.product(shapes[:-1], (changes, drops_content)):
         # A `lengths` that takes the full width only has nothing to tell here.
         with contextlib.suppress(TypeError, ValueError, IndexError):

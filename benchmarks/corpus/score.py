@@ -1,0 +1,16 @@
+"""What `check_loss` makes of one form of a recipe."""
+
+import optax_accum as oa
+from benchmarks.corpus.recipe import CAUSES, Recipe, parameters
+
+
+def verdict(recipe: Recipe, wrong: bool, dtype: str) -> str:
+    """ "passed" and "named" are right. The rest are the three ways to be wrong."""
+    keywords = recipe.keywords(wrong) | {"compute_dtype": dtype}
+    try:
+        oa.check_loss(recipe.make(wrong), parameters(), recipe.batch(), **keywords)
+    except AssertionError as error:
+        if not wrong:
+            return f"false alarm ({error})"
+        return "named" if CAUSES[recipe.cause] in str(error) else f"wrong cause ({error})"
+    return "missed" if wrong else "passed"

@@ -1,0 +1,1 @@
+"""`check_loss`: whether a loss accumulates exactly, and if not, why."""

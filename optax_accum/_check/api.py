@@ -1,0 +1,255 @@
+"""`check_loss`, and the order of its trials."""
+
+import functools
+import itertools
+import warnings
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from optax_accum._check import causes, draws, report, trimming
+from optax_accum._check.anatomy import Anatomy
+from optax_accum._check.padding import Padding
+from optax_accum._check.probe import Probe
+from optax_accum._check.report import Cause, Line, LossCheck, nothing_shown
+from optax_accum._check.subject import Subject, Trace, with_rows
+from optax_accum._check.trial import LEAST_NOISE, Trial, take
+from optax_accum._core import checks, jaxprs
+from optax_accum._core.trees import Tree
+from optax_accum._gradients import Mask
+from optax_accum._step.batching import plan
+from optax_accum._step.batching.buckets import Buckets, shapes_for
+from optax_accum._step.loss import Given
+from optax_accum._step.options import Options
+from optax_accum._step.whole_batch import LossFn
+
+# With more rounding than this, a pass would mean nothing.
+_MOST_TOLERANCE = 0.5
+
+
+def check_loss(
+    loss_fn: LossFn,
+    params: Tree,
+    batch: Tree,
+    *args: Tree,
+    has_aux: bool = False,
+    reduction: Literal["mean", "sum"] = "mean",
+    buckets: Buckets | None = None,
+    key: jax.Array | None = None,
+    model_state: Tree = None,
+    compute_dtype: DTypeLike | None = None,
+    keep_float32: Mask = False,
+    wrt: Any = None,
+) -> LossCheck:
+    """Raises `AssertionError` unless accumulating this loss gives the whole batch's gradient.
+
+    It runs the loop of `make_step` on the batch, whole and in microbatches. It does so again with
+    rows that it has shortened, with an empty microbatch, and with trimmed rows if you pass
+    `buckets`. The tolerance comes from the rounding that it measures. Call it outside `jit`. It
+    changes none of its arguments.
+
+    Args:
+        loss_fn: As in `make_step`.
+        params: The parameters, or an NNX module.
+        batch: A few real rows, such as 8, whose gradient fits in memory at once.
+        *args: What the step gets after the batch.
+        has_aux: As in `make_step`. The values are not checked.
+        reduction: That of `accumulate`: whether the loss is a `"mean"` or a `"sum"`.
+        buckets: As in `make_step`.
+        key: What the step gets. In the check, every row draws the same random numbers.
+        model_state: What the step gets.
+        compute_dtype: As in `make_step`. Without it, smaller faults can be seen.
+        keep_float32: As in `make_step`.
+        wrt: For an NNX module, what its optimizer trains. By default, every `nnx.Param`.
+
+    Returns:
+        A report to print. Its `error` is the largest relative error of the gradient, and its
+        `tolerance` is the largest that rounding could have hidden.
+
+    Raises:
+        AssertionError: With the size of the error, its cause and the fix. Also if the batch can
+            show nothing, as when it has one row, or its gradient is zero.
+
+    Example:
+        >>> import jax.numpy as jnp, optax_accum as oa
+        >>> rows = jnp.array([[3, 0, 0], [1, 2, 0], [4, 5, 6], [7, 8, 9]])
+        >>> mean = lambda p, x: jnp.mean(p * x, where=x != 0)
+        >>> oa.check_loss(lambda p, x: (mean(p, x), (x != 0).sum()), 1.0, rows).error < 1e-6
+        True
+        >>> oa.check_loss(lambda p, x: (mean(p, x), len(x)), 1.0, rows)  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        AssertionError: The gradient is 15% off the whole batch's, ...
+        Cause: the weight counts something other than what the loss averages over. ...
+    """
+    __tracebackhide__ = True  # For pytest.
+    options = Options.of(locals(), buckets=None, aux_reduction="mean", data_axis=None)
+    if buckets is not None:
+        Options(buckets=buckets)
+    if any(map(checks.is_traced, jax.tree.leaves((params, batch, args)))):
+        raise TypeError("check_loss reads the values of its arguments. Call it outside jit.")
+    subject = Subject.of(loss_fn, options, params, Given(None, args, key, model_state), wrt)
+    check = _Check(subject, jax.tree.map(jnp.asarray, batch), buckets)
+    lines = tuple(Line(trial.name, trial.error) for trial in check.trials())
+    for gap in check.gaps:
+        warnings.warn(gap, stacklevel=2)
+    return LossCheck(lines, check.given.tolerance, (*check.notes, *check.gaps))
+
+
+class _Check:
+    """`notes` say what a pass means, and `gaps` what could not be tried."""
+
+    def __init__(self, subject: Subject, batch: Tree, buckets: Buckets | None) -> None:
+        self.subject, self.like, self.buckets = subject, batch, buckets
+        self.notes: list[str] = []
+        self.gaps: list[str] = []
+        self.rows, host = plan.count_rows(batch), jax.device_get(batch)
+        whole = subject.trace(batch)
+        if all((x == x[:1]).all() for x in jax.tree.leaves(host)):
+            raise nothing_shown(
+                "the batch has one row, or only copies of it", "pass a few real rows, such as 8."
+            )
+        self.height, self.small = self._smallest_microbatch()
+
+        traces = [whole, self.small]
+        if buckets and buckets.trim:  # It may move a column to another place.
+            traces.append(subject.trace(shapes_for(buckets, batch)[0].trim(batch)))
+        if draws.shapes(whole.closed):
+            self.notes.append("For the comparison, every row drew the same random numbers.")
+        dtypes = _arithmetic(whole)
+        self.least_noise = max(LEAST_NOISE, *(float(jnp.finfo(x).eps) / 4 for x in dtypes))
+        shared = draws.shared_axes([trace.closed for trace in traces])
+        self.probe = Probe(subject, batch, shared, np.dtype("float16") in dtypes)
+
+        padding = Padding.of(host, whole, lambda rows: self.probe(rows, self.rows).weight)
+        self.padding = padding.sorted()
+        name = f"the batch in microbatches of {self.height} row{'s' * (self.height > 1)}"
+        self.given = self._trial(name, self.padding.batch, self.height)
+
+    def trials(self) -> Iterator[Trial]:
+        """Yields each one that has passed."""
+        self._check_usable()
+        yield self._passed(self.given)
+        if self.given.tolerance > _MOST_TOLERANCE:
+            raise nothing_shown(
+                f"rounding moves this gradient by {report.percent(self.given.noise)}",
+                "check in float32, and with parameters that are not at a minimum of this loss.",
+            )
+        if self.given.weight_differs() and not self.subject.is_whole_batch:
+            # Among microbatches of one size, a weight such as a constant 1 does no harm.
+            rows = self.rows * (1 + (self.rows <= 2 * self.height))
+            batch = take(self.given.batch, np.arange(rows) * self.rows // rows)
+            name = f"microbatches of {rows - self.height} and {self.height} rows"
+            yield self._passed(self._trial(name, batch, rows - self.height))
+        if self.padding.counted:
+            yield from self._with_more_padding()
+        else:
+            self.notes.append("No mask or padding was found behind the weight or a divisor.")
+        if self.buckets:
+            yield from self._with_buckets(self.buckets)
+
+    def _with_more_padding(self) -> Iterator[Trial]:
+        batch = self.padding.shortened()
+        name = "rows that the check has shortened"
+        if batch is not None and (trial := self._trial(name, batch, self.height)).shows_something:
+            yield self._passed(trial)
+        elif self.padding.has_positions and np.ptp(self.padding.sizes()) == 0:
+            self.gaps.append(
+                "All rows have the same length, and check_loss could not shorten them. So nothing "
+                "was shown for rows of unequal length. Pass a batch that has some."
+            )
+        batch = self.padding.emptied(slice(self.height))
+        trial = self._trial("a microbatch that the check has emptied", batch, self.height)
+        if trial.shows_something:
+            yield self._passed(trial)
+        else:
+            self.notes.append(
+                "An empty microbatch was not tried: with an empty row, the whole batch has no "
+                "usable gradient either."
+            )
+
+    def _with_buckets(self, buckets: Buckets) -> Iterator[Trial]:
+        def takes(rows: Tree) -> bool:
+            return (
+                self.subject.trace_if_taken(with_rows(jax.tree.map(jnp.asarray, rows), self.height))
+                is not None
+            )
+
+        if (cut := trimming.exposing(buckets, self.given.batch, takes)) is None:
+            raise nothing_shown(
+                "no row is short enough to be trimmed",
+                "pass a batch with some padding, and see that `lengths` does not count it.",
+            )
+        name = f"rows trimmed to {' or '.join(map(str, cut.widths[:-1]))} columns"
+        trimming.check(trial := self._trial(name, self.given.batch, cut), buckets, self.padding)
+        yield trial
+
+    def _passed(self, trial: Trial) -> Trial:
+        reduction = self.subject.options.reduction
+        if (
+            trial.gradient_differs()
+            or trial.loss_differs(lambda: self._anatomy.eps)
+            or (
+                trial.loss_error > LEAST_NOISE
+                and trial.is_rough
+                and causes.has_stray_penalty(self._anatomy, reduction)
+                and not self.subject.is_whole_batch
+            )
+        ):
+            cause = causes.of(trial, self._anatomy, reduction, self.subject.is_whole_batch)
+            raise cause.error(causes.finding(trial))
+        return trial
+
+    def _check_usable(self) -> None:
+        whole = self.given.whole
+        if whole.rejected or not whole.weight:
+            raise nothing_shown(
+                "the batch's weight is 0, negative or NaN",
+                "pass rows that are not all padding, and return the loss before its weight.",
+            )
+        if not whole.is_finite:
+            raise nothing_shown(
+                "the whole batch's gradient is not finite, with no accumulation at all",
+                "look for a NaN in the data, and for a root, a logarithm or a division at 0.",
+            )
+        if not whole.norm:
+            raise nothing_shown(
+                "the whole batch's gradient is zero", "pass other rows, or other parameters."
+            )
+
+    def _smallest_microbatch(self) -> tuple[int, Trace]:
+        """Two rows if possible, since they can be grouped in more than one way."""
+        shards = plan.count_shards(self.like, ())[0]
+        sizes = itertools.chain([2] * (self.rows > 3), range(1, self.rows))
+        for size in (size for size in sizes if size % shards == 0):
+            needed = [size, *[self.rows % size] * (self.rows % size > 0)]
+            traces = [self.subject.trace_if_taken(with_rows(self.like, rows)) for rows in needed]
+            if traces[0] and all(traces):
+                return size, traces[0]
+        if shards == self.rows:
+            raise nothing_shown("each device has one row", "pass at least two rows a device.")
+        raise Cause(
+            "the loss takes one number of rows only",
+            "It has that number built in, or pairs the rows with an array that is not cut.",
+            "read the number from the microbatch, and put all that is per row into the batch.",
+        ).error(f"The loss runs on these {self.rows} rows, but on no smaller microbatch.")
+
+    def _trial(self, name: str, batch: Tree, cut: int | Buckets) -> Trial:
+        return Trial(name, self.probe, batch, cut, self.least_noise)
+
+    @functools.cached_property
+    def _anatomy(self) -> Anatomy:
+        return Anatomy.of(self.subject, self.like, self.height, self.small)
+
+
+def _arithmetic(trace: Trace) -> set[np.dtype]:
+    """The dtypes in which the loss computes, or takes its gradient."""
+    jaxpr, names = trace.closed.jaxpr, ("add", "mul", "dot_general", "conv_general_dilated")
+    results: Any = [x.outvars[0] for x in jaxprs.equations(jaxpr) if x.primitive.name in names]
+    dtypes = {np.dtype(x.aval.dtype) for x in (*results, *jaxpr.invars[: trace.parameters])}
+    return {x for x in dtypes if jnp.issubdtype(x, jnp.floating) and x.itemsize > 1} | {
+        np.dtype("float32")
+    }

@@ -1,0 +1,73 @@
+"""Giving every row the same random numbers, so that a loss with dropout can be compared at all.
+
+A key draws other numbers for a row in each microbatch that it may land in. So in the traced step,
+each draw is replaced by fixed bits. They differ along an array's axes, but not along those whose
+size depends on how the batch is cut.
+"""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optax_accum._core import hashing, jaxprs
+
+# Pairs of the rank of a draw, and an axis along which all draws of that rank are constant.
+Shared: TypeAlias = frozenset[tuple[int, int]]
+
+# A draw of one number a row is 0.4 of the way up its range: no rare event, and not a noise of zero.
+_FIRST = np.uint32(0.4 * 2**32)
+
+
+def shapes(closed: Any) -> list[tuple[int, ...]]:
+    equations: Any = jaxprs.equations(closed.jaxpr)
+    return [x.outvars[0].aval.shape for x in equations if x.primitive.name in _REPLACEMENTS]
+
+
+def shared_axes(traces: Sequence[Any]) -> Shared:
+    """From traces of one loss on microbatches of several shapes."""
+    drawn = [shapes(closed) for closed in traces]
+
+    def differs(rank: int, axis: int) -> bool:
+        return len({frozenset(x[axis] for x in own if len(x) == rank) for own in drawn}) > 1
+
+    ranks = {len(shape) for own in drawn for shape in own}
+    return frozenset((rank, axis) for rank in ranks for axis in range(rank) if differs(rank, axis))
+
+
+def fixed(closed: Any, shared: Shared) -> Any:
+    """The same function, which reads no key."""
+
+    def replace(equation: Any) -> Any:
+        if (replacement := _REPLACEMENTS.get(equation.primitive.name)) is None:
+            return equation
+        kind = equation.outvars[0].aval
+
+        def draw(*operands: jax.Array) -> jax.Array:
+            x = replacement(equation, shared, *operands)
+            return jax.sharding.reshard(x, kind.sharding) if kind.sharding.mesh.explicit_axes else x
+
+        (call,) = jax.make_jaxpr(jax.jit(draw))(*(x.aval for x in equation.invars)).eqns
+        return equation.replace(primitive=call.primitive, params=call.params)
+
+    return jaxprs.map_equations(replace, closed)
+
+
+def _bits(equation: Any, shared: Shared, _: jax.Array) -> jax.Array:
+    kind = equation.outvars[0].aval
+    constant = {axis for rank, axis in shared if rank == kind.ndim}
+    words = hashing.places(kind.shape, constant) * hashing.GOLDEN + _FIRST
+    spare = 32 - 8 * kind.dtype.itemsize
+    return (words >> spare).astype(kind.dtype) if spare >= 0 else words.astype(kind.dtype) << -spare
+
+
+def _gamma(equation: Any, _: Shared, key: jax.Array, mean: jax.Array) -> jax.Array:
+    """This sampler draws its bits out of sight, so it gives its mean."""
+    value = lax.log(mean) if equation.params["log_space"] else mean
+    return jnp.broadcast_to(value, equation.outvars[0].aval.shape)
+
+
+_REPLACEMENTS: dict[str, Any] = {"random_bits": _bits, "random_gamma": _gamma}

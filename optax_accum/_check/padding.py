@@ -1,0 +1,172 @@
+"""Finding out how a batch marks its padding, so that rows can be made shorter, or empty.
+
+The loss says it: a mask holds only 0 and 1, and the value that tokens or labels are compared with
+is their padding. Exactness has to hold for every batch, so it is no harm if the new rows are odd.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from optax_accum._check.subject import Trace
+from optax_accum._core import jaxprs, trees
+from optax_accum._core.jaxprs import Labels
+from optax_accum._core.trees import Tree
+
+_MODEL = frozenset(["model"])
+_MOVES = "broadcast_in_dim concatenate convert_element_type copy dynamic_slice gather pad reshape"
+_MOVES += " scan sharding_constraint slice split squeeze transpose"
+# For `x op c`, what to add to `c` for a value on the side of the padding. `x < 0` is left out,
+# since all indexing asks that.
+_OFFSETS = {"eq": 0, "ne": 0, "gt": 0, "le": 0, "ge": -1}
+# The positions that shortened rows keep. With so few, a miscount of one is a large error.
+_KEPT = (2, 7, 3, 11)
+
+
+@dataclasses.dataclass(frozen=True)
+class Padding:
+    """The leaves of the batch go by their numbers.
+
+    Attributes:
+        batch: The rows, on the host.
+        values: For each leaf that may mark padding, the value that does.
+        counted: The leaves that the weight, or a divisor of the loss, is computed from.
+        weighed: Those of them that the weight is.
+    """
+
+    batch: Tree
+    values: dict[int, Any]
+    counted: list[int]
+    weighed: list[int]
+
+    @classmethod
+    def of(cls, batch: Tree, trace: Trace, weigh: Callable[[Tree], float]) -> Self:
+        leaves, compared = jax.tree.leaves(batch), _comparisons(trace)
+        weighed, divisors = _counts(trace)
+        values: dict[int, Any] = {}
+        masks = []
+        for index, x in enumerate(leaves):
+            if not isinstance(x, np.ndarray):  # Keys.
+                continue
+            if np.isin(x, (0, 1)).all():
+                values[index] = not x.any()
+                masks.append(index)
+            elif options := compared.get(index):
+                values[index] = max(options, key=lambda value: (x == value).sum())
+            elif index in weighed or (index in divisors and x.ndim == 1):
+                values[index] = 0
+        counted = sorted((weighed | divisors) & set(values))
+        found = cls(batch, values, counted, sorted(weighed & set(values)))
+        flipped = {index: not values[index] for index in masks if index in weighed}
+        if flipped and weigh(found.emptied(slice(None))) >= weigh(batch):  # 1 means padding.
+            return dataclasses.replace(found, values=values | flipped)
+        return found
+
+    @property
+    def has_positions(self) -> bool:
+        leaves = jax.tree.leaves(self.batch)
+        return any(leaves[index].ndim > 1 or self._is_length(index) for index in self.counted)
+
+    def sorted(self) -> Self:
+        """From the smallest row to the largest."""
+        order = np.argsort(self.sizes(), kind="stable")
+        return dataclasses.replace(self, batch=jax.tree.map(lambda x: x[order], self.batch))
+
+    def sizes(self) -> np.ndarray:
+        """For each row, a number that grows with what it holds."""
+        leaves = jax.tree.leaves(self.batch)
+        sizes = np.zeros(len(leaves[0]))
+        for index in self.counted:
+            x = leaves[index]
+            real = x if self._is_length(index) else x != self.values[index]
+            sizes += real.reshape(len(x), -1).sum(1)
+        return sizes
+
+    def emptied(self, rows: np.ndarray | slice) -> Tree:
+        return self._padded(dict.fromkeys(self.counted, rows))
+
+    def shortened(self) -> Tree | None:
+        """`None` if the leaves might then contradict each other, as a mask and its stored sum."""
+        leaves = jax.tree.leaves(self.batch)
+        kept = np.resize(_KEPT, len(leaves[0]))
+        if any(map(self._is_length, self.counted)):
+            if len(self.counted) > 1:
+                return None
+            (index,) = self.counted
+            leaves[index] = np.minimum(leaves[index], kept).astype(leaves[index].dtype)
+            return trees.with_leaves(self.batch, leaves)
+        wide = [index for index in self.counted if leaves[index].ndim > 1]
+        if not wide or (self.weighed and len({leaves[index].shape for index in wide}) > 1):
+            return None
+
+        def tail(x: np.ndarray) -> np.ndarray:
+            alike = (index for index in wide if leaves[index].shape == x.shape)
+            real = np.all([leaves[index] != self.values[index] for index in alike], axis=0)
+            return real.cumsum(-1) - real >= kept.reshape(-1, *[1] * (x.ndim - 1))
+
+        return self._padded({index: tail(leaves[index]) for index in wide})
+
+    def _padded(self, where: dict[int, Any]) -> Tree:
+        leaves = jax.tree.leaves(self.batch)
+        for index, places in where.items():
+            leaves[index] = leaves[index].copy()
+            leaves[index][places] = np.array(self.values[index]).astype(leaves[index].dtype)
+        return trees.with_leaves(self.batch, leaves)
+
+    def _is_length(self, index: int) -> bool:
+        x = jax.tree.leaves(self.batch)[index]
+        return x.ndim == 1 and self.values[index] == 0 and x.max() > 1 and not (x % 1).any()
+
+
+def _inputs(trace: Trace, parameter: Labels) -> list[Labels]:
+    leaves = range(len(trace.closed.jaxpr.invars) - trace.parameters)
+    return [parameter] * trace.parameters + [frozenset([index]) for index in leaves]
+
+
+def _counts(trace: Trace) -> tuple[set[Any], set[Any]]:
+    """The leaves that reach the weight, and those that reach a divisor, but not through a model."""
+    divisors: set[Any] = set()
+
+    def follow(equation: Any, operands: list[Labels]) -> Labels:
+        if equation.primitive.name == "div":
+            divisors.update(operands[1])
+        labels = jaxprs.union(operands)
+        return _MODEL if labels & _MODEL else labels
+
+    results = jaxprs.propagate(trace.closed, _inputs(trace, _MODEL), follow)
+    return set(jaxprs.union(jax.tree.leaves(trace.results.unflatten(results)[1]))), divisors
+
+
+def _comparisons(trace: Trace) -> dict[Any, list[Any]]:
+    """For each leaf, the values that would stand for padding, from what it is compared with."""
+    found: dict[Any, list[Any]] = {}
+
+    def follow(equation: Any, operands: list[Labels]) -> Labels:
+        name = equation.primitive.name
+        if name in _OFFSETS:
+            other = equation.invars[1]
+            numbers = _as_number(other.val) if jaxprs.is_literal(other) else operands[1]
+            for index in (x for x in operands[0] if isinstance(x, int)):
+                values = [x[0] + _OFFSETS[name] for x in numbers if isinstance(x, tuple)]
+                found.setdefault(index, []).extend(values)
+        if name not in _MOVES.split():
+            return frozenset()
+        first = equation.invars[0]
+        if name == "concatenate":
+            return jaxprs.union(operands)
+        return _as_number(first.val) if jaxprs.is_literal(first) else operands[0]
+
+    constants = [*map(_as_number, trace.closed.consts)]
+    jaxprs.propagate(trace.closed, _inputs(trace, frozenset()), follow, constants)
+    return found
+
+
+def _as_number(x: Any) -> Labels:
+    """A label that holds a whole number."""
+    is_number = not np.shape(x) and not jax.dtypes.issubdtype(
+        jax.typeof(x).dtype, jax.dtypes.prng_key
+    )
+    return frozenset([(int(x),)] if is_number and np.isreal(x) and float(x).is_integer() else [])

@@ -1,0 +1,54 @@
+"""What `check_loss` returns, and the wording of what it raises."""
+
+import dataclasses
+from typing import NamedTuple
+
+
+class Line(NamedTuple):
+    """One batch and its cut, and the relative error of the gradient."""
+
+    name: str
+    error: float
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class LossCheck:
+    """`tolerance` is the largest error that rounding could hide on the batch as it was given."""
+
+    lines: tuple[Line, ...]
+    tolerance: float
+    notes: tuple[str, ...]
+
+    @property
+    def error(self) -> float:
+        return max(line.error for line in self.lines)
+
+    def __repr__(self) -> str:
+        return "\n".join(
+            [
+                "The loss accumulates exactly. Its gradient is the whole batch's to within:",
+                *(f"  {line.error:.1e}  for {line.name}" for line in self.lines),
+                f"Rounding could hide an error of up to {percent(self.tolerance)}.",
+                *self.notes,
+            ]
+        )
+
+
+class Cause(NamedTuple):
+    """`title` is fixed for each kind of fault, so that it can be looked up in the manual."""
+
+    title: str
+    detail: str
+    fix: str
+
+    def error(self, finding: str) -> AssertionError:
+        parts = finding, f"Cause: {self.title}. {self.detail}".strip(), f"Fix: {self.fix}"
+        return AssertionError("\n".join(parts))
+
+
+def nothing_shown(reason: str, fix: str) -> AssertionError:
+    return Cause(reason, "", fix).error("Nothing was shown, for or against this loss.")
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:,.0f}%" if share >= 0.1 else f"{100 * share:.2g}%"

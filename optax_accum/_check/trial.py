@@ -1,0 +1,170 @@
+"""One batch, run whole and in microbatches, and whether the two differ by more than rounding.
+
+There are two comparisons. Two *groupings* of the rows run in the same program, where a row's
+forward pass is the same in both, so little rounding stands between them. The *whole batch* runs in
+another program, which rounds differently all the way, but only it shows a fault that depends on
+the number of rows. Each has its own measure of rounding.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from optax_accum._check.probe import Measured, Probe
+from optax_accum._core.trees import Tree
+from optax_accum._step.batching.buckets import Buckets
+
+# An error counts once it is this many times the rounding that was measured.
+_MARGIN = 4
+# No less rounding is assumed, however little was measured.
+LEAST_NOISE = 5e-6
+# A hundred times float32's rounding, so that it tips any ReLU that rounding might.
+_LEAST_NUDGE = 1e-5
+# One ReLU that tips moves a gradient by up to this much, and leaves the loss as it is.
+_KINK = 1e-2
+
+
+@dataclasses.dataclass(eq=False)
+class Trial:
+    """Nothing is run until it is asked for.
+
+    Attributes:
+        name: The batch and its cut, in words.
+        probe: What runs it.
+        batch: Its rows on the host, from the smallest to the largest.
+        cut: A microbatch's rows, or buckets.
+        least_noise: The rounding that the loss's dtypes cause in any case.
+    """
+
+    name: str
+    probe: Probe
+    batch: Tree
+    cut: int | Buckets
+    least_noise: float
+
+    @functools.cached_property
+    def whole(self) -> Measured:
+        return self.probe(self.batch, self._rows)
+
+    @property
+    def shows_something(self) -> bool:
+        return self.whole.is_finite and self.whole.norm > 0 and not self.whole.rejected
+
+    @functools.cached_property
+    def runs(self) -> list[Measured]:
+        """With rows of unlike sizes in each microbatch, and then with rows of like sizes."""
+        return [self._first, *(self._run(order) for order in self._orders[1:])]
+
+    @functools.cached_property
+    def worst(self) -> Measured:
+        return max(self.runs, key=lambda run: self.distance(run, self.whole))
+
+    @property
+    def error(self) -> float:
+        return self.distance(self.worst, self.whole)
+
+    @property
+    def loss_error(self) -> float:
+        return max(self._loss_distance(run, self.whole) for run in self.runs)
+
+    @property
+    def noise(self) -> float:
+        return max(self._noise, self._noise_of_whole)
+
+    @property
+    def tolerance(self) -> float:
+        """The largest error that is put down to rounding."""
+        return _MARGIN * self.noise
+
+    @property
+    def is_rough(self) -> bool:
+        """Whether it rounds as half precision does, so that a small fault can hide."""
+        return self._noise > 1e-4
+
+    @property
+    def has_nan(self) -> bool:
+        """In the loss too: whether that one reaches the gradient is up to the compiler."""
+        losses = [run.loss for run in self.runs if math.isfinite(self.whole.loss)]
+        return not (np.isfinite(losses).all() and all(run.is_finite for run in self.runs))
+
+    def gradient_differs(self) -> bool:
+        least = _MARGIN * self.least_noise
+        if self.has_nan or any(run.rejected for run in self.runs):
+            return True
+        regrouped = self.distance(self.runs[0], self.runs[-1])
+        if regrouped > least and regrouped > _MARGIN * self._noise:
+            return True
+        is_kink = self.error < _KINK and self.loss_error < LEAST_NOISE
+        return self.error > least and not is_kink and self.error > self.tolerance
+
+    def loss_differs(self, eps: Callable[[], float]) -> bool:
+        """Between the groupings. `eps()` is the precision in which the rows' losses are added."""
+        gap = self._loss_distance(self.runs[0], self.runs[-1])
+        if gap <= LEAST_NOISE or not self.is_rough:
+            return False
+        noise = max(map(self._loss_distance, self.runs, self._again))
+        return gap > max(64 * eps(), 4 * _MARGIN * noise)
+
+    def weight_differs(self) -> bool:
+        def weights(run: Measured) -> list[Any]:
+            return [term.weight for term in run.terms.values()] or [run.weight]
+
+        return not np.allclose(weights(self.worst), weights(self.whole), rtol=1e-4, atol=0)
+
+    def distance(self, a: Measured, b: Measured) -> float:
+        """As a share of the whole batch's gradient."""
+        if not (a.is_finite and b.is_finite):
+            return math.inf
+        return float(np.linalg.norm(a.gradient - b.gradient)) / self.whole.norm
+
+    def _loss_distance(self, a: Measured, b: Measured) -> float:
+        # A loss near zero may be the difference of larger numbers, and has their rounding.
+        return float(np.nan_to_num(abs(a.loss - b.loss) / max(abs(self.whole.loss), 1), posinf=0))
+
+    @property
+    def _rows(self) -> int:
+        return len(jax.tree.leaves(self.batch)[0])
+
+    @functools.cached_property
+    def _first(self) -> Measured:
+        return self._run(np.arange(self._rows))
+
+    @functools.cached_property
+    def _orders(self) -> list[np.ndarray]:
+        """The step deals rows like cards, so a sorted batch gives the first grouping."""
+        together = np.argsort(np.argsort(self._first.microbatch, kind="stable"))
+        return [np.arange(self._rows), *[together] * (not isinstance(self.cut, Buckets))]
+
+    @functools.cached_property
+    def _again(self) -> list[Measured]:
+        """The same groupings, with the rows of each microbatch reversed."""
+        numbers, places = self._first.microbatch, np.arange(self._rows)
+        mirror = np.empty_like(places)
+        mirror[np.lexsort((places, numbers))] = np.lexsort((-places, numbers))
+        return [self._run(order[mirror], again=True) for order in self._orders]
+
+    @functools.cached_property
+    def _noise(self) -> float:
+        noise = max(map(self.distance, self.runs, self._again))
+        if noise > self._noise_of_whole:  # The order of the rows may matter, and that is a fault.
+            noise = min(noise, self.distance(self._nudged(self.cut), self._first))
+        return max(noise, self.least_noise)
+
+    @functools.cached_property
+    def _noise_of_whole(self) -> float:
+        return self.distance(self._nudged(self._rows), self.whole)
+
+    def _nudged(self, cut: int | Buckets) -> Measured:
+        return self.probe(self.batch, cut, again=True, nudge=max(_LEAST_NUDGE, self.least_noise))
+
+    def _run(self, order: np.ndarray, again: bool = False) -> Measured:
+        return self.probe(take(self.batch, order), self.cut, again)
+
+
+def take(batch: Tree, rows: np.ndarray) -> Tree:
+    return jax.tree.map(lambda x: x[rows], batch)

@@ -1,0 +1,40 @@
+"""Random bits that depend on an element's place in its array, and on nothing else.
+
+They are a few integer operations on an index, so the compiler fuses them into whatever reads them,
+and each device computes those of its own shard.
+"""
+
+import math
+from collections.abc import Container, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+# 2**32 over the golden ratio. Its multiples spread evenly over all words.
+GOLDEN = np.uint32(0x9E3779B9)
+
+
+def places(shape: Sequence[int], without: Container[int] = ()) -> jax.Array:
+    """Each element's index in the flat array, modulo 2**32, as if some axes had one entry."""
+    sizes = [1 if axis in without else size for axis, size in enumerate(shape)]
+    index = jnp.zeros(shape, jnp.uint32)
+    for axis in (axis for axis, size in enumerate(sizes) if size > 1):
+        stride = np.uint32(math.prod(sizes[axis + 1 :]) % 2**32)
+        index += lax.broadcasted_iota(jnp.uint32, shape, axis) * stride
+    return index
+
+
+def mix(words: ArrayLike) -> jax.Array:
+    """A permutation of all 32-bit words, in which each bit of the result depends on every bit."""
+    x = jnp.asarray(words, jnp.uint32)
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)  # The constants are MurmurHash3's.
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
+def bits(shape: Sequence[int], seed: ArrayLike) -> jax.Array:
+    """A random word for each element."""
+    return mix(places(shape) * GOLDEN + mix(seed))

@@ -1,0 +1,115 @@
+"""An NNX module as arrays, and its loss as a function of them. Importing this loads NNX."""
+
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from optax_accum._core import boxes
+from optax_accum._core.trees import Tree
+from optax_accum._step.results import check_results
+from optax_accum._step.whole_batch import LossFn, WholeBatch
+
+_Path: TypeAlias = tuple[Any, ...]
+
+
+class Parts:
+    """A module's variables: the trained ones, the random streams, and all `others`."""
+
+    def __init__(self, model: nnx.Module, wrt: nnx.filterlib.Filter) -> None:
+        self._model = model
+        parts: Any = nnx.split(model, wrt, ...)
+        self._graph, self.trained, rest = parts
+        if not jax.tree.leaves(self.trained):
+            raise ValueError(f"wrt={wrt!r} selects nothing in this model.")
+        self._rest: dict[_Path, Any] = dict(nnx.to_flat_state(rest))
+        self._others = [
+            path
+            for path, x in self._rest.items()
+            if not isinstance(x, nnx.RngState) and all(map(_is_numeric, jax.tree.leaves(x)))
+        ]
+        self.others = [boxes.unbox(self._rest[path]) for path in self._others]
+        self.streams = [boxes.unbox(self._rest[path]) for path in self._paths(nnx.RngState)]
+
+    def as_variables(self, params: Tree) -> Tree:
+        return boxes.rebox(params, self.trained)
+
+    def merge(self, params: Tree, streams: Tree, others: Tree, key: jax.Array) -> nnx.Module:
+        """The module for one microbatch, whose `key` differs from every other's."""
+        values = {path: boxes.unbox(x) for path, x in self._rest.items()}
+        values |= dict(zip(self._paths(nnx.RngState), streams))
+        for path in self._paths(nnx.RngKey):
+            count = values.get((*path[:-1], "count"), 0)
+            for word in (count, *jax.random.key_data(key)):
+                values[path] = _fold_in(values[path], word)
+        values |= dict(zip(self._others, others))
+        rest = {path: boxes.rebox(values[path], x) for path, x in self._rest.items()}
+        return nnx.merge(self._graph, params, nnx.from_flat_state(rest))
+
+    def changes(self, module: nnx.Module) -> Tree:
+        """The new `others`."""
+        values = {path: boxes.unbox(x) for path, x in nnx.to_flat_state(nnx.state(module))}
+        return [values[path] for path in self._others]
+
+    def has_new_state(self, module: nnx.Module, others: Tree) -> bool:
+        """Whether any of the `others`, frozen parameters aside, has been assigned to."""
+        changes = zip(self._others, self.changes(module), others)
+        return any(
+            _differ(*x) and not isinstance(self._rest[path], nnx.Param) for path, *x in changes
+        )
+
+    def write_back(self, params: Tree, others: Tree) -> None:
+        changes = zip(self._others, others, self.others)
+        values = {path: new for path, new, old in changes if _differ(new, old)}
+        values |= {path: boxes.unbox(self._rest[path]) + 1 for path in self._paths(nnx.RngCount)}
+        nnx.update(self._model, params)
+        nnx.update(self._model, nnx.from_flat_state(values))
+
+    def _paths(self, kind: type) -> list[_Path]:
+        return [path for path, x in self._rest.items() if isinstance(x, kind)]
+
+
+def functional(loss_fn: LossFn, parts: Parts, has_aux: bool, keyed: bool) -> LossFn:
+    """`loss_fn` as a function of the trained arrays, with the others for its model state.
+
+    `fixed` has the streams and the others as the step got them. They come as an argument, since
+    `data_axis` may move them to another mesh.
+    """
+    whole = loss_fn if isinstance(loss_fn, WholeBatch) else None
+
+    def microbatch(
+        params: Tree, rows: Tree, fixed: Tree, /, *args: Tree, key: jax.Array, model_state: Tree
+    ) -> Tree:
+        module = parts.merge(params, fixed[0], model_state, key)
+        function = whole.encode if whole else loss_fn
+        out = function(module, rows, *args, **({"key": key} if keyed else {}))
+        check_results(out, loss_fn, has_aux, stateful=False)
+        return *out, parts.changes(module)
+
+    def loss(params: Tree, features: Tree, fixed: Tree, /, *args: Tree) -> Tree:
+        assert whole
+        module = parts.merge(params, fixed[0], fixed[1], jax.random.key(1))
+        out = whole.loss(module, features, *args)
+        if parts.has_new_state(module, fixed[1]):
+            raise ValueError(
+                "The `loss` of whole_batch changed a variable of the model, and that change would "
+                "be lost. Change variables in `encode`, and only read them in `loss`."
+            )
+        return out
+
+    return WholeBatch(microbatch, loss, whole.reduction) if whole else microbatch
+
+
+def _is_numeric(leaf: object) -> bool:
+    return hasattr(leaf, "dtype") or isinstance(leaf, int | float | complex)
+
+
+def _differ(new: Tree, old: Tree) -> bool:
+    return any(a is not b for a, b in zip(jax.tree.leaves(new), jax.tree.leaves(old)))
+
+
+def _fold_in(keys: jax.Array, word: jax.Array | int) -> jax.Array:
+    """`jax.random.fold_in` for keys of any shape, as scanned layers have."""
+    words = jnp.broadcast_to(word, keys.shape)
+    return jax.vmap(jax.random.fold_in)(keys.reshape(-1), words.reshape(-1)).reshape(keys.shape)
