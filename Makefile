@@ -7,7 +7,7 @@ OUT ?= build/notebooks
 # Add `tpu` if your package index has libtpu.
 COMPILERS ?= h100
 
-.PHONY: demo test test-slow lint notebooks benchmarks accelerators api install-check
+.PHONY: demo test test-slow corpus lint notebooks benchmarks accelerators api install-check
 
 demo: $(VENV)/.plot
 	$(BIN)/python -m optax_accum.demo $(ARGS)
@@ -17,6 +17,9 @@ test: $(VENV)/.test
 
 test-slow: $(VENV)/.test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m slow $(ARGS)
+
+corpus: $(VENV)/.test
+	PYTHONPATH=tests $(BIN)/python -m corpus $(ARGS)
 
 lint: $(VENV)/.lint $(VENV)/.plot
 	$(BIN)/ruff check .

@@ -33,7 +33,8 @@ Mask: TypeAlias = Tree | Callable[[Tree], Tree]
 
 NO_GRADIENT = (
     "The loss does not depend on the parameters, so its gradient is zero. Return the loss first "
-    "and its weight second, and compute it from the parameters that the function is given."
+    "and its weight second, and compute it from the parameters that the function is given. "
+    "optax_accum.check_loss tries a loss before you train with it."
 )
 
 

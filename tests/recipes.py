@@ -228,7 +228,8 @@ CHECKS = {
     "README.md": [readme_buckets, readme_loop],
     "buckets.md": [one_update(), its_own, best_widths, largest_size, *[its_own] * 4],
     "checkpoints.md": [resumed_run, *[its_own] * 5],
-    "concepts.md": [its_own, all_wrappers, its_own, one_update(24), its_own],
+    "checking.md": [its_own] * 2,
+    "concepts.md": [its_own, all_wrappers, one_update(24), its_own],
     "devices.md": [
         *[one_update(tolerance=4 * HALF, name="sharded"), one_update(name="sharded")],
         *[its_own, one_update(tolerance=HALF, name="sharded")],

@@ -8,6 +8,7 @@ import dataclasses
 import enum
 import itertools
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -69,6 +70,7 @@ class Anatomy:
 
     Attributes:
         divisions: For each count that something is divided by, where that first happens.
+        callers: For the `id` of each equation, itself and the calls around it.
         eps: The coarsest precision in which values of several rows are combined.
     """
 
@@ -77,6 +79,7 @@ class Anatomy:
     losses: dict[str, list[Piece]] = dataclasses.field(default_factory=dict)
     weights: dict[str, list[Piece]] = dataclasses.field(default_factory=dict)
     divisions: dict[Any, str] = dataclasses.field(default_factory=dict)
+    callers: dict[int, tuple[Any, ...]] = dataclasses.field(default_factory=dict)
     eps: float = float(np.finfo(np.float32).eps)
 
     @classmethod
@@ -90,6 +93,7 @@ class Anatomy:
             terms = small.results.unflatten(small.closed.out_avals)[0]
             self.losses = self.weights = {name: [] for name in terms}
             return self
+        self.callers = dict(_callers(trace.closed.jaxpr))
         leaves = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(batch)]
         pieces = [Piece(Kind.FIXED, True)] * trace.parameters
         pieces += [Piece(Kind.ROWS, recipe=frozenset([f"batch{path}"])) for path in leaves]
@@ -119,13 +123,13 @@ class Anatomy:
         if result.dtype == bool and (pools or not has_rows):
             return frozenset()  # A question such as `count > 0`.
         if how := has_rows and self._mixes(equation, pools):
-            return _mixed(equation, how)
+            return self._mixed(equation, how)
 
         found = (
             self._multiply(equation, *operands) if name in _PRODUCTS else _join(equation, operands)
         )
         if found is None:
-            return _mixed(equation, "a statistic of all rows is used")
+            return self._mixed(equation, "a statistic of all rows is used")
         if name == "stop_gradient" or not is_float:
             found = [_detached(x) for x in found if x.kind is not Kind.FIXED]
         if pools and name in _SUMS:
@@ -161,7 +165,7 @@ class Anatomy:
             statistic = [x and (y.learned or z) for x, y, z in zip(pooled, (a, b), is_vector)]
             counts = [a.counts ^ b.counts]
             if divides and pooled[1] and not b.learned:
-                self.divisions = dict.fromkeys(b.counts, _where(equation)) | self.divisions
+                self.divisions = dict.fromkeys(b.counts, self._where(equation)) | self.divisions
                 if statistic[1] and a.kind is not Kind.ROWS:  # A count for each task or class.
                     counts, statistic = [*counts, counts[0] | {"each"}], [False, False]
             takes_rows = Kind.ROWS in (a.kind, b.kind)
@@ -175,6 +179,16 @@ class Anatomy:
             recipe = frozenset() if learned or not takes_rows else a.recipe | b.recipe
             found += [Piece(kind, learned, recipe, degree, x) for x in counts]
         return [x for x in found if x != Piece(Kind.FIXED)]
+
+    def _mixed(self, equation: Any, how: str) -> Labels:
+        return frozenset([Piece(Kind.MIXED, where=f"{how}, at {self._where(equation)}")])
+
+    def _where(self, equation: Any) -> str:
+        """The innermost line that is not in an installed library."""
+        calls = (source_info_util.summarize(x.source_info, 50) for x in self.callers[id(equation)])
+        frames = [frame for call in calls for frame in call.splitlines()]
+        own = [x for x in frames if "-packages" not in x and "optax_accum/_" not in x]
+        return (own or frames or ["an unknown line"])[-1]
 
     def _row_axes(self, kind: Any) -> list[int]:
         shape = getattr(kind, "shape", ())
@@ -226,15 +240,11 @@ def _detached(x: Piece) -> Piece:
     return x
 
 
-def _mixed(equation: Any, how: str) -> Labels:
-    return frozenset([Piece(Kind.MIXED, where=f"{how}, at {_where(equation)}")])
-
-
-def _where(equation: Any) -> str:
-    """The innermost line that is not in an installed library."""
-    frames = source_info_util.summarize(equation.source_info, num_frames=50).splitlines()
-    own = [x for x in frames if "-packages" not in x and "optax_accum/_" not in x]
-    return (own or frames or ["an unknown line"])[-1]
+def _callers(jaxpr: Any, around: tuple[Any, ...] = ()) -> Iterator[tuple[int, tuple[Any, ...]]]:
+    for equation in jaxpr.eqns:
+        yield id(equation), (*around, equation)
+        for inner in jaxprs.inner_functions(equation):
+            yield from _callers(inner, (*around, equation))
 
 
 def _whole_number(atom: Any) -> list[int]:

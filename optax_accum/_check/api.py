@@ -144,10 +144,7 @@ class _Check:
             batch = take(self.given.batch, np.arange(rows) * self.rows // rows)
             name = f"microbatches of {rows - self.height} and {self.height} rows"
             yield self._passed(self._trial(name, batch, rows - self.height))
-        if self.padding.counted:
-            yield from self._with_more_padding()
-        else:
-            self.notes.append("No mask or padding was found behind the weight or a divisor.")
+        yield from self._with_more_padding()
         if self.buckets:
             yield from self._with_buckets(self.buckets)
 
@@ -156,11 +153,14 @@ class _Check:
         name = "rows that the check has shortened"
         if batch is not None and (trial := self._trial(name, batch, self.height)).shows_something:
             yield self._passed(trial)
-        elif self.padding.has_positions and np.ptp(self.padding.sizes()) == 0:
+        elif self._rows_count_alike():
             self.gaps.append(
                 "All rows have the same length, and check_loss could not shorten them. So nothing "
                 "was shown for rows of unequal length. Pass a batch that has some."
             )
+        if not self.padding.counted:
+            self.notes.append("No mask or padding value was found, so no row was made empty.")
+            return
         batch = self.padding.emptied(slice(self.height))
         trial = self._trial("a microbatch that the check has emptied", batch, self.height)
         if trial.shows_something:
@@ -170,6 +170,14 @@ class _Check:
                 "An empty microbatch was not tried: with an empty row, the whole batch has no "
                 "usable gradient either."
             )
+
+    def _rows_count_alike(self) -> bool:
+        """Whether they do in this batch, though they might not in another."""
+        if self.padding.counted:
+            return self.padding.has_positions and np.ptp(self.padding.sizes()) == 0
+        copies = (take(self.given.batch, np.full(self.rows, row)) for row in range(self.rows))
+        weights = (self.probe(batch, self.rows).weight for batch in copies)
+        return bool(self.padding.weighed) and all(x == self.given.whole.weight for x in weights)
 
     def _with_buckets(self, buckets: Buckets) -> Iterator[Trial]:
         def takes(rows: Tree) -> bool:

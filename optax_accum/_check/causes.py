@@ -36,16 +36,18 @@ def of(trial: Trial, anatomy: Anatomy, reduction: str, is_whole_batch: bool) -> 
     data = [x for x in pieces if x.kind is Kind.POOLED]
     weighed = {x.counts for x in weight} or {frozenset()}
 
-    if mixed := [x.where for x in pieces if x.kind is Kind.MIXED]:
-        return _mixed_rows(f"{loss} sees only its own microbatch, but {mixed[0]}.")
+    mixed = [x.where for x in pieces if x.kind is Kind.MIXED]
     if trial.has_nan:
         return Cause(
             "a NaN on an empty microbatch",
-            f"{loss} divides 0 by 0 there, and its weight is not 0, so the NaN is kept. It can "
-            "reach the parameters, or cost the update.",
+            f"{loss} has 0 / 0 or a root of 0 there, and its weight is not 0, so the NaN is kept. "
+            "It can reach the parameters, or cost the update."
+            + "".join(f" It may come from mixing rows: {where}." for where in mixed[:1]),
             "return the count that the loss divides by as the weight, with no floor under it. If "
-            "the loss has other parts, divide by jnp.maximum(count, 1).",
+            "the loss has other parts, divide by jnp.maximum(count, 1), and take no root of a sum.",
         )
+    if mixed:
+        return _mixed_rows(f"{loss} sees only its own microbatch, but {mixed[0]}.")
     if trial.worst.changes_state and (is_whole_batch or {x.counts for x in data} <= weighed):
         return _mixed_rows(f"{loss} reads model state that an earlier microbatch has changed.")
     if is_whole_batch:
@@ -120,10 +122,12 @@ def _wrong_weight(trial: Trial, anatomy: Anatomy, term: str, data: list[Piece], 
             f"The microbatches' weights add up to {ours:g}, but the whole batch's is {whole:g}."
         )
     elif data:
-        weights = sorted({_count(c) for x in anatomy.weights[term] for c in x.counts})
-        detail = f"{loss} is {_describe(anatomy, data[0].degree, data[0].counts)}. The weight is "
-        detail += f"{'another' if weights == [*map(_count, data[0].counts)] else 'a'} count of "
-        detail += f"{' and '.join(weights) or 'something else'}."
+        weights = sorted({_count(c) for x in anatomy.weights[term] for c in x.counts}) or ["rows"]
+        other = "another" if weights == [*map(_count, data[0].counts)] else "a"
+        detail = (
+            f"{loss} is {_describe(anatomy, data[0].degree, data[0].counts)}. The weight is "
+            f"{other} count of {' and '.join(weights)}."
+        )
     else:
         detail = "If the weight is right, look for a second mean, or for a statistic of all rows."
     return Cause(

@@ -34,36 +34,40 @@ class Padding:
         batch: The rows, on the host.
         values: For each leaf that may mark padding, the value that does.
         counted: The leaves that the weight, or a divisor of the loss, is computed from.
-        weighed: Those of them that the weight is.
+        weighed: All that the weight is computed from, which may include the model.
     """
 
     batch: Tree
     values: dict[int, Any]
     counted: list[int]
-    weighed: list[int]
+    weighed: set[Any]
 
     @classmethod
     def of(cls, batch: Tree, trace: Trace, weigh: Callable[[Tree], float]) -> Self:
-        leaves, compared = jax.tree.leaves(batch), _comparisons(trace)
-        weighed, divisors = _counts(trace)
+        """Nothing is `counted` unless the padding that was found does lower the weight."""
+        compared, (weighed, divisors) = _comparisons(trace), _counts(trace)
         values: dict[int, Any] = {}
-        masks = []
-        for index, x in enumerate(leaves):
+        flipped: dict[int, Any] = {}
+        for index, x in enumerate(jax.tree.leaves(batch)):
             if not isinstance(x, np.ndarray):  # Keys.
                 continue
             if np.isin(x, (0, 1)).all():
                 values[index] = not x.any()
-                masks.append(index)
+                flipped |= {index: x.any()} if index in weighed else {}
             elif options := compared.get(index):
                 values[index] = max(options, key=lambda value: (x == value).sum())
             elif index in weighed or (index in divisors and x.ndim == 1):
-                values[index] = 0
+                values[index] = np.nan if (x != x).any() else 0
         counted = sorted((weighed | divisors) & set(values))
-        found = cls(batch, values, counted, sorted(weighed & set(values)))
-        flipped = {index: not values[index] for index in masks if index in weighed}
-        if flipped and weigh(found.emptied(slice(None))) >= weigh(batch):  # 1 means padding.
-            return dataclasses.replace(found, values=values | flipped)
-        return found
+        for tried in (values, values | flipped):  # In some masks, 1 means padding.
+            found = cls(batch, tried, counted, weighed)
+            if weighed.isdisjoint(counted) or weigh(found.emptied(slice(None))) < weigh(batch):
+                return found
+        return cls(batch, values, [], weighed)
+
+    def is_real(self, index: int, x: np.ndarray) -> np.ndarray:
+        """Which entries of `x`, a part of that leaf, are not padding."""
+        return x == x if np.isnan(self.values[index]) else x != self.values[index]
 
     @property
     def has_positions(self) -> bool:
@@ -81,7 +85,7 @@ class Padding:
         sizes = np.zeros(len(leaves[0]))
         for index in self.counted:
             x = leaves[index]
-            real = x if self._is_length(index) else x != self.values[index]
+            real = x if self._is_length(index) else self.is_real(index, x)
             sizes += real.reshape(len(x), -1).sum(1)
         return sizes
 
@@ -104,7 +108,7 @@ class Padding:
 
         def tail(x: np.ndarray) -> np.ndarray:
             alike = (index for index in wide if leaves[index].shape == x.shape)
-            real = np.all([leaves[index] != self.values[index] for index in alike], axis=0)
+            real = np.all([self.is_real(index, leaves[index]) for index in alike], axis=0)
             return real.cumsum(-1) - real >= kept.reshape(-1, *[1] * (x.ndim - 1))
 
         return self._padded({index: tail(leaves[index]) for index in wide})

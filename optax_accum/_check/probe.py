@@ -189,7 +189,7 @@ def _nudged(params: Tree, share: float) -> Tree:
             # One entry in 16 moves four times as far, so that a half-precision leaf can follow.
             step = max(4 * share, float(jnp.finfo(x.dtype).eps))
             factors = 1 + step * rng.choice([-1, 0, 1], x.shape, p=[1 / 32, 15 / 16, 1 / 32])
-            leaves[index] = _placed((np.asarray(x) * factors).astype(x.dtype), x)
+            leaves[index] = _placed(np.asarray(np.asarray(x) * factors, x.dtype), x)
     return trees.with_leaves(params, leaves)
 
 

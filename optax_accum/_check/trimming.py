@@ -81,9 +81,7 @@ def _cuts_content(buckets: Buckets, batch: Tree, lengths: np.ndarray, padding: P
     for row, length in enumerate(lengths):
         kept = jax.tree.leaves(trim_of(buckets)(places, max(int(length), 1)))
         for index in (index for index in wide if leaves[index].ndim == rank):
-            if (
-                np.delete(leaves[index][row], np.ravel(kept[index])) != padding.values[index]
-            ).any():
+            if padding.is_real(index, np.delete(leaves[index][row], np.ravel(kept[index]))).any():
                 return True
     return False
 

@@ -65,7 +65,8 @@ def _stall(run: Run, thresholds: Thresholds) -> Iterator[Finding]:
             "stall",
             "critical",
             f"The last {run.empty_streak} windows had no weight.",
-            "check the mask behind `weight`. With drop_nonfinite, check the data for NaN.",
+            "check the mask behind `weight`, with check_loss. With drop_nonfinite, check the data "
+            "for NaN.",
             step=run.last_step + 1,
         )
     elif run.stalled and streak and _has_one_scale(run):
@@ -75,7 +76,8 @@ def _stall(run: Run, thresholds: Thresholds) -> Iterator[Finding]:
             f"The gradients of the last {len(streak)} windows were not finite. The loss scale has "
             f"always been {streak[-1].loss_scale:g}.",
             "check the data and the parameters for NaN, and the loss for a root, a logarithm or a "
-            "division at 0. Only in float16 can a lower min_scale help.",
+            "division at 0, which check_loss finds on an empty microbatch. Only in float16 can a "
+            "lower min_scale help.",
             step=run.last_step + 1,
         )
     elif run.stalled and streak:
@@ -104,9 +106,9 @@ def _lost_microbatches(run: Run) -> Iterator[Finding]:
             "rejected_microbatches",
             "warning",
             f"{run.total_rejected} microbatches were rejected.",
-            "look for a negative or non-finite weight, or for a per-device state that was "
-            "restored from one replica instead of through `fold`. If the loss has terms or is a "
-            "whole_batch, close an open window with `flush` before the step.",
+            "look for a negative or non-finite weight with check_loss, or for a per-device state "
+            "that was restored from one replica instead of through `fold`. If the loss has terms "
+            "or is a whole_batch, close an open window with `flush` before the step.",
         )
     if run.total_dropped:
         yield Finding(
@@ -215,7 +217,7 @@ def _norms(steps: np.ndarray, norms: np.ndarray, thresholds: Thresholds) -> Iter
             "warning",
             f"Its gradient norm was above {thresholds.explosion:g} on {high.sum()} of {len(high)} "
             f"steps, first at step {steps[high.argmax()]}.",
-            "lower the learning rate or clip. If the loss is a sum, pass reduction='sum'.",
+            "lower the learning rate or clip. check_loss finds a sum that is taken for a mean.",
             step=int(steps[high.argmax()]),
         )
     if len(norms) > _LOOKBACK:

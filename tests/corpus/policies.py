@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 import optax_accum as oa
-from benchmarks.corpus.recipe import (
+from corpus.recipe import (
     LENGTH,
     groups,
     hidden,

@@ -4,12 +4,12 @@ import argparse
 import collections
 import sys
 
-from benchmarks.corpus import RECIPES, truth
-from benchmarks.corpus.score import verdict
+from corpus import RECIPES, truth
+from corpus.score import verdict
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.corpus", description=__doc__)
+    parser = argparse.ArgumentParser(prog="make corpus", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="RECIPE", help="default: all")
     totals: collections.Counter[str] = collections.Counter()
     for name in parser.parse_args().names or RECIPES:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from benchmarks.corpus.recipe import Recipe, parameters
+from corpus.recipe import Recipe, parameters
 
 _CUTS = ([0, 2], [1, 3, 4, 5, 6, 7])
 _PADDING = {"tokens": 0, "answer": False, "labels": -100, "classes": -1}

@@ -6,7 +6,7 @@ import numpy as np
 import optax
 
 import optax_accum as oa
-from benchmarks.corpus.recipe import (
+from corpus.recipe import (
     LENGTH,
     VOCABULARY,
     hidden,

@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 import optax
 
-from benchmarks.corpus.policies import clipped, log_ratios
-from benchmarks.corpus.recipe import (
+from corpus.policies import clipped, log_ratios
+from corpus.recipe import (
     LENGTH,
     buckets,
     hidden,

@@ -1,7 +1,7 @@
 """What `check_loss` makes of one form of a recipe."""
 
 import optax_accum as oa
-from benchmarks.corpus.recipe import CAUSES, Recipe, parameters
+from corpus.recipe import CAUSES, Recipe, parameters
 
 
 def verdict(recipe: Recipe, wrong: bool, dtype: str) -> str:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import optax
 
 import optax_accum as oa
-from benchmarks.corpus.recipe import images, mean, patches, recipe, terms, widened
+from corpus.recipe import images, mean, patches, recipe, terms, widened
 
 cross_entropy = optax.softmax_cross_entropy_with_integer_labels
 

@@ -1,0 +1,146 @@
+"""A part of the corpus. `make corpus` scores all of it."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from corpus import RECIPES, truth
+from corpus.recipe import CAUSES, parameters
+from corpus.score import verdict
+from helpers import make_batch, make_params, mean_loss, summed_loss
+
+import optax_accum as oa
+
+WRONG = [
+    ("pretraining", "bfloat16"),  # 0.07% off, far below the rounding.
+    ("pretraining_on_full_rows", "float32"),
+    ("sft_with_dropout", "float32"),
+    ("diffusion", "float32"),
+    ("summed_sft", "float32"),
+    ("detection", "bfloat16"),
+    ("summed_sft_with_l2", "bfloat16"),
+    ("expert_balance", "bfloat16"),
+    ("expert_capacity", "float32"),
+    ("batch_norm", "float32"),
+    ("detection_by_boxes", "float32"),
+    ("encoder", "bfloat16"),
+    ("trimmed_dr_grpo", "float32"),
+    ("stored_lengths", "float32"),
+    ("trimmed_sft", "float32"),
+]
+RIGHT = [
+    ("sft_with_ignored_labels", "float16"),
+    ("sft_with_fractional_weights", "bfloat16"),
+    ("sft_by_rows", "float32"),
+    ("masked_language_model", "float32"),
+    ("distillation", "bfloat16"),
+    ("dice", "bfloat16"),
+    ("mean_pooling", "bfloat16"),
+]
+
+
+@pytest.mark.parametrize(("name", "dtype"), WRONG)
+def test_a_wrong_loss_is_refused_with_its_cause(name, dtype):
+    assert verdict(RECIPES[name], True, dtype) == "named"
+
+
+@pytest.mark.parametrize(("name", "dtype"), RIGHT)
+def test_a_right_loss_passes(name, dtype):
+    assert verdict(RECIPES[name], False, dtype) == "passed"
+
+
+def test_those_cases_cover_every_cause():
+    assert {RECIPES[name].cause for name, _ in WRONG} == set(CAUSES)
+
+
+def test_the_corpus_is_labelled_as_float64_says():
+    assert (
+        truth.error(RECIPES["detection"], False)
+        < 1e-12
+        < 1e-3
+        < truth.error(RECIPES["detection"], True)
+    )
+
+
+def refusal(loss_fn, batch=None, params=None, **keywords):
+    params = make_params() if params is None else params
+    with pytest.raises(AssertionError) as caught:
+        oa.check_loss(loss_fn, params, make_batch(8) if batch is None else batch, **keywords)
+    return str(caught.value)
+
+
+def test_the_size_of_the_error_is_that_of_the_gradient_though_only_a_sketch_is_kept():
+    rng = np.random.default_rng(0)
+    params = rng.normal(size=(300, 200)).astype("f4")
+    batch = {"x": rng.normal(size=(2, 5, 300)).astype("f4"), "mask": np.arange(5) < [[1], [5]]}
+
+    def loss_fn(params, b):
+        return jnp.mean(jnp.sin(b["x"] @ params).sum(-1), where=b["mask"]), len(b["x"])
+
+    def grad(rows):
+        return jax.grad(lambda p: loss_fn(p, jax.tree.map(lambda x: x[rows], batch))[0])(params)
+
+    whole, parts = grad(slice(2)), (grad(slice(1)) + grad(slice(1, 2))) / 2
+    percent = float(re.search(r"is (\d+)% off", refusal(loss_fn, batch, params))[1])
+    wanted = 100 * np.linalg.norm(parts - whole) / np.linalg.norm(whole)
+    assert percent == pytest.approx(wanted, rel=0.1)
+
+
+def test_the_message_names_the_term_and_the_line():
+    def loss_fn(params, b):
+        mean, count = mean_loss(params, b)
+        total = jnp.linalg.norm(b["x"] @ params["body"]["w"])  # The line.
+        return {"fine": mean, "odd": total}, {"fine": count, "odd": len(b["x"])}
+
+    message = refusal(loss_fn)
+    line = int(re.search(r"The term 'odd' .*test_causes.py:(\d+)", message)[1])
+    with open(__file__, encoding="utf-8") as source:
+        assert source.readlines()[line - 1].endswith("# The line.\n")
+    assert "whole_batch" in message
+
+
+def test_a_constant_weight_is_refused_though_it_is_right_for_equal_microbatches():
+    message = refusal(lambda p, b: (jnp.mean(jnp.sin(b["x"] @ p["body"]["w"])), 1))
+    assert "microbatches of 6 and 2 rows" in message and CAUSES["weight"] in message
+
+
+def test_a_mean_among_summed_features_is_refused():
+    loss = oa.whole_batch(lambda p, b: (mean_loss(p, b)[0], 1), lambda p, x: x, reduction="sum")
+    assert "a feature is not what its reduction says" in refusal(loss)
+
+
+def test_state_that_one_microbatch_hands_to_the_next_is_named():
+    def loss_fn(params, b, model_state):
+        loss, count = mean_loss(params, b)
+        return loss * model_state, count, 0.5 * model_state
+
+    assert "model state that an earlier microbatch" in refusal(loss_fn, model_state=1.0)
+
+
+def test_a_built_in_number_of_rows_is_named():
+    def loss_fn(params, b):
+        return summed_loss(params, b | {"x": b["x"].reshape(8, 9, 8) * np.ones((8, 1, 1))})
+
+    assert "takes one number of rows only" in refusal(loss_fn)
+
+
+def test_buckets_that_can_trim_nothing_because_of_the_weight_are_refused():
+    def loss_fn(params, b):
+        return summed_loss(params, b)[0] / b["mask"].size, b["mask"].size
+
+    buckets = oa.Buckets(lambda b: b["mask"].sum(1), (4, 9), 36)
+    assert "the weight changes with the width" in refusal(loss_fn, buckets=buckets)
+
+
+def test_the_rows_are_shortened_with_the_padding_value_that_is_passed_in():
+    recipe = RECIPES["pretraining_on_full_rows"]
+
+    def loss_fn(params, b, pad):
+        return jnp.mean(params["head"][0][b["tokens"]] ** 2, where=b["tokens"] != pad), len(
+            b["old"]
+        )
+
+    with pytest.raises(AssertionError, match="rows that the check has shortened"):
+        oa.check_loss(loss_fn, parameters(), recipe.batch(), jnp.int32(0))
