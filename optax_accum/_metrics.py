@@ -96,6 +96,9 @@ class Metrics(struct.PyTreeNode):
         aux: From `make_step`: the reduced auxiliary values.
         replays: From `make_step`: how often this window was run again.
         terms: From `make_step`, if the loss has terms: for each name, its `.loss` and `.weight`.
+        positions: From `make_step` with buckets: the positions that one pass over the batch
+            computed on all devices, padding included.
+        padding: How many of those lay outside the rows' lengths.
     """
 
     outcome: jax.Array
@@ -115,6 +118,8 @@ class Metrics(struct.PyTreeNode):
     aux: trees.Tree = None
     replays: jax.Array | None = None
     terms: dict[str, Term] | None = None
+    positions: jax.Array | None = None
+    padding: jax.Array | None = None
 
     def flat(self) -> dict[str, jax.Array]:
         """A `{name: scalar}` view for TensorBoard or W&B, with names like `update_norm/head`."""
@@ -136,10 +141,16 @@ class Metrics(struct.PyTreeNode):
                     flat[f"{column}/{group}"] = getattr(self.step, field)[..., index]
         for name, term in (self.terms or {}).items():
             flat[f"loss/{name}"], flat[f"weight/{name}"] = term
-        for path, leaf in jax.tree.leaves_with_path(self.aux):
-            if leaf.shape == self.outcome.shape:
-                flat[f"aux/{trees.path_name(path)}" if path else "aux"] = leaf
-        return {name: value for name, value in flat.items() if value is not None}
+        return {name: value for name, value in flat.items() if value is not None} | extras(self)
+
+
+def extras(m: Metrics) -> dict[str, jax.Array]:
+    """The part of `m.flat()` that counts positions, or comes from `aux`."""
+    found: Any = {} if m.positions is None else {"positions": m.positions, "padding": m.padding}
+    for path, leaf in jax.tree.leaves_with_path(m.aux):
+        if leaf.shape == m.outcome.shape:
+            found[f"aux/{trees.path_name(path)}" if path else "aux"] = leaf
+    return found
 
 
 def metrics(state: optax.OptState) -> Metrics:

@@ -16,7 +16,7 @@ from optax_accum._gradients import Mask
 from optax_accum._metrics import Metrics, metrics
 from optax_accum._step import train
 from optax_accum._step.batching.buckets import Buckets
-from optax_accum._step.loss import check_keywords
+from optax_accum._step.loss import check_keywords, check_takes_segments
 from optax_accum._step.modules import Parts, functional
 from optax_accum._step.options import Options
 from optax_accum._step.whole_batch import LossFn
@@ -85,6 +85,7 @@ def make_step(
         -3.0 1 3.0
     """
     options = Options.of(locals())
+    check_takes_segments(loss_fn, options)
 
     def step(
         model: nnx.Module,

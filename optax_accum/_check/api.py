@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from optax_accum._check import causes, draws, report, trimming
+from optax_accum._check import causes, draws, packing, report, trimming
 from optax_accum._check.anatomy import Anatomy
 from optax_accum._check.padding import Padding
 from optax_accum._check.probe import Probe
@@ -22,8 +22,9 @@ from optax_accum._core import checks, jaxprs
 from optax_accum._core.trees import Tree
 from optax_accum._gradients import Mask
 from optax_accum._step.batching import plan
-from optax_accum._step.batching.buckets import Buckets, shapes_for
-from optax_accum._step.loss import Given
+from optax_accum._step.batching.buckets import Buckets, shapes_for, trim_of
+from optax_accum._step.batching.spans import measure
+from optax_accum._step.loss import Given, check_takes_segments
 from optax_accum._step.options import Options
 from optax_accum._step.whole_batch import LossFn
 
@@ -48,8 +49,8 @@ def check_loss(
     """Raises `AssertionError` unless accumulating this loss gives the whole batch's gradient.
 
     It runs the loop of `make_step` on the batch, whole and in microbatches. It does so again with
-    rows that it has shortened, with an empty microbatch, and with trimmed rows if you pass
-    `buckets`. The tolerance comes from the rounding that it measures. Call it outside `jit`. It
+    rows that it has shortened, with an empty microbatch, and with trimmed or packed rows if
+    you pass `buckets`. The tolerance comes from the rounding that it measures. Call it outside `jit`. It
     changes none of its arguments.
 
     Args:
@@ -88,10 +89,11 @@ def check_loss(
     __tracebackhide__ = True  # For pytest.
     options = Options.of(locals(), buckets=None, aux_reduction="mean", data_axis=None)
     if buckets is not None:
-        Options(buckets=buckets)
+        check_takes_segments(loss_fn, Options(buckets=buckets))
     if any(map(checks.is_traced, jax.tree.leaves((params, batch, args)))):
         raise TypeError("check_loss reads the values of its arguments. Call it outside jit.")
     subject = Subject.of(loss_fn, options, params, Given(None, args, key, model_state), wrt)
+    subject = subject.for_packing(buckets) if buckets and buckets.pack else subject
     check = _Check(subject, jax.tree.map(jnp.asarray, batch), buckets)
     lines = tuple(Line(trial.name, trial.error) for trial in check.trials())
     for gap in check.gaps:
@@ -115,8 +117,11 @@ class _Check:
         self.height, self.small = self._smallest_microbatch()
 
         traces = [whole, self.small]
-        if buckets and buckets.trim:  # It may move a column to another place.
-            traces.append(subject.trace(shapes_for(buckets, batch)[0].trim(batch)))
+        if buckets and (buckets.trim or buckets.pack or measure(buckets, batch).starts is not None):
+            # These may move a token to another column, so columns must draw alike too.
+            narrowest = shapes_for(buckets, batch)[0].trim(batch)
+            narrower = trim_of(buckets)(batch, shapes_for(buckets, batch)[-1].width - 1)
+            traces += filter(None, map(subject.trace_if_taken, (narrowest, narrower)))
         if draws.shapes(whole.closed):
             self.notes.append("For the comparison, every row drew the same random numbers.")
         dtypes = _arithmetic(whole)
@@ -146,7 +151,7 @@ class _Check:
             yield self._passed(self._trial(name, batch, rows - self.height))
         yield from self._with_more_padding()
         if self.buckets:
-            yield from self._with_buckets(self.buckets)
+            yield from (self._packed if self.buckets.pack else self._trimmed)(self.buckets)
 
     def _with_more_padding(self) -> Iterator[Trial]:
         batch = self.padding.shortened()
@@ -179,7 +184,21 @@ class _Check:
         weights = (self.probe(batch, self.rows).weight for batch in copies)
         return bool(self.padding.weighed) and all(x == self.given.whole.weight for x in weights)
 
-    def _with_buckets(self, buckets: Buckets) -> Iterator[Trial]:
+    def _packed(self, buckets: Buckets) -> Iterator[Trial]:
+        if trimming.cuts_content(buckets, self.padding, self.padding.counted):
+            raise trimming.LENGTHS.error("Packing would drop positions that the loss counts.")
+        cut = packing.exposing(buckets, self.given.batch)
+        # Of shortened rows many share a packed one, so a fault at their borders weighs more.
+        for name, batch in [
+            ("rows", self.given.batch),
+            ("shortened rows", self.padding.shortened()),
+        ]:
+            trial = self._trial(f"{name} packed into {cut.widths[0]} columns", batch, cut)
+            if batch is not None and trial.shows_something:
+                packing.check(trial, self.subject)
+                yield trial
+
+    def _trimmed(self, buckets: Buckets) -> Iterator[Trial]:
         def takes(rows: Tree) -> bool:
             return (
                 self.subject.trace_if_taken(with_rows(jax.tree.map(jnp.asarray, rows), self.height))

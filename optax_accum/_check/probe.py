@@ -21,7 +21,7 @@ from optax_accum._check.subject import Subject
 from optax_accum._core import arithmetic, hashing, partition, trees
 from optax_accum._core.trees import Tree
 from optax_accum._step.batching.buckets import Buckets
-from optax_accum._step.batching.plan import Part, Tagged
+from optax_accum._step.batching.plan import Part, Tagged, count_rows
 from optax_accum._step.loss import Loss
 from optax_accum._step.window_run import Run, add_batch, for_the_loss
 from optax_accum._transforms.accumulate.accumulator import Accumulator
@@ -74,6 +74,9 @@ class Probe:
         self._subject, self._like, self._shared = subject, like, shared
         self._scales = (2.0**12, 2.0**6, 1.0, 2.0**-6) if float16 else (1.0,)
         self._programs: dict[int | Buckets, Any] = {}
+
+    def of(self, subject: Subject) -> "Probe":
+        return Probe(subject, self._like, self._shared, len(self._scales) > 1)
 
     def __call__(
         self, batch: Tree, cut: int | Buckets, again: bool = False, nudge: float = 0.0
@@ -137,7 +140,7 @@ def _window(subject: Subject, cut: int | Buckets, scale: jax.Array) -> Any:
 
     weights = for_the_loss(parts, Run(trees.on_device(parts.floats), state), options)
     loss = Loss(
-        subject.function,
+        subject.packed if subject.packed and options.packs else subject.function,
         options,
         subject.given,
         lambda floats: subject.as_model(parts.merge(floats)),
@@ -158,6 +161,8 @@ def _layout(loss: Loss) -> Iterator[jax.Array]:
         size = sum(x.size for x in leaves) // len(rows)
         return None, [Tagged(rows + x, "", "concat") for x in (part.number, size)]
 
+    if loss.options.packs:  # There a row is no unit of a microbatch.
+        return iter([jnp.zeros(count_rows(loss.given.batch), jnp.int32)] * 2)
     return (x.value for x in loss.plan.loop(describe, None)[1])
 
 

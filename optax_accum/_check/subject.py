@@ -7,10 +7,12 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
+from optax_accum._check.apart import apart
 from optax_accum._core import boxes, partition
 from optax_accum._core.partition import Partition
 from optax_accum._core.trees import Tree
 from optax_accum._gradients import cast_parameters
+from optax_accum._step.batching.buckets import Buckets
 from optax_accum._step.batching.plan import Part
 from optax_accum._step.loss import Given, Loss
 from optax_accum._step.options import Options
@@ -34,13 +36,17 @@ class Trace(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Subject:
-    """`as_model(params)` is what `function` takes. `given` has no batch."""
+    """`as_model(params)` is what `function` takes. `given` has no batch.
+
+    If the user's loss is for `packed` rows, `function` gives it one sequence in each.
+    """
 
     function: LossFn
     options: Options
     params: Tree
     given: Given
     as_model: Callable[[Tree], Tree] = lambda params: params
+    packed: LossFn | None = None
 
     @classmethod
     def of(cls, loss_fn: LossFn, options: Options, params: Tree, given: Given, wrt: Any) -> Self:
@@ -58,6 +64,10 @@ class Subject:
         key = jax.random.key(0) if given.key is None else given.key
         given = Given(None, ((parts.streams, parts.others), *given.args), key, parts.others)
         return cls(function, options, boxes.unbox(parts.trained), given, parts.as_variables)
+
+    def for_packing(self, buckets: Buckets) -> Self:
+        function = apart(self.function, buckets)
+        return dataclasses.replace(self, function=function, packed=self.function)
 
     @property
     def is_whole_batch(self) -> bool:

@@ -14,9 +14,10 @@ from optax_accum._check.report import Cause
 from optax_accum._check.trial import Trial, take
 from optax_accum._core import trees
 from optax_accum._core.trees import Tree
-from optax_accum._step.batching.buckets import Buckets, measure, shapes_for, trim_of
+from optax_accum._step.batching.buckets import Buckets, lead_and_columns, shapes_for, trim_of
+from optax_accum._step.batching.spans import measure
 
-_LENGTHS = Cause(
+LENGTHS = Cause(
     "`lengths` cuts content",
     "Some rows hold more than padding past their length.",
     "let `lengths` give the position after a row's last token, with the prompt and any padding on "
@@ -48,9 +49,9 @@ def check(trial: Trial, buckets: Buckets, padding: Padding) -> None:
     """`trial.cut` is what `exposing` made of the user's `buckets`."""
     assert isinstance(trial.cut, Buckets)
     lengths = _lengths(buckets, trial.batch)
-    cuts_content = _cuts_content(buckets, trial.batch, lengths, padding)
+    cuts = cuts_content(buckets, padding, [*padding.values])
     if trial.gradient_differs():
-        cause = _LENGTHS if cuts_content else _reads_width(trial, int(lengths.argmin()))
+        cause = LENGTHS if cuts else _reads_width(trial, int(lengths.argmin()))
         raise cause.error(causes.finding(trial))
 
     # The step's own guards keep the update right by trimming less, and that must not go unseen.
@@ -61,29 +62,41 @@ def check(trial: Trial, buckets: Buckets, padding: Padding) -> None:
             "It counts padding too, or `lengths` cuts something that it counts.",
             "count only what is not padding, or count rows. Read no size from a trimmed axis.",
         )
-        raise (_LENGTHS if cuts_content else cause).error(
+        raise (LENGTHS if cuts else cause).error(
             f"The gradient is right only because the step refuses to trim {untrimmed.sum()} of "
             f"{fitting.sum()} short rows, so the buckets save little or nothing."
         )
 
 
 def _lengths(buckets: Buckets, batch: Tree) -> np.ndarray:
-    return np.asarray(measure(buckets, jax.tree.map(jnp.asarray, batch)))
+    return np.asarray(measure(buckets, jax.tree.map(jnp.asarray, batch)).of_rows().lengths)
 
 
-def _cuts_content(buckets: Buckets, batch: Tree, lengths: np.ndarray, padding: Padding) -> bool:
-    """Whether tokens or a mask are anything but padding, where a row's length would cut them."""
-    leaves = jax.tree.leaves(batch)
-    wide = [index for index in padding.values if leaves[index].ndim > 1]
+def cuts_content(buckets: Buckets, padding: Padding, among: list[int]) -> bool:
+    """Whether any of those leaves holds more than padding, where the rows' lengths would cut it."""
+    leaves, kept = jax.tree.leaves(padding.batch), _kept(buckets, padding.batch)
+    wide = [index for index in among if not kept[index].all()]
+    # A leaf with more axes, such as one-hot labels, only looks like a mask.
     rank = min((leaves[index].ndim for index in wide), default=0)
-    shapes = [(1, *x.shape[1:]) for x in leaves]
-    places = trees.with_leaves(batch, (np.arange(math.prod(x)).reshape(x) for x in shapes))
-    for row, length in enumerate(lengths):
-        kept = jax.tree.leaves(trim_of(buckets)(places, max(int(length), 1)))
-        for index in (index for index in wide if leaves[index].ndim == rank):
-            if padding.is_real(index, np.delete(leaves[index][row], np.ravel(kept[index]))).any():
-                return True
-    return False
+    cut = ((i, leaves[i][~kept[i]]) for i in wide if leaves[i].ndim == rank)
+    return any(padding.is_real(index, x).any() for index, x in cut)
+
+
+def _kept(buckets: Buckets, batch: Tree) -> list[np.ndarray]:
+    """For each leaf, which of its entries lie within their row's length."""
+    leaves, found = jax.tree.leaves(batch), measure(buckets, jax.tree.map(jnp.asarray, batch))
+    lengths = np.asarray(found.lengths)
+    if buckets.trim is None:
+        starts = 0 if found.starts is None else np.asarray(found.starts)[..., None]
+        places = np.arange(lead_and_columns(buckets, batch)[1]) - starts
+        inside = (places >= 0) & (places < lengths[..., None])
+        return [
+            inside if x.shape[: inside.ndim] == inside.shape else np.array(True) for x in leaves
+        ]
+    numbers = [np.arange(math.prod(x.shape[1:])).reshape(1, *x.shape[1:]) for x in leaves]
+    rows = [buckets.trim(trees.with_leaves(batch, numbers), max(int(n), 1)) for n in lengths]
+    by_leaf = zip(numbers, zip(*map(jax.tree.leaves, rows)))
+    return [np.concatenate([np.isin(x, row) for row in own]) for x, own in by_leaf]
 
 
 def _reads_width(trial: Trial, shortest: int) -> Cause:

@@ -97,6 +97,11 @@ def vary(tree: Tree, axes: Axes) -> Tree:
     return jax.tree.map(lambda x: add_varying(x, checked), tree) if checked else tree
 
 
+def may_differ(x: object, axes: Axes) -> bool:
+    """Whether devices might have different values of it. Only `shard_map` can rule that out."""
+    return _checked(axes) != set(axes) or not varying_axes(x).isdisjoint(axes)
+
+
 def check_own_loss(loss: jax.Array, axes: Axes) -> None:
     if not _checked(axes) <= varying_axes(loss):
         raise ValueError(

@@ -17,7 +17,7 @@ from optax_accum._step import reductions
 from optax_accum._step.batching.buckets import Buckets
 from optax_accum._step.batching.plan import Part, tagged_leaves, untagged
 from optax_accum._step.loop import over_microbatches
-from optax_accum._step.loss import Form, Given, Loss
+from optax_accum._step.loss import Form, Given, Loss, check_takes_segments
 from optax_accum._step.objectives import features
 from optax_accum._step.options import Options
 from optax_accum._step.replicas import Replicas
@@ -135,6 +135,7 @@ def make_eval_step(
         4.0 4.0
     """
     options = Options.of(locals(), axes=devices.as_axes(axis_name))
+    check_takes_segments(loss_fn, options)
     axes, dtype = options.axes, options.compute_dtype
 
     def evaluate(
@@ -215,8 +216,8 @@ def _merge(
             f"A value of aux has the shapes {a.shape} and {b.shape} in these results, so it has no "
             f"{kind!r}. Reduce it over the positions in your loss, or use 'concat' for it."
         )
-    if kind == "max":
-        return jnp.maximum(a, b), None
+    if kind in ("max", "min"):
+        return (jnp.maximum if kind == "max" else jnp.minimum)(a, b), None
     if a_rest is None or b_rest is None:
         return a + b, None
     if kind == "sum":

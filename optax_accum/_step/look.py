@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from optax_accum._core import jaxprs, specs, trees
+from optax_accum._core import checks, collectives, devices, jaxprs, specs, trees
 from optax_accum._core.backward import Backward
 from optax_accum._core.devices import Axes
 from optax_accum._core.jaxprs import Labels
@@ -20,6 +20,7 @@ FIXED = "fixed"  # It comes from what all microbatches share, such as the argume
 REPEATED = "repeated"  # It comes from random numbers that every microbatch draws alike.
 COSTLY = "costly"  # It comes from a layer of a model, or from the host.
 
+_TIED = "tied"
 _COSTLY = ("dot_general", "conv_general_dilated", "pallas_call", "ffi_call", "pure_callback")
 
 
@@ -83,6 +84,26 @@ class Look:
         """The labels of all that this part of the output comes from."""
         return jaxprs.union([self._labels[n] for n in jax.tree.leaves(pick(self._numbers))])
 
+    def is_tied_to_device(self, axes: Axes) -> bool:
+        """Whether a row might give another result on another of the devices along `axes`.
+
+        It might if the loss asks where it runs, sends values of its rows to other devices, or has
+        an argument that is not known to be the same on all of them.
+        """
+        if axes in ((), devices.REPLICAS):
+            return False
+
+        def follow(equation: Any, operands: list[Labels]) -> Labels:
+            labels, asks = jaxprs.union(operands), equation.primitive.name == "axis_index"
+            sends = "rows" in labels and collectives.communicates(equation, axes)
+            return labels | {_TIED} if asks or sends else labels
+
+        constants = [
+            frozenset([_TIED] * (checks.is_traced(x) and devices.may_differ(x, axes)))
+            for x in self.closed.consts
+        ]
+        return _TIED in jaxprs.union(jaxprs.propagate(self.closed, self._inputs, follow, constants))
+
     @functools.cached_property
     def origins(self) -> Output:
         """For each leaf of the output, what it is a copy of."""
@@ -99,12 +120,15 @@ class Look:
     def _numbers(self) -> Output:
         return trees.with_leaves(self.types, range(len(self.closed.jaxpr.outvars))).output
 
+    @property
+    def _inputs(self) -> list[Labels]:
+        parts = zip(Inputs._fields, self.given.children())
+        return [frozenset([name]) for name, part in parts for _ in range(part.num_leaves)]
+
     @functools.cached_property
     def _labels(self) -> list[Labels]:
-        parts = zip(Inputs._fields, self.given.children())
-        inputs = [frozenset([name]) for name, part in parts for _ in range(part.num_leaves)]
         constants = [frozenset([FIXED])] * len(self.closed.consts)
-        return jaxprs.propagate(self.closed, inputs, _follow, constants)
+        return jaxprs.propagate(self.closed, self._inputs, _follow, constants)
 
 
 def _follow(equation: Any, operands: list[Labels]) -> Labels:

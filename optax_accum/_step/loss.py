@@ -1,6 +1,7 @@
 """The user's loss in one call of a step. It is traced once for each shape of microbatch."""
 
 import enum
+import functools
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
@@ -14,7 +15,8 @@ from optax_accum._core.backward import Backward
 from optax_accum._core.trees import Tree
 from optax_accum._gradients import NO_GRADIENT, warn_of_float16
 from optax_accum._step import results
-from optax_accum._step.batching.plan import Part, Plan, is_per_row, tagged_leaves
+from optax_accum._step.batching.lanes import size_in_bytes
+from optax_accum._step.batching.plan import Packed, Part, Plan, is_per_row, tagged_leaves
 from optax_accum._step.look import COSTLY, REPEATED, Inputs, Look, Results
 from optax_accum._step.options import Options
 from optax_accum._step.results import Output
@@ -85,12 +87,15 @@ class Loss:
         self.changing = {i: self._state[i] for i in sorted(changed)}
         self._check(looks[0])
         self._warn_of_mixed_rows(examples[0])
+        if not any(look.is_tied_to_device(options.axes) for look in looks):
+            per_row = [x for x in tagged_leaves(self.types) if is_per_row(x)]
+            plan = plan.balanced(size_in_bytes(per_row) / max(1, size_in_bytes(examples[0].rows)))
         self.plan = self._keeping_weight(plan, floats, looks[0])
 
     def __call__(self, floats: Tree, part: Part, changing: Tree) -> Results:
         inputs = self._inputs(floats, part, changing)
         out, backward = self._look(inputs).run(inputs)
-        return Results(self._trimmed(out), backward)
+        return Results(_unless(part.refused, self._trimmed(out)), backward)
 
     def only(
         self, pick: Callable[[Output], Tree], floats: Tree, part: Part, changing: Tree
@@ -134,12 +139,15 @@ class Loss:
     def _forward(self, inputs: Inputs) -> Output:
         function, given = self.function, self.given
         keywords = {} if inputs.key is None else {"key": inputs.key}
+        if isinstance(rows := inputs.rows, Packed):
+            keywords |= {"segment_ids": rows.segment_ids, "positions": rows.positions}
+            rows = rows.rows
         if given.model_state is not None:
             keywords["model_state"] = given.state_with(inputs.model_state)
         call = function.encode if isinstance(function, WholeBatch) else function
         model = self.build(inputs.params)
         found, assigned = boxes.lend(
-            lambda model, *args: call(model, inputs.rows, *args, **keywords), model, *given.args
+            lambda model, *args: call(model, rows, *args, **keywords), model, *given.args
         )
         out = results.read(found, function, self.options, given.state_with({}))
         return out._replace(assigned=assigned)
@@ -159,6 +167,8 @@ class Loss:
     def _check(self, look: Look) -> None:
         backward = look.types.backward
         results.warn_of_assignment(look.origins.assigned)
+        if self.options.packs and self.form is not Form.WHOLE_BATCH:
+            _check_packed_weights(look)
         if self.form is not Form.WHOLE_BATCH and backward and backward.is_zero:
             if "params" in look.sources(_exact_weight):
                 raise ValueError(f"{NO_GRADIENT} The weight does depend on them.")
@@ -216,6 +226,40 @@ def check_keywords(loss_fn: LossFn, extra_args: Mapping[str, object]) -> None:
             "If it is meant for the loss, pass it by position, after the batch.",
             stacklevel=3,
         )
+
+
+def check_takes_segments(loss_fn: LossFn, options: Options) -> None:
+    if not options.packs:
+        return
+    function = loss_fn.encode if isinstance(loss_fn, WholeBatch) else loss_fn
+    try:
+        inspect.signature(function).bind_partial(segment_ids=None, positions=None)
+    except TypeError:
+        raise TypeError(
+            "With pack=True, several rows share one, and the loss has to keep them apart. Define "
+            "it as loss_fn(params, microbatch, *args, segment_ids, positions)."
+        ) from None
+
+
+def _check_packed_weights(look: Look) -> None:
+    def weight(name: str, out: Output) -> jax.Array:
+        return out.terms[name].weight if out.terms else out.weight
+
+    for name in look.types.output.terms or [""]:
+        if "rows" not in look.sources(functools.partial(weight, name)):
+            raise ValueError(
+                f"With pack=True, weight{f'[{name!r}]' if name else ''} cannot be a constant or "
+                "len(microbatch), since a packed row holds any number of rows. Count positions, or "
+                "count rows as segment_ids.max(1).sum(). Add a penalty to a term that has a count."
+            )
+
+
+def _unless(refused: jax.Array | None, out: Output) -> Output:
+    """A negative weight rejects its microbatch."""
+    if refused is None:
+        return out
+    signed = out.weight.astype(jnp.promote_types(out.weight.dtype, jnp.int8))
+    return out._replace(weight=jnp.where(refused, -1, signed))
 
 
 def _exact_weight(out: Output) -> jax.Array:

@@ -79,11 +79,18 @@ def functional(loss_fn: LossFn, parts: Parts, has_aux: bool, keyed: bool) -> Los
     whole = loss_fn if isinstance(loss_fn, WholeBatch) else None
 
     def microbatch(
-        params: Tree, rows: Tree, fixed: Tree, /, *args: Tree, key: jax.Array, model_state: Tree
+        params: Tree,
+        rows: Tree,
+        fixed: Tree,
+        /,
+        *args: Tree,
+        key: jax.Array,
+        model_state: Tree,
+        **segments: jax.Array,
     ) -> Tree:
         module = parts.merge(params, fixed[0], model_state, key)
         function = whole.encode if whole else loss_fn
-        out = function(module, rows, *args, **({"key": key} if keyed else {}))
+        out = function(module, rows, *args, **segments, **({"key": key} if keyed else {}))
         check_results(out, loss_fn, has_aux, stateful=False)
         return *out, parts.changes(module)
 

@@ -12,6 +12,7 @@ from optax_accum._core.trees import Tree
 from optax_accum._gradients import Mask
 from optax_accum._step.batching.buckets import Buckets
 from optax_accum._step.batching.grouping import Grouping
+from optax_accum._step.batching.packing import Packing
 from optax_accum._step.batching.plan import Plan
 from optax_accum._step.batching.split import Split
 from optax_accum._step.reductions import as_reductions
@@ -81,6 +82,10 @@ class Options:
                 "microbatch_size or buckets, or give `accumulate` an int for accumulation_steps."
             )
 
+    @property
+    def packs(self) -> bool:
+        return self.buckets is not None and self.buckets.pack
+
     def of_a_replica(self, replicas: Replicas) -> Self:
         count = replicas.count
         if self.microbatch_size and self.microbatch_size % count:
@@ -96,4 +101,5 @@ class Options:
         if self.buckets is None:
             size = self.microbatch_size and self.microbatch_size // self.shares
             return Split.of(batch, self.steps, size, self.data_axis)
-        return Grouping.of(batch, self.buckets, self.axes, self.shares, self.data_axis)
+        kind = Packing if self.buckets.pack else Grouping
+        return kind.of(batch, self.buckets, self.axes, self.shares, self.data_axis)

@@ -15,9 +15,9 @@ from optax_accum._step.batching.plan import Tagged, map_tagged
 
 _NAMES: dict[Hashable, str] = {
     key: name
-    for name in ("mean", "sum", "max")
+    for name in ("mean", "sum", "max", "min")
     for key in (name, getattr(jnp, name), getattr(np, name))
-} | {sum: "sum", max: "max", "concat": "concat"}
+} | {sum: "sum", max: "max", min: "min", "concat": "concat"}
 
 
 def as_reductions(reductions: Tree, nested: bool = False) -> Tree:
@@ -30,7 +30,7 @@ def as_reductions(reductions: Tree, nested: bool = False) -> Tree:
         if callable(leaf) and leaf is reductions and not nested and not library:
             return leaf
         raise ValueError(
-            f"aux_reduction={leaf!r} is unknown. Use 'concat', 'mean', 'sum' or 'max'."
+            f"aux_reduction={leaf!r} is unknown. Use 'concat', 'mean', 'sum', 'max' or 'min'."
         )
 
     return jax.tree.map(name, reductions)
@@ -107,6 +107,9 @@ def _reduce(x: jax.Array, weights: jax.Array, kind: str, axes: devices.Axes) -> 
     is_short = not trees.is_inexact(x) and x.dtype.itemsize < 4
     x = x.astype(jnp.int32) if x.dtype == bool or (is_short and kind == "sum") else trees.widen(x)
     counts = (weights > 0).reshape(-1, *[1] * (x.ndim - 1))
+    if kind == "min":  # Both of these reverse the order, and neither can overflow.
+        flip = jnp.negative if trees.is_inexact(x) else jnp.invert
+        return flip(_reduce(flip(x), weights, "max", axes))
     if kind == "max":
         lowest = -jnp.inf if trees.is_inexact(x) else jnp.iinfo(x.dtype).min
         return devices.largest(jnp.where(counts, x, jnp.array(lowest, x.dtype)).max(0), axes)

@@ -21,7 +21,7 @@ from optax_accum._metrics import Metrics, metrics
 from optax_accum._step import plain
 from optax_accum._step.batching.buckets import Buckets
 from optax_accum._step.data_parallel import add_on_replicas
-from optax_accum._step.loss import Form, Given, Loss, check_keywords
+from optax_accum._step.loss import Form, Given, Loss, check_keywords, check_takes_segments
 from optax_accum._step.options import Options
 from optax_accum._step.replay import check_can_replay, replay
 from optax_accum._step.replicas import Replicas
@@ -107,14 +107,15 @@ def make_step(
             `pmap` or `shard_map`. Rows need not divide evenly. With `accumulate`, the default is to
             cut the batch into `accumulation_steps` parts.
         has_aux: Whether `loss_fn` returns `aux`. Its reduction is in `metrics.aux`.
-        aux_reduction: `"mean"` (weighted), `"sum"` or `"max"`, in which microbatches of zero weight
-            take no part; `"concat"`, for one value a row, in the order of the batch; or a tree of
-            these that is a prefix of `aux`. A sum of 32-bit integers is a float, so cannot wrap.
+        aux_reduction: `"mean"` (weighted), `"sum"`, `"max"` or `"min"`, in which microbatches of
+            zero weight take no part; `"concat"`, for one value a row, in the order of the batch; or
+            a tree of these that is a prefix of `aux`. A sum of 32-bit integers is a float, so
+            cannot wrap.
         keep_float32: As in `value_and_grad`.
         max_replays: On overflow, how often to back off and run the window again in the same call.
             Each overflow counts in `total_skipped`, and the data counts once.
         direct_add: Has no effect, and is accepted so that programs which pass it keep working.
-        buckets: Groups the rows by length and trims their padding, in place of `microbatch_size`.
+        buckets: Trims the padding of the rows, or packs them, in place of `microbatch_size`.
         compute_dtype: What the parameters are cast to for the loss, once a window. By default it is
             the scaler's, and without a scaler they are not cast.
         data_axis: Under plain `jit`, the mesh axis or axes that split the rows. Each device then
@@ -139,6 +140,7 @@ def step_with(
     options: Options,
     as_model: Callable[[Tree], Tree] = lambda params: params,
 ) -> Step:
+    check_takes_segments(loss_fn, options)
     own_rules = _rules_of(tx, options)
     if own_rules:
         steps = int(own_rules.steps) if isinstance(own_rules.steps, numbers.Integral) else None
@@ -188,6 +190,8 @@ def step_with(
             run.state,
             metrics(run.state).replace(aux=run.aux, replays=replays, terms=run.terms),
         )
+        if run.positions:
+            m = m.replace(positions=run.positions.computed, padding=run.positions.padding)
         assert run.form
         if run.form.content is not Form.MEAN:
             # Under jit, this NaN has to stand in for the error of an open window.

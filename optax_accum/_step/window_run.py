@@ -19,7 +19,7 @@ from optax_accum._core.static import Static
 from optax_accum._core.trees import Tree
 from optax_accum._gradients import to_compute_dtype
 from optax_accum._step import reductions
-from optax_accum._step.batching.plan import Part, untagged
+from optax_accum._step.batching.plan import Part, Positions, untagged
 from optax_accum._step.loop import over_microbatches
 from optax_accum._step.loss import Form, Given, Loss
 from optax_accum._step.objectives import features, one_loss, terms
@@ -39,6 +39,7 @@ class Run(NamedTuple):
     changing: Tree = None
     aux: Tree = None
     terms: Tree = None
+    positions: Positions | None = None
     form: Static | None = None
 
 
@@ -56,6 +57,7 @@ class Added(struct.PyTreeNode):
     changing: Tree
     aux: Tree
     terms: Tree
+    positions: Positions | None
     form: Form = struct.field(pytree_node=False)
     crosses: bool = struct.field(pytree_node=False)
 
@@ -104,7 +106,9 @@ class Runner:
         changing = {
             i: lax.select(applied, conform(x, old[i]), old[i]) for i, x in added.changing.items()
         }
-        return Run(params, state, changing, added.aux, added.terms, Static(added.form))
+        return Run(
+            params, state, changing, added.aux, added.terms, added.positions, Static(added.form)
+        )
 
 
 def add_batch(
@@ -140,6 +144,7 @@ def add_batch(
         changing=reductions.merge_model_state(out.model_state, out.weight, axes),
         aux=aux if prepared.aux is None else prepared.aux,
         terms=reduced or prepared.terms,
+        positions=loss.plan.positions(),
         form=loss.form,
         crosses=loss.crosses or prepared.crosses,
     )

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 import optax_accum as oa
 from optax_accum.checkpoint import Checkpointer
-from optax_accum.demo._model import Transformer, loss_fn
+from optax_accum.demo._model import Transformer, packed_loss
 from optax_accum.demo._text import LENGTH, PAD, microbatches
 from optax_accum.history import History
 
@@ -18,7 +18,8 @@ WINDOW, ROWS_PER_DEVICE, SAVE_EVERY = 4, 4, 20
 
 
 def init_params() -> optax.Params:
-    variables = jax.jit(Transformer().init)(jax.random.key(0), np.zeros((1, 1), np.int32))
+    row = np.zeros((1, 1), np.int32)
+    variables = jax.jit(Transformer().init)(jax.random.key(0), row, row)
     return jax.tree.map(np.array, variables["params"])
 
 
@@ -41,23 +42,17 @@ def new_run(params: optax.Params, tx: optax.GradientTransformation) -> dict[str,
     return run | {"epoch": 0, "row": 0, "calls": 0}
 
 
-def loss_and_positions(params: optax.Params, rows: jax.Array) -> tuple[jax.Array, jax.Array, int]:
-    return *loss_fn(params, rows), rows[:, 1:].size
-
-
 def train(
     params: optax.Params, rows: np.ndarray, updates: int, checkpointer: Checkpointer | None
 ) -> tuple[optax.Params, History]:
     tx, mesh = make_optimizer(), jax.sharding.Mesh(jax.local_devices(), "data")
     buckets = oa.Buckets(
-        lengths=lambda rows: (rows[:, 1:] != PAD).sum(1),
-        widths=(64, 128, LENGTH),
-        max_tokens=2 * LENGTH * mesh.size,
-        trim=lambda rows, width: rows[:, : width + 1],  # The start token, and `width` bytes.
+        lengths=lambda rows: (rows != PAD).sum(1),
+        widths=[LENGTH + 1],  # The start token, and the bytes.
+        max_tokens=2 * (LENGTH + 1) * mesh.size,
+        pack=True,
     )
-    fused = oa.make_step(
-        loss_and_positions, tx, buckets=buckets, has_aux=True, aux_reduction="sum", data_axis="data"
-    )
+    fused = oa.make_step(packed_loss, tx, buckets=buckets, data_axis="data")
     step = jax.jit(fused, donate_argnums=(0, 1))
 
     run = new_run(oa.shard_parameters(params, mesh, "data"), tx)
@@ -70,7 +65,7 @@ def train(
             "train on. Pass the text that it was started with, or another --checkpoint-dir."
         )
 
-    size, padding, saved = WINDOW * ROWS_PER_DEVICE * mesh.size, 0, 0.0
+    size, padding, saved = WINDOW * ROWS_PER_DEVICE * mesh.size, 0, 0
     done = int(optax.tree.get(run["state"], "total_updates"))
     with tqdm(initial=done, total=max(done, updates), unit="update", mininterval=0.5) as bar:
         while bar.n < updates:
@@ -83,7 +78,7 @@ def train(
             run["epoch"], run["row"] = run["epoch"] + last, 0 if last else run["row"] + size
             run["calls"] += 1
             padding += (batch == PAD).sum()
-            saved += batch[:, 1:].size - float(m.aux)
+            saved += batch.size - int(m.positions)
 
             loss, scale, skips = m.loss, m.precision.loss_scale, m.precision.total_skipped
             bar.set_postfix_str(f"loss {loss:.3f}, scale {scale:.0f}, skips {skips}", refresh=False)
@@ -93,5 +88,5 @@ def train(
             if m.stalled:
                 raise SystemExit(f"Training stalled.\n{run['history'].report()}")
     if padding:
-        print(f"Buckets saved {saved / padding:.0%} of the padding: {saved:,.0f} positions.")
+        print(f"Packing saved {saved / padding:.0%} of the padding: {saved:,} positions.")
     return jax.device_get(run["params"]), run["history"]

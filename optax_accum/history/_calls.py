@@ -10,11 +10,14 @@ from jax import lax
 
 from optax_accum._core import checks
 from optax_accum._core.static import Static
-from optax_accum._metrics import Metrics
+from optax_accum._metrics import Metrics, extras
 
 
 class Call(NamedTuple):
-    """Those fields of `Metrics`, with `None` for what a run does not have."""
+    """Those fields of `Metrics`, with `None` for what a run does not have.
+
+    `others` has the scalar `aux` values and the counts of positions, by their flat names.
+    """
 
     outcome: Any
     loss: Any
@@ -29,6 +32,7 @@ class Call(NamedTuple):
     step: Any
     vectors: Any
     terms: Any
+    others: Any
 
 
 class Packed(NamedTuple):
@@ -56,6 +60,7 @@ def pack(m: Metrics) -> Packed:
         m.step and m.step.step,
         m.step and m.step[1:5],
         m.terms,
+        extras(m),
     )
     if not getattr(m.outcome, "is_fully_addressable", True):
         # Metrics are the same on every device, so one of this process's will do.
@@ -66,7 +71,8 @@ def pack(m: Metrics) -> Packed:
 @jax.jit
 def _pack(call: Call) -> Packed:
     lead = call.outcome.shape
-    leaves, structure = jax.tree.flatten(call)
+    others = {name: x.real.astype(float) for name, x in call.others.items()}
+    leaves, structure = jax.tree.flatten(call._replace(others=others))
     leaves = [x.astype(jnp.int32) if x.dtype == bool else x for x in leaves]
     record = np.dtype([("", x.dtype, x.shape[len(lead) :]) for x in leaves])
     words = [lax.bitcast_convert_type(x, jnp.uint32).reshape(*lead, -1) for x in leaves if x.size]

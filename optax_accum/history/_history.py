@@ -3,6 +3,7 @@
 import collections
 import io
 import json
+import math
 import os
 import time
 from collections.abc import Iterator
@@ -30,8 +31,9 @@ _LAG = 64
 class History:
     """Keeps one `OptimizationStep` for each applied update, and the skips.
 
-    Iterating gives one flat dict an update, so `pandas.DataFrame(history)` works. To keep a
-    history through a restart, put it in the tree that `Checkpointer` saves, or use `to_bytes`.
+    Iterating gives one flat dict an update, so `pandas.DataFrame(history)` works. It has the
+    scalar `aux` values too, under their names in `Metrics.flat`. To keep a history through a
+    restart, put it in the tree that `Checkpointer` saves, or use `to_bytes`.
 
     Args:
         max_steps: How many updates, and how many skips, are kept. Older ones are dropped.
@@ -96,6 +98,7 @@ class History:
     def __iter__(self) -> Iterator[dict[str, Any]]:
         run = self._current()
         names = run.term_names()
+        others = dict.fromkeys(run.other_names(), math.nan)
         for update in list(run.updates):
             row = update.event._asdict() | {"loss": update.record().loss}
             del row["outcome"]
@@ -103,7 +106,7 @@ class History:
                 row |= {f"{column}/{g}": x for g, x in zip(run.group_names, values.tolist())}
             for name in names:
                 row[f"loss/{name}"], row[f"weight/{name}"] = update.term(name)
-            yield row
+            yield row | others | (update.others or {})
 
     def report(self, thresholds: Thresholds | None = None) -> Report:
         """Summarizes the kept steps, and says what looks wrong. Print the result."""
@@ -127,13 +130,18 @@ class History:
         run, archive = self._current(), io.BytesIO()
         header = {name: getattr(run, name) for name in STATUS}
         header |= {"format": _FORMAT, "max_steps": run.updates.maxlen}
-        header |= {"groups": run.group_names, "terms": run.term_names()}
+        header |= {
+            "groups": run.group_names,
+            "terms": run.term_names(),
+            "others": run.other_names(),
+        }
         vectors = [run.by_group(field) for field in GROUP_COLUMNS.values()]
         np.savez(
             archive,
             header=json.dumps(header),
             updates=np.array([update.event for update in run.updates], float),
             terms=run.by_term(),
+            others=run.others(header["others"]),
             vectors=np.stack(vectors, axis=1).astype(np.float32),
             skips=np.array(run.skips, float),
         )
@@ -154,14 +162,17 @@ class History:
         def events(rows: np.ndarray) -> list[Event]:
             return [Event(int(step), Outcome(int(kind)), *x) for step, kind, *x in rows.tolist()]
 
+        def by_name(part: str) -> Iterator[Any]:
+            names = header.get(part)
+            return (dict(zip(names, x)) for x in arrays[part].tolist()) if names else repeat(None)
+
         history = cls(header["max_steps"])
         run, updates = history._run, events(arrays["updates"])
         run.group_names = tuple(header["groups"])
         for name in STATUS:
             setattr(run, name, header[name])
-        names = header.get("terms")
-        terms = (dict(zip(names, x)) for x in arrays["terms"].tolist()) if names else repeat(None)
-        run.updates.extend(map(Update, updates, arrays["vectors"], terms))
+        terms, others = by_name("terms"), by_name("others")
+        run.updates.extend(map(Update, updates, arrays["vectors"], terms, others))
         run.skips.extend(events(arrays["skips"]))
         history._resume_at = max((x.timestamp for x in (*updates, *run.skips)), default=None)
         return history

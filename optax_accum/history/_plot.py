@@ -22,6 +22,7 @@ except ImportError as error:
     raise ImportError("Plots need Matplotlib. Run `pip install matplotlib`.") from error
 
 _NAMED_GROUPS = 20
+_AUX_PANELS = 12
 _STRETCHES = 5000
 _SKIPS = {Outcome.NONFINITE: ("non-finite", "tab:red"), Outcome.SPIKE: ("spike", "tab:purple")}
 
@@ -54,19 +55,24 @@ def plot(run: Run) -> Figure:
         if np.isfinite(values).any():
             panels[title] = functools.partial(_groups, run, values, title != "Learning rate")
 
+    # A KL and a reward have unlike units, so each gets a panel.
+    names = [name for name in run.other_names() if name.startswith("aux")]
+    for name in names[:_AUX_PANELS]:
+        panels[name] = functools.partial(_aux, run, name)
+
     columns = min(2, len(panels))
     rows = -(-len(panels) // columns)
     figure = _Figure(figsize=(5 * columns + 1.5, 2.5 * rows + 0.5), dpi=110, layout="constrained")
     for index, (title, draw) in enumerate(panels.items()):
         axes = figure.add_subplot(rows, columns, index + 1, sharex=next(iter(figure.axes), None))
         draw(axes)
-        axes.set_title(title, loc="left", fontsize=11)
+        axes.set_title(printable(title), loc="left", fontsize=11, parse_math=False, usetex=False)
         axes.set_xlabel("update" if index >= len(panels) - columns else "")
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
     if panels.keys() & by_group.keys():
-        _legend(figure, run.group_names)
+        _legend(figure, figure.axes[-1 - len(names[:_AUX_PANELS])], run.group_names)
     return figure
 
 
@@ -99,6 +105,10 @@ def _terms(run: Run, axes: Axes) -> None:
         axes.set_yscale("log")
     lines = axes.get_lines()
     _label(axes.legend(lines, ["x"] * len(lines), frameon=False, fontsize=8), run.term_names())
+
+
+def _aux(run: Run, name: str, axes: Axes) -> None:
+    axes.plot(*_thinned(run.column("step"), run.others([name])[:, 0]), color="0.2", linewidth=1.2)
 
 
 def _thinned(steps: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -135,11 +145,11 @@ def _groups(run: Run, values: np.ndarray, log: bool, axes: Axes) -> None:
         axes.set_yscale("log", nonpositive="mask")
 
 
-def _legend(figure: Figure, names: tuple[str, ...]) -> None:
+def _legend(figure: Figure, axes: Axes, names: tuple[str, ...]) -> None:
     labels = list(names[:_NAMED_GROUPS])
     if len(names) > _NAMED_GROUPS:
         labels.append(f"{len(names) - _NAMED_GROUPS} more")
-    lines = figure.axes[-1].get_lines()[: len(labels)]
+    lines = axes.get_lines()[: len(labels)]
     legend = figure.legend(lines, ["x"] * len(lines), loc="outside right upper", frameon=False)
     _label(legend, labels)
 

@@ -108,6 +108,7 @@ class Report:
         groups: A `GroupSummary` for each group.
         enough_data: Whether there are `Thresholds.min_steps` updates.
         findings: Each `Finding`, the gravest first.
+        padding: With buckets, the share of the computed positions that were padding.
     """
 
     updates: int
@@ -124,6 +125,7 @@ class Report:
     groups: dict[str, GroupSummary]
     enough_data: bool
     findings: tuple[Finding, ...] = ()
+    padding: float | None = None
 
     def __repr__(self) -> str:
         best = self.best_loss is not None and f"{self.best_loss:.4g} at step {self.best_step}"
@@ -134,6 +136,7 @@ class Report:
             "trend": self.trend,
             "plateau": None if self.plateau_length is None else f"{self.plateau_length} updates",
             "weight/s": self.weight_per_second,
+            "padding": None if self.padding is None else f"{self.padding:.1%} of the positions",
             "loss scale": self.loss_scale,
             "noise scale": self.noise_scale,
         }
@@ -220,6 +223,7 @@ def summarize(run: Run, thresholds: Thresholds) -> Report:
     latest = max(events, key=lambda e: (e.step, e.outcome != Outcome.APPLIED), default=None)
     skipped = len(counted_skips(run))
     columns = zip(run.group_names, run.by_group("gradient_norms").T, run.update_ratios().T)
+    positions, padding = np.nansum(run.others(["positions", "padding"]), axis=0)
     return Report(
         updates=len(run.updates),
         skipped=len(run.kept_skips()),
@@ -234,6 +238,7 @@ def summarize(run: Run, thresholds: Thresholds) -> Report:
         noise_scale=_known(latest.noise_scale) if latest else None,
         groups={name: _group(g, r, thresholds) for name, g, r in columns if run.updates},
         enough_data=len(run.updates) >= thresholds.min_steps,
+        padding=float(padding / positions) if positions else None,
     )
 
 

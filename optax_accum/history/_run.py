@@ -43,11 +43,15 @@ class Event(NamedTuple):
 
 
 class Update(NamedTuple):
-    """An applied update: its event, its vectors in the order of `GROUP_COLUMNS`, and its terms."""
+    """An applied update: its event, its vectors in the order of `GROUP_COLUMNS`, and its terms.
+
+    `others` is as in `Call`. Older pickles have none.
+    """
 
     event: Event
     vectors: Any
     terms: dict[str, Sequence[float]] | None
+    others: dict[str, float] | None = None
 
     def record(self) -> OptimizationStep:
         event, (rates, gradients, parameters, updates) = self.event, self.vectors
@@ -97,6 +101,14 @@ class Run:
         values = [update.term(name) for update in self.updates for name in names]
         return np.array(values, float).reshape(len(self.updates), len(names), 2)
 
+    def other_names(self) -> list[str]:
+        return sorted({name for update in self.updates for name in update.others or ()})
+
+    def others(self, names: Sequence[str]) -> np.ndarray:
+        """As `[updates, names]`, with NaN where an update has none."""
+        values = [(x.others or {}).get(name, math.nan) for x in self.updates for name in names]
+        return np.array(values, float).reshape(len(self.updates), len(names))
+
     def update_ratios(self) -> np.ndarray:
         """Update norm over parameter norm; NaN where the parameters are all zero."""
         updates, params = self.by_group("update_norms"), self.by_group("parameter_norms")
@@ -142,7 +154,7 @@ def add(run: Run, call: Call, group_names: tuple[str, ...], timestamp: float) ->
         return
     if step == 1 and call.vectors is not None:
         run.initial_norms = call.vectors[2].tolist()
-    run.updates.append(Update(event, call.vectors or _NO_VECTORS, call.terms))
+    run.updates.append(Update(event, call.vectors or _NO_VECTORS, call.terms, call.others or None))
 
 
 def _go_back(run: Run, step: int) -> None:

@@ -24,6 +24,7 @@ from helpers import (
 )
 
 import optax_accum as oa
+from optax_accum._step.batching import lanes
 
 SGD = optax.sgd(1.0)
 
@@ -91,7 +92,8 @@ def by_token(params, batch):
 @pytest.mark.parametrize(
     "how", sweep(["auto", "explicit", "shard_map", "unchecked", "pmap"], ["auto", "shard_map"])
 )
-def test_no_row_leaves_its_device_and_values_come_back_in_order(how):
+def test_no_row_of_a_large_batch_leaves_its_device_and_values_come_back_in_order(how, monkeypatch):
+    monkeypatch.setattr(lanes, "MOST_BYTES", 13_000)  # Its inputs alone would fit.
     mesh, params = make_mesh((4,), explicit=how == "explicit"), make_params()
     batch = with_ids(make_batch(28, lengths=[0] * 7 + [1] * 7 + [9, 1, 2, 0, 2, 1, 1] * 2))
     under_jit = how in ("auto", "explicit")
@@ -200,7 +202,7 @@ def test_a_trim_of_ones_own_never_cuts_a_row_that_is_longer_than_every_width():
         ((lengths_of, (0, 4), 8), {}, "width=0"),
         ((lengths_of, (4,), 0.5), {}, "max_tokens=0.5"),
         (([1, 2], (4,), 8), {}, "must be functions"),
-        ((lambda b: b["mask"], (4,), 8), {}, r"gave bool\[6, 9\] for 6 rows"),
+        ((lambda b: b["mask"] * 1, (4,), 8), {}, r"gave int32\[6, 9\] for 6 rows.*boolean mask"),
         ((lambda b: lengths_of(b).astype("bfloat16"), (4,), 8), {}, "rounds"),
         ((lengths_of, (4,), 8, lambda b, w: take(b, slice(w))), {}, "all their rows"),
         ((lengths_of, (4,), 8), {"microbatch_size": 2}, "both say how to cut"),

@@ -1,6 +1,5 @@
 """Length buckets: what the user says, and the shapes of microbatches that follow from it."""
 
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -9,34 +8,46 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
 from optax_accum._core import checks, trees
 from optax_accum._core.trees import Tree
-from optax_accum._step.batching.plan import count_rows
 
 
 @dataclasses.dataclass(frozen=True)
 class Buckets:
-    """Groups a batch's rows by length, and trims the padding from each microbatch.
+    """Spends less time on padding, by trimming it from each microbatch or by packing the rows.
 
     Pass it to `make_step` or `make_eval_step` as `buckets=`. The rows are grouped inside the one
-    compiled program, so new lengths compile nothing. The model is compiled once for each width.
+    compiled program, so new lengths compile nothing. The model is compiled once for each width. On
+    several devices, rows move so that all have about the same work.
 
     The columns past a row's length must not matter to the loss. The step checks that in two ways,
     and trims less where it has to. A row is not trimmed to a width at which `lengths` measures it
-    differently. And no row is trimmed if that would change the batch's weight.
+    differently. And no row is trimmed if that would change the batch's weight. With `pack`, either
+    sign rejects the batch, whose loss is then NaN. `check_loss` finds more, and names the cause.
 
     Args:
-        lengths: `lengths(batch)` gives, for each row, how many leading columns matter.
-        widths: The numbers of columns that a microbatch may be trimmed to. If the batch is wider
-            than all of them, its own width is added, so a row is never cut short.
+        lengths: `lengths(batch)` gives, for each row, how many leading columns matter. Or it gives
+            a boolean mask of the positions that do. A row then reaches from its first true
+            position to its last, so that padding is dropped on both sides.
+        widths: The numbers of columns that a microbatch may have. If the batch is wider than all of
+            them, its own width is added, so a row is never cut short. With `pack`, one is enough,
+            and it may be more than the batch's.
         max_tokens: About how many positions, rows times width, a microbatch holds; under `pmap` or
             `shard_map`, on one device. It has at least one row on each device.
-        trim: `trim(microbatch, width)` drops the padding. By default it keeps the first `width`
-            entries along axis 1 of every array that has such an axis.
+        trim: `trim(microbatch, width)` drops the padding. By default it keeps `width` entries along
+            `axis` of every array that has such an axis.
+        pack: Lays several rows end to end in each row of a microbatch, and fills the rest with
+            zeros. The loss gets two more keywords: `segment_ids` numbers those rows from 1, with 0
+            for padding, and `positions` counts from 0 in each. It must keep them apart. A leaf with
+            one value a row is repeated over that row's positions. A `"concat"` value needs an entry
+            for each position, or for all but the last, and comes back in the batch's own rows and
+            columns, with zeros for padding.
+        axis: The axis of the positions, such as 2 for `[prompts, answers, positions]`. `lengths`
+            may then measure each answer, and `max_tokens` counts the positions of all of them.
+            With `pack`, each answer is packed by itself.
 
     Example:
         >>> import jax, jax.numpy as jnp, optax_accum as oa
@@ -52,8 +63,16 @@ class Buckets:
     widths: Sequence[int]
     max_tokens: int
     trim: Callable[[Tree, int], Tree] | None = None
+    pack: bool = False
+    axis: int = 1
 
     def __post_init__(self) -> None:
+        checks.check_count("axis", self.axis)
+        if self.trim is not None and (self.pack or self.axis != 1):
+            raise ValueError(
+                f"`trim` cannot be combined with {'pack' if self.pack else 'axis'}, which cuts the "
+                "arrays by itself. Give them all one width, and leave `trim` out."
+            )
         if not callable(self.lengths) or not (self.trim is None or callable(self.trim)):
             raise TypeError(
                 "`lengths` and `trim` must be functions, as in "
@@ -111,105 +130,70 @@ class Shape(NamedTuple):
 
 
 def trim_of(buckets: Buckets) -> Callable[[Tree, int], Tree]:
-    return buckets.trim or _trim
+    return buckets.trim or functools.partial(_trim, buckets.axis)
 
 
-def measure(buckets: Buckets, rows: Tree) -> jax.Array:
-    return _as_lengths(buckets.lengths(rows), count_rows(rows))
+def lead_and_columns(buckets: Buckets, batch: Tree) -> tuple[tuple[int, ...], int]:
+    """The sizes of the axes before that of the positions, and its own."""
+    axis, shapes = buckets.axis, {}
+    for path, leaf in jax.tree.leaves_with_path(batch):
+        if leaf.ndim > axis:
+            shapes[f"batch{jax.tree_util.keystr(path)}"] = leaf.shape[: axis + 1]
+    # Packing repeats a single column, as `keepdims` leaves it, over its sequence.
+    columns = {x[axis] for x in shapes.values()}
+    if len(columns - {1} or columns if buckets.pack else columns) != 1:
+        found = ", ".join(f"{name} has {x[axis]}" for name, x in shapes.items())
+        fix = "Say what to cut with trim=lambda microbatch, width: ..."
+        fix = "Pad them to one width, or make them one sequence." if buckets.pack else fix
+        raise ValueError(
+            f"Buckets trims axis {axis}, so all arrays need the same number of columns, but "
+            f"{found or 'none has any'}. {fix}"
+        )
+    *lead, width = map(max, zip(*shapes.values()))
+    return tuple(lead), width
+
+
+def count_answers(buckets: Buckets, batch: Tree) -> int:
+    """The sequences in one row."""
+    return 1 if buckets.trim else math.prod(lead_and_columns(buckets, batch)[0][1:])
 
 
 def shapes_for(buckets: Buckets, batch: Tree) -> list[Shape]:
     """From the narrowest to one that cuts nothing, each as high as the budget allows."""
     trim, widths = trim_of(buckets), buckets.widths
     if buckets.trim is None:
-        columns = _count_columns(batch)
-        _check_axis(batch, columns, widths)
+        columns = lead_and_columns(buckets, batch)[1]
+        _check_axis(batch, buckets.axis, columns, widths)
         widths = sorted({min(width, columns) for width in widths})
-    shapes = []
+    shapes, budget = [], buckets.max_tokens // count_answers(buckets, batch)
     for width in widths:
         cut = functools.partial(_checked, trim, width)
-        shapes.append(Shape(width, buckets.max_tokens // width, cut))
+        shapes.append(Shape(width, budget // width, cut))
         pairs = zip(*map(jax.tree.leaves, (batch, jax.eval_shape(cut, batch))))
         full = max(math.ceil(width * whole.size / max(1, part.size)) for whole, part in pairs)
         if full <= width:
             return shapes
     # A divisor of the height before it, so that this rare shape takes no rows from the others.
-    most, before = buckets.max_tokens // full, shapes[-1].height
+    most, before = budget // full, shapes[-1].height
     height = next((n for n in range(most, 0, -1) if before % n == 0), 0)
     return [*shapes, Shape(full, height, lambda rows: rows)]
 
 
-def safe_lengths(buckets: Buckets, batch: Tree, shapes: list[Shape]) -> jax.Array:
-    """The rows' lengths, raised past each width whose trim `lengths` itself shows to cut them."""
-
-    def changes(shape: Shape) -> jax.Array:
-        return measure(buckets, shape.trim(batch)) != given
-
-    def drops_content(shape: Shape) -> jax.Array:
-        rest = _dropped(shape.trim, batch)
-        blank = jax.tree.map(lambda x, whole: x if x is whole else jnp.zeros_like(x), rest, batch)
-        return measure(buckets, rest) > measure(buckets, blank)
-
-    lengths = given = measure(buckets, batch)
-    for shape, cuts in itertools.product(shapes[:-1], (changes, drops_content)):
-        # A `lengths` that takes the full width only has nothing to tell here.
-        with contextlib.suppress(TypeError, ValueError, IndexError):
-            lengths = jnp.where(cuts(shape), jnp.maximum(lengths, shape.width + 1), lengths)
-    return lengths
-
-
-def _dropped(trim: Callable[[Tree], Tree], batch: Tree) -> Tree:
-    """The end of each array that `trim` cuts off. An array that is not cut so stays whole."""
-
-    def axes(x: jax.Array, part: Tree) -> list[int]:
-        return [axis for axis in range(1, x.ndim) if x.shape[axis] != part.shape[axis]]
-
-    def positions(x: jax.Array, part: Tree) -> np.ndarray:
-        shape, axis = (1, *x.shape[1:]), [*axes(x, part), 0][0]
-        return np.broadcast_to(np.indices(shape, np.int32, sparse=True)[axis], shape)
-
-    def rest(x: jax.Array, kept: np.ndarray) -> jax.Array:
-        if len(axes(x, kept)) == 1:
-            (axis,) = axes(x, kept)
-            if kept.max() == kept.shape[axis] - 1:
-                return jax.lax.slice_in_dim(x, kept.shape[axis], None, axis=axis)
-            if kept.min() == x.shape[axis] - kept.shape[axis]:
-                return jax.lax.slice_in_dim(x, 0, int(kept.min()), axis=axis)
-        return x
-
-    parts = jax.eval_shape(trim, batch)
-    with jax.ensure_compile_time_eval():
-        kept = jax.tree.map(np.asarray, trim(jax.tree.map(positions, batch, parts)))
-    return jax.tree.map(rest, batch, kept)
-
-
-def _as_lengths(lengths: ArrayLike, rows: int) -> jax.Array:
-    lengths = jnp.asarray(lengths)
-    if lengths.shape != (rows,) or lengths.dtype == bool:
-        raise ValueError(
-            f"`lengths` gave {lengths.dtype}{list(lengths.shape)} for {rows} rows. Return one "
-            "count for each row, as in (batch != 0).sum(1)."
-        )
-    if lengths.dtype in (jnp.float16, jnp.bfloat16):
-        raise ValueError(f"`lengths` gave {lengths.dtype}, which rounds. Sum the mask as integers.")
-    # A NaN is taken for the longest row, which is not trimmed.
-    return jnp.ceil(jnp.nan_to_num(jax.lax.stop_gradient(lengths), nan=2**30)).astype(jnp.int32)
-
-
-def _check_axis(batch: Tree, columns: int, widths: Sequence[int]) -> None:
+def _check_axis(batch: Tree, axis: int, columns: int, widths: Sequence[int]) -> None:
     """Refuses widths that were evidently chosen for a later axis of the tokens or their mask."""
     for path, leaf in jax.tree.leaves_with_path(batch):
-        fits_better = widths[-1] in leaf.shape[2:] and not trees.is_inexact(leaf)
+        fits_better = widths[-1] in leaf.shape[axis + 1 :] and not trees.is_inexact(leaf)
         if fits_better and widths[0] < columns < widths[-1]:
             raise ValueError(
-                f"Buckets trims axis 1, but batch{jax.tree_util.keystr(path)} has the shape "
-                f"{leaf.shape}, and the widths {widths} fit a later axis. Say what to cut, as in "
-                "trim=lambda microbatch, width: microbatch[:, :, :width]."
+                f"Buckets trims axis {axis}, but batch{jax.tree_util.keystr(path)} has the shape "
+                f"{leaf.shape}, and the widths {widths} fit a later axis. Name it, as in "
+                f"axis={leaf.shape.index(widths[-1], axis + 1)}."
             )
 
 
-def _trim(rows: Tree, width: int) -> Tree:
-    return jax.tree.map(lambda x: x[:, :width] if x.ndim > 1 else x, rows)
+def _trim(axis: int, rows: Tree, width: int) -> Tree:
+    index = *[slice(None)] * axis, slice(width)
+    return jax.tree.map(lambda x: x[index] if x.ndim > axis else x, rows)
 
 
 def _checked(trim: Callable[[Tree, int], Tree], width: int, rows: Tree) -> Tree:
@@ -220,18 +204,3 @@ def _checked(trim: Callable[[Tree, int], Tree], width: int, rows: Tree) -> Tree:
             "`trim` must return the same arrays with all their rows. Cut only their other axes."
         )
     return trimmed
-
-
-def _count_columns(batch: Tree) -> int:
-    columns = {
-        f"batch{jax.tree_util.keystr(path)}": leaf.shape[1]
-        for path, leaf in jax.tree.leaves_with_path(batch)
-        if leaf.ndim > 1
-    }
-    if len(set(columns.values())) != 1:
-        found = ", ".join(f"{name} has {n}" for name, n in columns.items())
-        raise ValueError(
-            f"Buckets trims axis 1, so all arrays need the same number of columns, but "
-            f"{found or 'none has any'}. Say what to cut with trim=lambda microbatch, width: ..."
-        )
-    return next(iter(columns.values()))

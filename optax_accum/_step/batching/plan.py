@@ -1,7 +1,7 @@
 """What every way of cutting a batch offers, and the layout of rows that they share.
 
 A batch is seen as equal blocks of rows, none of which spans two devices. A microbatch takes the
-same number of rows from each block, so no row leaves its device.
+same number of rows from each block, so cutting sends nothing. `lanes.py` may move rows beforehand.
 """
 
 import math
@@ -14,18 +14,48 @@ from flax import struct
 from jax import lax
 from jax.sharding import PartitionSpec
 
+from optax_accum._core import trees
 from optax_accum._core.devices import Axes
 from optax_accum._core.trees import Tree
 
 Carry = TypeVar("Carry")
 
 
+class Packed(NamedTuple):
+    """The rows of a packed microbatch, and the keywords that the loss gets with them."""
+
+    rows: Tree
+    segment_ids: jax.Array
+    positions: jax.Array
+
+
 class Part(NamedTuple):
-    """A microbatch, its number, and its rows of any values that are dealt out beside the batch."""
+    """One microbatch.
+
+    Attributes:
+        rows: What the loss gets, or a `Packed`.
+        number: Its place among the microbatches.
+        beside: Its rows of any values that are dealt out beside the batch.
+        offsets: The column of the batch at which each row begins, unless that is 0.
+        refused: If it may be: whether the batch is rejected.
+    """
 
     rows: Tree
     number: jax.Array
     beside: Tree = None
+    offsets: jax.Array | None = None
+    refused: jax.Array | None = None
+
+
+class Positions(NamedTuple):
+    """How many all devices compute, and how many of those lie past the rows' lengths."""
+
+    computed: jax.Array
+    padding: jax.Array
+
+    @classmethod
+    def of(cls, computed: jax.Array, real: jax.Array) -> Self:
+        return cls(computed, jnp.maximum(computed - real, 0).astype(computed.dtype))
 
 
 class Tagged(struct.PyTreeNode):
@@ -51,11 +81,48 @@ class Plan(Protocol):
     def examples(self) -> list[Part]:
         """A microbatch of each shape."""
 
+    def positions(self) -> Positions | None:
+        """If it knows the rows' lengths."""
+
+    def balanced(self, growth: float) -> Self:
+        """A plan that moves rows between devices, if that pays. `growth` is as in `Lanes`."""
+
     def without_empty_rows(self, has_weight: Callable[[Part], jax.Array]) -> Self:
         """A plan that may leave out rows which it knows to be empty, if they have no weight."""
 
     def keeping_weight(self, weigh: Callable[[Part], jax.Array]) -> Self:
-        """A plan that trims nothing, if trimming would change the batch's weight."""
+        """A plan that trims nothing or rejects the batch, if its cut would change the weight."""
+
+
+def total_weight(cut: Plan, weigh: Callable[[Part], jax.Array]) -> jax.Array:
+    """This device's."""
+    _, weights = cut.loop(lambda _, part: (None, trees.widen(weigh(part))), None)
+    return lax.stop_gradient(weights).sum(0)
+
+
+def window(x: jax.Array, shape: tuple[int, ...], offsets: jax.Array | None) -> jax.Array:
+    """A part of each row. Along the axes that `shape` shortens, it begins at the row's offset."""
+    if offsets is None or x.shape == shape:
+        return x[tuple(map(slice, shape))]
+
+    def one(row: jax.Array, offset: jax.Array) -> jax.Array:
+        return lax.dynamic_slice(row, _corner(row.shape, shape[1:], offset), shape[1:])
+
+    return jax.vmap(one)(x, offsets)
+
+
+def from_window(x: jax.Array, shape: tuple[int, ...], offsets: jax.Array) -> jax.Array:
+    """Undoes `window`, with zeros around it."""
+
+    def one(part: jax.Array, offset: jax.Array) -> jax.Array:
+        row = jnp.zeros_like(part, shape=shape[1:])
+        return lax.dynamic_update_slice(row, part, _corner(row.shape, part.shape, offset))
+
+    return x if x.shape == shape else jax.vmap(one)(x, offsets)
+
+
+def _corner(whole: tuple[int, ...], part: tuple[int, ...], offset: jax.Array) -> list[Any]:
+    return [offset if n != m else jnp.zeros((), offset.dtype) for n, m in zip(whole, part)]
 
 
 def map_tagged(fn: Callable[..., object], tree: Tree, *rest: Tree) -> Tree:

@@ -68,6 +68,12 @@ class Split:
 
         return [Part(first(height), jnp.int32(0)) for _, height in self.stacks]
 
+    def positions(self) -> None:
+        return None
+
+    def balanced(self, growth: float) -> Self:
+        return self
+
     def without_empty_rows(self, has_weight: Callable[[Part], jax.Array]) -> Self:
         return self
 

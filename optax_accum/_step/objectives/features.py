@@ -17,6 +17,7 @@ from optax_accum._core.trees import Tree
 from optax_accum._gradients import multiply_loss
 from optax_accum._metrics import Term
 from optax_accum._step import reductions
+from optax_accum._step.batching import plan
 from optax_accum._step.batching.plan import (
     Part,
     Tagged,
@@ -82,7 +83,9 @@ def prepare(loss: Loss, window: Window, cast: Tree, full: Tree) -> Prepared:
             if x.value is None:
                 return x
             if x.name in per_row:  # Buckets pad a feature that has an axis of positions.
-                return x.replace(value=part.beside[x.name][tuple(map(slice, x.value.shape))])
+                return x.replace(
+                    value=plan.window(part.beside[x.name], x.value.shape, part.offsets)
+                )
             return x.replace(value=trees.keep_if(_sums_count(out), by_name[x.name]))
 
         features = trees.only_floats(out.value)

@@ -1,0 +1,74 @@
+"""A batch as the sequences that get packed: one for each row, or for each answer of a row."""
+
+import math
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+
+from optax_accum._core.trees import Tree
+from optax_accum._step.batching import plan, spans
+from optax_accum._step.batching.buckets import Buckets, lead_and_columns
+from optax_accum._step.batching.lanes import is_key, take
+from optax_accum._step.batching.plan import Packed
+
+
+class Sequences(NamedTuple):
+    """Each leaf has an axis of sequences, and one of positions, which has size 1 for a constant."""
+
+    leaves: Tree
+    starts: jax.Array
+    lengths: jax.Array
+
+    @classmethod
+    def of(cls, buckets: Buckets, batch: Tree) -> Self:
+        lead, columns = lead_and_columns(buckets, batch)
+        found = spans.measure(buckets, batch)
+        lengths = jnp.clip(found.lengths, 0, columns)
+        starts = 0 * lengths if found.starts is None else found.starts
+        named = jax.tree.map_with_path(
+            lambda path, x: flattened(x, lead, f"batch{jax.tree_util.keystr(path)}"), batch
+        )
+        return cls(named, *(flattened(x, lead)[:, 0] for x in (starts, lengths)))
+
+    def apart(self, columns: int) -> Packed:
+        """Each sequence in a row of its own, at the columns where it is, and with its padding."""
+        places = jnp.arange(columns, dtype=jnp.int32) - self.starts[:, None]
+        real = (places >= 0) & (places < self.lengths[:, None])
+        rows = jax.tree.map(
+            lambda x: jnp.broadcast_to(x, (len(x), columns, *x.shape[2:])), self.leaves
+        )
+        return Packed(rows, real.astype(jnp.int32), places * real)
+
+
+def flattened(x: jax.Array, lead: tuple[int, ...], name: str = "") -> jax.Array:
+    """`lead` is the shape of the axes before the positions."""
+    given, x = x.shape, jnp.expand_dims(x, range(x.ndim, len(lead) + 1))
+    if any(n not in (1, size) for n, size in zip(x.shape, lead)):
+        raise ValueError(
+            f"{name} has the shape {given}, but the sequences to pack have {lead}. Give it one "
+            "value for each row, each sequence or each position, or put it into every sequence."
+        )
+    x = jnp.broadcast_to(x, (*lead, *x.shape[len(lead) :]))
+    return plan.reshape(x, len(lead), (math.prod(lead),), (jax.typeof(x).sharding.spec[0],))
+
+
+def picked(x: jax.Array, sequence: jax.Array, column: jax.Array, real: jax.Array) -> jax.Array:
+    """`x[sequence, column]` where it is `real`, and zeros elsewhere."""
+    found = take(x, sequence, jnp.minimum(column, x.shape[1] - 1))
+    return found if is_key(x) else zeroed(found, real)
+
+
+def zeroed(x: jax.Array, real: jax.Array) -> jax.Array:
+    return jnp.where(jnp.expand_dims(real, range(real.ndim, x.ndim)), x, jnp.zeros((), x.dtype))
+
+
+def missing_columns(name: str, value: Any, rows: int, width: int) -> int:
+    """For a "concat" value: 0, or 1 if the last position has none, as after shifting labels."""
+    if value.shape[:2] not in ((rows, width), (rows, width - 1)):
+        raise ValueError(
+            f"{name} has shape {value.shape} on {rows} packed rows of {width} positions. With "
+            "pack=True, 'concat' needs an entry for each position, or for all but the last. Add "
+            "them up over a sequence afterwards, or in the `loss` of whole_batch."
+        )
+    return width - value.shape[1]
