@@ -97,6 +97,14 @@ class Program:
             if size >= at_least
         )
 
+    def collectives_in_loops(self) -> int:
+        """Of any size, and whatever the loops' trips are."""
+        loops = (op for body in self._bodies.values() for op in body if op.opcode == "while")
+        bodies = (
+            name for loop in loops for part in ("body", "condition") for name in loop.callees(part)
+        )
+        return sum(len(self._sent(op)) for name in bodies for op, _ in self._walk(name, True))
+
     def _walk(self, name: str, closing: bool, times: int = 1) -> Iterator[tuple[Instruction, int]]:
         for op in self._bodies[name]:
             taken = closing or "close_window" not in op.text

@@ -1,4 +1,4 @@
-"""Real text padded to 512 bytes: buckets, against the padded batch and a loop that trims."""
+"""Real text padded to 512 bytes: trimming and packing, against padded rows and the host."""
 
 import re
 import time
@@ -12,11 +12,12 @@ import optax
 
 import optax_accum as oa
 from benchmarks import transformer
-from benchmarks.measure import Contender, Json, compile_donating, optimizer, race
-from benchmarks.transformer import PAD, mean_loss, summed_loss
+from benchmarks.measure import Contender, Json, compile_donating, optimizer, quartiles, race
+from benchmarks.transformer import PAD, mean_loss, summed_loss, summed_packed_loss
 from benchmarks.whole_step import fused, one_call, summed_in_one_call
 
 ROWS, LENGTH, WIDTHS, MAX_TOKENS = 64, 512, (64, 128, 256, 512), 1024
+PACKED = (LENGTH,), WIDTHS
 STEPS = ROWS * LENGTH // MAX_TOKENS
 
 
@@ -86,18 +87,87 @@ def host_loop(params: Any, batch: np.ndarray) -> Contender:
     return Contender(window, init, [finish], extra, beside=resident)
 
 
-def positions(batch: np.ndarray, devices: int, widths: tuple[int, ...] = WIDTHS) -> float:
-    """The share of the padded batch that is computed, with its rows dealt to devices at random."""
-    evaluate = oa.make_eval_step(
-        lambda _, rows: (0.0, len(rows), rows[:, 1:].size),
-        buckets=buckets(widths),
-        has_aux=True,
-        aux_reduction="sum",
-        axis_name="data",
-    )
-    shards = batch.reshape(devices, -1, batch.shape[1])
-    counted = jax.jit(jax.vmap(lambda x: evaluate({}, x).aux, axis_name="data"))(shards)
-    return round(float(counted[0]) / batch[:, 1:].size, 3)
+def packing(widths: tuple[int, ...], devices: int = 1) -> oa.Buckets:
+    """A packed row has one column more than the model sees, for its last label."""
+    budget = MAX_TOKENS // min(widths) * (min(widths) + 1) * devices
+    return oa.Buckets(lambda x: (x != PAD).sum(1), [n + 1 for n in widths], budget, pack=True)
+
+
+def packed(params: Any, batch: np.ndarray, widths: tuple[int, ...]) -> Contender:
+    step = oa.make_step(mean_loss, optimizer(), buckets=packing(widths))
+    return one_call(step, optimizer().init, params, jnp.asarray(batch))
+
+
+def packed_on_the_host(batch: np.ndarray) -> np.ndarray:
+    """First fit, longest first, as `[rows, tokens or segments, LENGTH + 1]`."""
+    bins: list[list[np.ndarray]] = []
+    for row in sorted((row[row != PAD] for row in batch), key=len, reverse=True):
+        fitting = (x for x in bins if sum(map(len, x)) + len(row) <= LENGTH + 1)
+        if (chosen := next(fitting, None)) is None:
+            bins.append(chosen := [])
+        chosen.append(row)
+    result = np.zeros((len(bins) + -len(bins) % (MAX_TOKENS // LENGTH), 2, LENGTH + 1), np.int32)
+    for out, rows in zip(result, bins):
+        ids = np.repeat(np.arange(len(rows)) + 1, [*map(len, rows)])
+        out[:, : len(ids)] = np.concatenate(rows), ids
+    return result
+
+
+def prepacked(params: Any, batch: np.ndarray) -> Contender:
+    """`optax.microbatch` on rows whose packing is not timed."""
+    grad = jax.grad(lambda p, x: summed_packed_loss(p, x[:, 0], x[:, 1]), has_aux=True)
+
+    def step(params: Any, state: Any, rows: jax.Array) -> tuple[Any, Any]:
+        total, tokens = optax.microbatch(grad, 1, MAX_TOKENS // LENGTH)(params, rows)
+        updates, state = optimizer().update(optax.tree.scale(1 / tokens, total), state, params)
+        return optax.apply_updates(params, updates), state
+
+    return one_call(step, optimizer().init, params, jnp.asarray(packed_on_the_host(batch)))
+
+
+def no_model(cut: oa.Buckets, devices: int = 1) -> Any:
+    """A step that only cuts its batch, and gives the positions. The budget is each device's."""
+
+    def loss_fn(param: Any, rows: Any, segment_ids: Any = None, positions: Any = None) -> Any:
+        return param * rows.sum(), (rows != PAD if segment_ids is None else segment_ids != 0).sum()
+
+    tx = oa.accumulate(optax.identity(), axis_name="data")
+    step = oa.make_step(loss_fn, tx, buckets=cut)
+    mapped = jax.vmap(lambda x: step(0.0, tx.init(0.0), x)[2].positions, axis_name="data")
+    return jax.jit(lambda batch: mapped(batch.reshape(devices, -1, batch.shape[1]))[0])
+
+
+def run_positions() -> Json:
+    """Counts, as shares of the padded batch. The rows are sorted by length, the hard case."""
+    results: Json = {}
+    for rows in (64, 512):
+        batch = paragraphs(rows)
+        batch, labels, found = batch[np.argsort(lengths(batch))], rows * LENGTH, {}
+        for devices in (1, 8):
+            found[f"trimmed, {devices}"] = no_model(buckets(), devices)(batch) / labels
+            for widths in PACKED:
+                computed = no_model(packing(widths), devices)(batch)
+                found[f"packed to {widths}, {devices}"] = computed / batch.size
+        found["real"] = (batch != PAD).mean()
+        for devices in (1, 8):
+            unit = devices * MAX_TOKENS // LENGTH * (LENGTH + 1)
+            least = -(-(batch != PAD).sum() // unit) * unit
+            found[f"real, rounded up to a microbatch, {devices}"] = least / batch.size
+        results |= {f"{rows} rows, {name}": quartiles([float(x)]) for name, x in found.items()}
+    return {"figures": results}
+
+
+def run_planning(rounds: int) -> Json:
+    """Milliseconds for a step with no model: packing, checking the weight, and picking the rows."""
+    step, text, results = no_model(packing(PACKED[0])), paragraphs(1024), {}
+    for rows in (64, 1024, 4096, 16384):
+        batch, seconds = jnp.asarray(np.resize(text, (rows, LENGTH + 1))), []
+        for _ in range(rounds + 1):
+            start = time.perf_counter()
+            step(batch).block_until_ready()
+            seconds.append(time.perf_counter() - start)
+        results[f"{rows} rows, ms"] = quartiles(1e3 * np.array(seconds[1:]))
+    return {"figures": results}
 
 
 def run(size: transformer.Size, rounds: int) -> Json:
@@ -108,13 +178,13 @@ def run(size: transformer.Size, rounds: int) -> Json:
         "host loop that trims": host_loop(params, batch),
         "make_step + buckets": bucketed(params, batch),
         "make_step + buckets, chosen widths": bucketed(params, batch, chosen),
+        "packed on the host": prepacked(params, batch),
+        **{f"make_step, packed to {x}": packed(params, batch, x) for x in PACKED},
     }
     return {
         "parameters": optax.tree.size(params),
         "padding": round(float((batch[:, 1:] == PAD).mean()), 3),
         "chosen widths": chosen,
-        "share computed, by devices": {n: positions(batch, n) for n in (1, 2, 4, 8)},
-        "the same with 64 rows on each": {n: positions(paragraphs(64 * n), n) for n in (2, 4, 8)},
         "contenders": race(contenders, params, rounds),
     }
 

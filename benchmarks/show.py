@@ -15,12 +15,12 @@ def _spread(q: Json, scale: float = 1.0, digits: int = 2) -> str:
 def table(result: Json) -> str:
     """A Markdown table: medians, with the quartiles in brackets."""
     if "figures" in result:
-        lines = (f"| {name} | {_spread(q)} |" for name, q in result["figures"].items())
+        lines = (f"| {name} | {_spread(q, digits=3)} |" for name, q in result["figures"].items())
         return "\n".join(["| figure | value |", "| --- | --- |", *lines])
     if "contenders" not in result:
         return _growth_table(result)
     contenders = result["contenders"]
-    known = ("MultiSteps", "optax.microbatch", "two programs", "host loop that trims", "make_step")
+    known = ("MultiSteps", "optax.microbatch", "two programs", "packed on the host", "make_step")
     peers = [peer for peer in known if peer in contenders][:2]
     rows = [["", "ms a window", *(f"speed against {p}" for p in peers), "peak", "compile s"]]
     rows.append(["---"] * len(rows[0]))

@@ -31,20 +31,24 @@ def init(size: Size, scanned: bool) -> dict[str, Any]:
     return {"embed": 0.02 * jax.random.normal(keys[4], (size.vocabulary, width)), "layers": layers}
 
 
-def _block(x: jax.Array, layer: dict[str, jax.Array], pin: Pin) -> tuple[jax.Array, None]:
+def _block(
+    x: jax.Array, layer: dict[str, jax.Array], pin: Pin, mask: Any
+) -> tuple[jax.Array, None]:
     qkv = pin(jax.nn.standardize(x) @ layer["qkv"]).reshape(*x.shape[:2], -1, 32)
-    mixed = jax.nn.dot_product_attention(*jnp.split(qkv, 3, axis=2), is_causal=True)
+    mixed = jax.nn.dot_product_attention(*jnp.split(qkv, 3, axis=2), mask=mask, is_causal=True)
     x = pin(x + mixed.reshape(x.shape) @ layer["out"])
     return pin(x + pin(jax.nn.gelu(jax.nn.standardize(x) @ layer["up"])) @ layer["down"]), None
 
 
-def hidden(params: dict[str, Any], tokens: jax.Array, pin: Pin = lambda x: x) -> jax.Array:
+def hidden(
+    params: dict[str, Any], tokens: jax.Array, pin: Pin = lambda x: x, mask: Any = None
+) -> jax.Array:
     x = pin(params["embed"][jnp.maximum(tokens, 0)])
     if isinstance(params["layers"], list):
         for layer in params["layers"]:
-            x, _ = _block(x, layer, pin)
+            x, _ = _block(x, layer, pin, mask)
     else:
-        x, _ = jax.lax.scan(lambda x, layer: _block(x, layer, pin), x, params["layers"])
+        x, _ = jax.lax.scan(lambda x, layer: _block(x, layer, pin, mask), x, params["layers"])
     return jax.nn.standardize(x)
 
 
@@ -63,6 +67,18 @@ def next_token(
     return jnp.sum(losses, where=labels != PAD), jnp.sum(labels != PAD)
 
 
-def mean_loss(params: dict[str, Any], rows: jax.Array) -> tuple[jax.Array, jax.Array]:
-    total, tokens = summed_loss(params, rows)
+def summed_packed_loss(params: Any, rows: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+    same = ids[:, None, :-1, None] == ids[:, None, None, :-1]
+    labels = jnp.where((ids[:, 1:] == ids[:, :-1]) & (ids[:, 1:] != 0), rows[:, 1:], PAD)
+    return next_token(params, hidden(params, rows[:, :-1], mask=same), labels)
+
+
+def mean_loss(
+    params: dict[str, Any], rows: jax.Array, segment_ids: Any = None, positions: Any = None
+) -> tuple[jax.Array, jax.Array]:
+    """The model has no position embeddings."""
+    if segment_ids is None:
+        total, tokens = summed_loss(params, rows)
+    else:
+        total, tokens = summed_packed_loss(params, rows, segment_ids)
     return total / jnp.maximum(tokens, 1), tokens

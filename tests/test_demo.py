@@ -21,7 +21,7 @@ def test_it_trains_on_two_devices_resumes_and_plots(tmp_path):
     finish(start_python(*command, 3, devices=2, cwd=tmp_path))
     out = finish(start_python(*command, 25, "--plot", "run.png", cwd=tmp_path))
     assert "Resumed at paragraph" in out
-    assert int(re.search(r"saved (\d+)% of the padding", out)[1]) > 20
+    assert int(re.search(r"saved (\d+)% of the padding", out)[1]) > 60
     assert re.search(r"updates +25,", out)
     before, after = map(float, re.search(r"([\d.]+) before, ([\d.]+) after", out).groups())
     ours, theirs = map(float, re.findall(r"(?:optax_accum|MultiSteps) +(\S+)", out))
@@ -31,7 +31,9 @@ def test_it_trains_on_two_devices_resumes_and_plots(tmp_path):
 
 
 def test_the_run_has_the_leaves_that_the_released_demo_saved():
-    params = jax.eval_shape(Transformer().init, jax.random.key(0), np.zeros((1, 1), int))["params"]
+    params = jax.eval_shape(Transformer().init, jax.random.key(0), *np.zeros((2, 1, 1), int))[
+        "params"
+    ]
     params = place(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), params), make_mesh((1,)))
     leaves = _leaves.named_leaves(new_run(params, make_optimizer()))
     found = [f"{name} {_leaves.describe(name, leaf)}" for name, leaf in leaves.items()]

@@ -21,6 +21,7 @@ from benchmarks.accelerators import (
     growth,
     limits,
     many_devices,
+    moving_rows,
     optimizer_step,
     whole_step,
 )
@@ -48,6 +49,7 @@ def parts() -> dict[str, Part]:
     found["frozen base, in units of its bytes"] = Part(frozen_base.run, limits.frozen_base)
     found["contrastive loss, in MiB"] = Part(batches.contrastive, limits.contrastive)
     found["buckets"] = Part(batches.buckets, limits.buckets)
+    found["moving rows, in MiB"] = Part(moving_rows.run, limits.moving_rows)
     found["budget"] = Part(batches.budget, limits.budget)
     return found | {"growth": Part(growth.run, limits.growth)}
 

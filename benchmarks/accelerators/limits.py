@@ -80,6 +80,14 @@ def buckets(rows: Json) -> Limits:
         yield f"buckets, {layers}", "copied", plain["copied"]
 
 
+def moving_rows(rows: Json) -> Limits:
+    padded = rows["padded"]
+    for name in ("trimmed", "packed"):
+        yield name, "sent", padded["sent"] + padded["batch"]
+        yield name, "collectives in loops", 0
+        yield name, "memory", 1.05 * padded["memory"]
+
+
 def budget(rows: Json) -> Limits:
     yield "fit_microbatch_size", "share of the limit", 1
     yield "fit_microbatch_size", "compilations", 7

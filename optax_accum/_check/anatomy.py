@@ -96,7 +96,7 @@ class Anatomy:
         self.callers = dict(_callers(trace.closed.jaxpr))
         leaves = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(batch)]
         pieces = [Piece(Kind.FIXED, True)] * trace.parameters
-        pieces += [Piece(Kind.ROWS, recipe=frozenset([f"batch{path}"])) for path in leaves]
+        pieces += [Piece(Kind.ROWS, recipe=frozenset([f"`batch{path}`"])) for path in leaves]
         results = jaxprs.propagate(trace.closed, [frozenset([x]) for x in pieces], self._follow)
         losses, weights = trace.results.unflatten(results)
         for name, loss in losses.items():
@@ -142,7 +142,7 @@ class Anatomy:
         name, params, result = equation.primitive.name, equation.params, equation.outvars[0].aval
         sizes = [result.shape[axis] for axis in self._row_axes(result)]
         if math.prod(sizes) % self.prime**2 == 0:
-            return "each row meets every other"
+            return "each row meets every other (as shapes (n, 1) and (n,) also do, by mistake)"
         if any(size % self.rows for size in sizes) or (pools and name == "slice"):
             return "rows are grouped or picked by their place in the batch"
         along = np.ravel(

@@ -28,6 +28,8 @@ from optax_accum._step.loss import Given, check_takes_segments
 from optax_accum._step.options import Options
 from optax_accum._step.whole_batch import LossFn
 
+__tracebackhide__ = True  # pytest then shows the message alone.
+
 # With more rounding than this, a pass would mean nothing.
 _MOST_TOLERANCE = 0.5
 
@@ -49,9 +51,9 @@ def check_loss(
     """Raises `AssertionError` unless accumulating this loss gives the whole batch's gradient.
 
     It runs the loop of `make_step` on the batch, whole and in microbatches. It does so again with
-    rows that it has shortened, with an empty microbatch, and with trimmed or packed rows if
-    you pass `buckets`. The tolerance comes from the rounding that it measures. Call it outside `jit`. It
-    changes none of its arguments.
+    rows that it has shortened, with an empty microbatch, and with trimmed or packed rows if you
+    pass `buckets`. The tolerance comes from the rounding that it measures. Call it outside `jit`.
+    It changes none of its arguments.
 
     Args:
         loss_fn: As in `make_step`.
@@ -86,12 +88,12 @@ def check_loss(
         AssertionError: The gradient is 15% off the whole batch's, ...
         Cause: the weight counts something other than what the loss averages over. ...
     """
-    __tracebackhide__ = True  # For pytest.
     options = Options.of(locals(), buckets=None, aux_reduction="mean", data_axis=None)
     if buckets is not None:
         check_takes_segments(loss_fn, Options(buckets=buckets))
-    if any(map(checks.is_traced, jax.tree.leaves((params, batch, args)))):
-        raise TypeError("check_loss reads the values of its arguments. Call it outside jit.")
+    leaves = jax.tree.leaves((params, batch, args))
+    if any(checks.is_traced(x) or isinstance(x, jax.ShapeDtypeStruct) for x in leaves):
+        raise TypeError("check_loss reads its arguments' values. Pass real arrays, outside jit.")
     subject = Subject.of(loss_fn, options, params, Given(None, args, key, model_state), wrt)
     subject = subject.for_packing(buckets) if buckets and buckets.pack else subject
     check = _Check(subject, jax.tree.map(jnp.asarray, batch), buckets)
@@ -115,6 +117,9 @@ class _Check:
                 "the batch has one row, or only copies of it", "pass a few real rows, such as 8."
             )
         self.height, self.small = self._smallest_microbatch()
+
+        if plan.count_shards(batch, ())[0] == 1 and not subject.trace_if_taken(with_rows(batch, 1)):
+            self.gaps.append("The loss fails on one row, which a batch may leave as a microbatch.")
 
         traces = [whole, self.small]
         if buckets and (buckets.trim or buckets.pack or measure(buckets, batch).starts is not None):
@@ -164,7 +169,9 @@ class _Check:
                 "was shown for rows of unequal length. Pass a batch that has some."
             )
         if not self.padding.counted:
-            self.notes.append("No mask or padding value was found, so no row was made empty.")
+            self.notes.append(
+                "No mask was found behind the weight or a divisor, so no row was emptied."
+            )
             return
         batch = self.padding.emptied(slice(self.height))
         trial = self._trial("a microbatch that the check has emptied", batch, self.height)
@@ -206,10 +213,11 @@ class _Check:
             )
 
         if (cut := trimming.exposing(buckets, self.given.batch, takes)) is None:
-            raise nothing_shown(
+            raise Cause(
                 "no row is short enough to be trimmed",
+                "",
                 "pass a batch with some padding, and see that `lengths` does not count it.",
-            )
+            ).error("The loss is exact without buckets, but nothing was shown with them.")
         name = f"rows trimmed to {' or '.join(map(str, cut.widths[:-1]))} columns"
         trimming.check(trial := self._trial(name, self.given.batch, cut), buckets, self.padding)
         yield trial
@@ -258,11 +266,15 @@ class _Check:
                 return size, traces[0]
         if shards == self.rows:
             raise nothing_shown("each device has one row", "pass at least two rows a device.")
-        raise Cause(
-            "the loss takes one number of rows only",
-            "It has that number built in, or pairs the rows with an array that is not cut.",
-            "read the number from the microbatch, and put all that is per row into the batch.",
-        ).error(f"The loss runs on these {self.rows} rows, but on no smaller microbatch.")
+        try:
+            return shards, self.subject.trace(with_rows(self.like, shards))
+        except Exception as error:
+            raise Cause(
+                "the loss does not take every number of rows",
+                f"With {shards}, it fails with {type(error).__name__}: {error}",
+                "read the number from the microbatch, put all that is per row into the batch, and "
+                "give `squeeze` its axis.",
+            ).error(f"The loss runs on these {self.rows} rows, but not on their parts.") from error
 
     def _trial(self, name: str, batch: Tree, cut: int | Buckets) -> Trial:
         return Trial(name, self.probe, batch, cut, self.least_noise)

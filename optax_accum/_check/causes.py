@@ -7,6 +7,8 @@ from optax_accum._check.report import Cause, percent
 from optax_accum._check.trial import Trial
 from optax_accum._core.jaxprs import Labels
 
+_ROWS = "the number of rows, or of all their positions"
+
 
 def finding(trial: Trial) -> str:
     """What was measured."""
@@ -115,28 +117,29 @@ def _wrong_reduction(trial: Trial, data: list[Piece], loss: str, reduction: str)
 
 def _wrong_weight(trial: Trial, anatomy: Anatomy, term: str, data: list[Piece], loss: str) -> Cause:
     ours, whole = (x.terms[term].weight if term else x.weight for x in (trial.worst, trial.whole))
+    fix = (
+        "return the very number that the loss divides by. For a mean over tokens, that counts the "
+        "labels after their shift, with no prompt or padding. For a mean over rows, it is the "
+        "number of rows."
+    )
     if trial.worst.rejected:
         detail = "The weight of a microbatch is negative or NaN, so the step rejects it."
     elif not np.isclose(ours, whole, rtol=1e-4):
-        detail = (
-            f"The microbatches' weights add up to {ours:g}, but the whole batch's is {whole:g}."
-        )
+        detail = f"The microbatches weigh {ours:g} together, but the whole batch weighs {whole:g}."
+        fix = "return a plain count: no constant, no mean, and no floor as in maximum(count, 1)."
     elif data:
-        weights = sorted({_count(c) for x in anatomy.weights[term] for c in x.counts}) or ["rows"]
-        other = "another" if weights == [*map(_count, data[0].counts)] else "a"
-        detail = (
-            f"{loss} is {_describe(anatomy, data[0].degree, data[0].counts)}. The weight is "
-            f"{other} count of {' and '.join(weights)}."
-        )
+        weights = sorted({_count(c) for x in anatomy.weights[term] for c in x.counts}) or [_ROWS]
+        divisors = [*map(_count, data[0].counts)]
+        detail = f"{loss} is {_describe(anatomy, data[0].degree, data[0].counts)}. The weight "
+        if weights == divisors:
+            detail += "is made from the same arrays, but in another way."
+        else:
+            detail += f"is {' and '.join(weights)}."
+        if divisors == [_ROWS]:
+            fix += " If the mean should leave out the padding, write losses.mean(where=mask)."
     else:
         detail = "If the weight is right, look for a second mean, or for a statistic of all rows."
-    return Cause(
-        "the weight counts something other than what the loss averages over",
-        detail,
-        "return the very number that the loss divides by. For a mean over tokens, that counts the "
-        "labels after their shift, with no prompt or padding. For a mean over rows, it is the "
-        "number of rows.",
-    )
+    return Cause("the weight counts something other than what the loss averages over", detail, fix)
 
 
 def _worst_term(trial: Trial, anatomy: Anatomy) -> str:
@@ -158,13 +161,13 @@ def _describe(anatomy: Anatomy, degree: int, counts: Labels) -> str:
         return "a sum"
     places = sorted({anatomy.divisions[x] for x in counts if x in anatomy.divisions})
     over = " and ".join(sorted({_count(x) for x in counts}))
-    return f"a {'sum scaled by' if degree else 'mean over'} a count of {over}" + "".join(
+    return f"a sum {'scaled' if degree else 'divided'} by {over}" + "".join(
         f", at {place}" for place in places[:1]
     )
 
 
 def _count(recipe: object) -> str:
-    """What a count is made from."""
     if not isinstance(recipe, frozenset):
-        return "each task or class"
-    return " with ".join(sorted(x for x in recipe if isinstance(x, str))) or "rows"
+        return "a count for each task or class"
+    sources = sorted(x for x in recipe if isinstance(x, str))
+    return f"a count made from {' and '.join(sources)}" if sources else _ROWS

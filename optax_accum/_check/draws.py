@@ -58,8 +58,11 @@ def fixed(closed: Any, shared: Shared) -> Any:
 
 def _bits(equation: Any, shared: Shared, _: jax.Array) -> jax.Array:
     kind = equation.outvars[0].aval
-    constant = {axis for rank, axis in shared if rank == kind.ndim}
-    words = hashing.places(kind.shape, constant) * hashing.GOLDEN + _FIRST
+    words = jnp.full(kind.shape, _FIRST)
+    for axis in (axis for axis in range(kind.ndim) if (kind.ndim, axis) not in shared):
+        # No stride comes from a size, so that trimming an axis changes no bit that is left.
+        stride = np.uint32(pow(int(hashing.GOLDEN), kind.ndim - axis, 2**32))
+        words += lax.broadcasted_iota(jnp.uint32, kind.shape, axis) * stride
     spare = 32 - 8 * kind.dtype.itemsize
     return (words >> spare).astype(kind.dtype) if spare >= 0 else words.astype(kind.dtype) << -spare
 

@@ -16,6 +16,8 @@ from optax_accum._core.trees import Tree
 from optax_accum._step.batching import spans
 from optax_accum._step.batching.buckets import Buckets, lead_and_columns
 
+__tracebackhide__ = True
+
 _LABELS = "count a label only where segment_ids[:, 1:] equals segment_ids[:, :-1] and is not 0"
 
 

@@ -17,11 +17,13 @@ from optax_accum._core.trees import Tree
 from optax_accum._step.batching.buckets import Buckets, lead_and_columns, shapes_for, trim_of
 from optax_accum._step.batching.spans import measure
 
+__tracebackhide__ = True
+
 LENGTHS = Cause(
     "`lengths` cuts content",
     "Some rows hold more than padding past their length.",
-    "let `lengths` give the position after a row's last token, with the prompt and any padding on "
-    "its left. If the loss shifts the labels, count the tokens before the shift.",
+    "let `lengths` cover the prompt too, and the tokens before any shift of the labels. For "
+    "padding on the left, let it return a boolean mask, as in tokens != 0.",
 )
 
 

@@ -5,7 +5,7 @@ and each device computes those of its own shard.
 """
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +17,11 @@ from jax.typing import ArrayLike
 GOLDEN = np.uint32(0x9E3779B9)
 
 
-def places(shape: Sequence[int], without: Container[int] = ()) -> jax.Array:
-    """Each element's index in the flat array, modulo 2**32, as if some axes had one entry."""
-    sizes = [1 if axis in without else size for axis, size in enumerate(shape)]
+def places(shape: Sequence[int]) -> jax.Array:
+    """Each element's index in the flat array, modulo 2**32."""
     index = jnp.zeros(shape, jnp.uint32)
-    for axis in (axis for axis, size in enumerate(sizes) if size > 1):
-        stride = np.uint32(math.prod(sizes[axis + 1 :]) % 2**32)
+    for axis in range(len(shape)):
+        stride = np.uint32(math.prod(shape[axis + 1 :]) % 2**32)
         index += lax.broadcasted_iota(jnp.uint32, shape, axis) * stride
     return index
 

@@ -70,8 +70,12 @@ def check_results(results: Tree, loss_fn: LossFn, has_aux: bool, stateful: bool)
         isinstance(results[0], Mapping) or trees.is_inexact(results[0])
     ):
         wanted = "loss, weight" + ", aux" * has_aux + state
+        found = "The first value is no float, so see that the loss comes before the weight."
+        if count != 2 + has_aux:
+            found = f"Their number was {max(count + stateful, 1)}."
+            found += " To return aux, pass has_aux=True." * (count == 3)
         raise TypeError(
-            f"With has_aux={has_aux}, loss_fn must return ({wanted}). "
+            f"With has_aux={has_aux}, loss_fn must return ({wanted}). {found} "
             "For several terms, the loss and the weight are two dicts with the same keys."
         )
 

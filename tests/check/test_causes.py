@@ -1,13 +1,15 @@
 """A part of the corpus. `make corpus` scores all of it."""
 
+import dataclasses
 import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from corpus import RECIPES, truth
-from corpus.recipe import CAUSES, parameters
+from corpus.recipe import CAUSES, groups, parameters, text
 from corpus.score import verdict
 from helpers import make_batch, make_params, mean_loss, summed_loss
 
@@ -123,7 +125,7 @@ def test_a_built_in_number_of_rows_is_named():
     def loss_fn(params, b):
         return summed_loss(params, b | {"x": b["x"].reshape(8, 9, 8) * np.ones((8, 1, 1))})
 
-    assert "takes one number of rows only" in refusal(loss_fn)
+    assert "does not take every number of rows" in refusal(loss_fn)
 
 
 def test_buckets_that_can_trim_nothing_because_of_the_weight_are_refused():
@@ -144,3 +146,65 @@ def test_the_rows_are_shortened_with_the_padding_value_that_is_passed_in():
 
     with pytest.raises(AssertionError, match="rows that the check has shortened"):
         oa.check_loss(loss_fn, parameters(), recipe.batch(), jnp.int32(0))
+
+
+def packed(fault):
+    def loss_fn(params, b, *, segment_ids, positions):
+        tokens, ids = b["tokens"], segment_ids
+        place = jnp.arange(tokens.shape[1]) if fault == "positions" else positions
+        x = (params["embed"][tokens] + jnp.sin(place[..., None] * params["head"][0, :16]))[
+            :, :, None
+        ]
+        same = (ids[:, None, :, None] == ids[:, None, None, :]) | (fault == "attention")
+        x = jax.nn.dot_product_attention(x, x, x, mask=same, is_causal=True)[:, :-1, 0]
+        losses = optax.softmax_cross_entropy_with_integer_labels(x @ params["head"], tokens[:, 1:])
+        counted = ((ids[:, 1:] == ids[:, :-1]) | (fault == "label")) & (ids[:, 1:] != 0)
+        if fault == "rows":
+            means = (losses * counted).sum(1) / jnp.maximum(counted.sum(1), 1)
+            return means.sum() / ids.max(1).sum(), ids.max(1).sum()
+        if fault == "features":
+            return jnp.where(counted, losses, 0), counted.sum()
+        return losses.mean(where=counted), counted.sum()
+
+    return loss_fn
+
+
+PACK = oa.Buckets(lambda b: (b["tokens"] != 0).sum(-1), [96], 192, pack=True)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("attention", "attention or a label crosses a border"),
+        ("label", "Cause: a label crosses a border"),
+        ("positions", "ignores `positions`"),
+        ("rows", "takes a packed row for one row"),
+        ("lengths", CAUSES["lengths"]),
+    ],
+)
+def test_a_fault_of_packing_is_named(fault, cause):
+    short = dataclasses.replace(PACK, lengths=lambda b: (b["tokens"][:, 1:] != 0).sum(1))
+    buckets, batch = short if fault == "lengths" else PACK, text(np.array([30, 9, 50, 17]))
+    assert cause in refusal(packed(fault), batch, parameters(), buckets=buckets)
+
+
+def test_right_losses_for_packed_rows_pass():
+    report = oa.check_loss(
+        packed(None), parameters(), text(), buckets=PACK, compute_dtype="bfloat16"
+    )
+    assert "packed into 96 columns" in str(report)
+    pairs = oa.whole_batch(
+        packed("features"), lambda p, x: jnp.tanh(0.01 * (x[:, 0] - x[:, 1]).sum(1)).mean()
+    )
+    buckets = dataclasses.replace(PACK, lengths=lambda b: b["tokens"] != 0, axis=2)
+    assert oa.check_loss(pairs, parameters(), groups(), buckets=buckets).error < 1e-5
+
+
+def test_dropout_in_attention_passes_with_buckets():
+    def loss_fn(params, b, key):
+        kept = jnp.tril(jax.random.bernoulli(key, 0.7, (b["x"].shape[1],) * 2))
+        return mean_loss(params, b | {"x": kept.astype("f4") @ b["x"]})
+
+    buckets = oa.Buckets(lambda b: b["mask"].sum(1), (4, 9), 36)
+    batch, key = make_batch(4, lengths=[3, 4, 9, 6]), jax.random.key(0)
+    assert oa.check_loss(loss_fn, make_params(), batch, key=key, buckets=buckets).error < 1e-6

@@ -17,6 +17,7 @@ from helpers import ROOT, replicate
 
 import optax_accum as oa
 from optax_accum.checkpoint import Checkpointer, fold
+from optax_accum.history import History
 
 
 @pytest.fixture
@@ -119,3 +120,10 @@ def test_format_3_opens_whole_and_so_does_format_2_under_a_misread_path(tmp_path
     unbroken = write_format_3.mixed()
     assert [next(run["data"]) for _ in range(4)] == [next(unbroken) for _ in range(9)][5:]
     assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_a_stored_history_with_aux_opens():
+    path = ROOT / "tests/fixtures/history_with_aux"
+    for suffix, read in {".npz": History.from_bytes, ".pickle": pickle.loads}.items():
+        history = read(path.with_suffix(suffix).read_bytes())
+        assert [(row["aux/kl"], row["padding"]) for row in history] == [(2, 3), (5, 1)]

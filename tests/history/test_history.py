@@ -1,3 +1,4 @@
+import io
 import pickle
 import time
 import tracemalloc
@@ -8,6 +9,7 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
+from fixtures.write_history_with_aux import record
 from helpers import INF, feed, need_devices, replicate
 
 import optax_accum as oa
@@ -166,3 +168,17 @@ def test_the_stacked_metrics_of_a_scan_are_so_many_calls():
 
     history.record(jax.lax.scan(call, tx.init(1.0), jnp.arange(6.0))[1])
     assert [step.loss for step in history.steps] == [0.5, 2.5, 4.5]
+
+
+def test_it_keeps_and_plots_scalar_aux_and_reports_the_padding():
+    name = "$\\oops{$"
+    history = History.from_bytes(
+        record(recorded(oa.accumulate(SGD, 1), CALLS[:1])[0], name).to_bytes()
+    )
+    table = pd.DataFrame(history)
+    np.testing.assert_array_equal(table[f"aux/{name}"], [np.nan, 2, 5])
+    assert "aux/wide" not in table and table["positions"].sum() == 16
+    assert history.report().padding == 0.25 and "25.0% of the positions" in str(history.report())
+    (figure := history.plot()).savefig(io.BytesIO())
+    assert figure.axes[-1].get_title("left") == f"aux/{name}"
+    assert figure.axes[-1].lines[0].get_ydata()[1:].tolist() == [2, 5]

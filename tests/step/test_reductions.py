@@ -79,6 +79,9 @@ def aux_of(values, reduction):
         (np.float32([1, 5]), {"x": jnp.max}, 5),
         (np.float32([1, 5]), np.sum, 6),
         (np.float32([1, 5]), lambda aux: {"x": "max"}, 5),
+        (np.float32([3, 1, 5]), "min", 1),
+        (np.int32([4, -(2**31)]), {"x": jnp.min}, -(2**31)),
+        (np.uint8([7, 2]), "min", 2),
         (np.int32([1.5e9, 1.5e9]), "sum", 3e9),
         (np.int32([2**31 - 1, -(2**31), 6]), "sum", 5),
         (np.uint32([3e9, 3e9]), "sum", 6e9),
@@ -90,10 +93,18 @@ def test_a_reduction_is_the_one_asked_for_and_does_not_wrap(values, reduction, e
     assert aux_of(values, reduction) == expected
 
 
-@pytest.mark.parametrize("reduction", [{"x": jnp.min}, jnp.min, lambda aux: {"x": jnp.min}])
+@pytest.mark.parametrize("reduction", [{"x": jnp.std}, jnp.std, lambda aux: {"x": jnp.std}])
 def test_any_other_function_as_a_reduction_is_refused(reduction):
-    with pytest.raises(ValueError, match="'mean', 'sum' or 'max'"):
+    with pytest.raises(ValueError, match="'mean', 'sum', 'max' or 'min'"):
         aux_of(np.ones(2), reduction)
+
+
+def test_the_least_value_leaves_out_padding_and_merges():
+    def loss_fn(p, x):
+        return p, (x != 0).sum(), x.min()
+
+    evaluate = oa.make_eval_step(loss_fn, microbatch_size=1, has_aux=True, aux_reduction="min")
+    assert sum(evaluate(1.0, jnp.array(x)) for x in ([4.0, 0.0], [0.0], [3.0, 5.0])).aux == 3
 
 
 def test_a_key_in_the_model_state_goes_on_over_devices():
