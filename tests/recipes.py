@@ -226,7 +226,7 @@ def carried_over(old, new):
 
 CHECKS = {
     "README.md": [readme_buckets, readme_loop],
-    "buckets.md": [one_update(), its_own, best_widths, largest_size, *[its_own] * 4],
+    "buckets.md": [one_update(), its_own, best_widths, its_own, its_own, largest_size, its_own],
     "checkpoints.md": [resumed_run, *[its_own] * 5],
     "checking.md": [its_own] * 2,
     "concepts.md": [its_own, all_wrappers, one_update(24), its_own],
@@ -247,5 +247,6 @@ CHECKS = {
     ],
     "losses.md": [its_own] * 4,
     "migrating.md": [carried_over],
+    "packing.md": [its_own] * 3,
     "paths.md": [one_update()],
 }
