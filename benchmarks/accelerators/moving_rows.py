@@ -9,7 +9,8 @@ from benchmarks.accelerators import compilers
 from benchmarks.hlo import Program
 from benchmarks.measure import Json, optimizer, peak_bytes, size_in_bytes
 
-DEVICES, ROWS, LENGTH = 8, 512, 1024
+# A row has one column more than the model sees, for its last label.
+DEVICES, ROWS, SHORT, LENGTH = 8, 512, 513, 1025
 
 
 def run(compiler: str) -> Json:
@@ -22,7 +23,7 @@ def run(compiler: str) -> Json:
     carried = compilers.abstract((shapes, jax.eval_shape(optimizer().init, shapes)), mesh)
     cuts = {
         "padded": {"microbatch_size": budget // LENGTH},
-        "trimmed": {"buckets": oa.Buckets(lengths, (LENGTH // 4, LENGTH), budget)},
+        "trimmed": {"buckets": oa.Buckets(lengths, (SHORT, LENGTH), budget)},
         "packed": {"buckets": oa.Buckets(lengths, [LENGTH], budget, pack=True)},
     }
     results: Json = {}

@@ -124,9 +124,11 @@ class Grouping:
 
         def weigh(number: jax.Array, found: jax.Array) -> jax.Array:
             part = self.part(shape, number * shape.height, number, None)
-            return found | devices.anywhere(has_weight(part), self.lanes.axes)
+            return found | has_weight(part)
 
-        matter = lax.fori_loop(jnp.int32(0), empty, weigh, jnp.array(False))
+        axes = self.lanes.axes
+        matter = lax.fori_loop(jnp.int32(0), empty, weigh, devices.vary(jnp.array(False), axes))
+        matter = devices.anywhere(matter, axes)
         return dataclasses.replace(self, skipped=jnp.where(matter, 0, empty * shape.height))
 
     def keeping_weight(self, weigh: Callable[[Part], jax.Array]) -> Self:
