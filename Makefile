@@ -47,6 +47,7 @@ install-check: $(VENV)/.plot
 	$(BIN)/pip wheel -q --no-deps -w "$$tmp" .; \
 	$(BIN)/pip install -q --no-deps --target "$$tmp/wheel" "$$tmp"/*.whl; \
 	$(BIN)/pip install -q --no-deps --target "$$tmp/git" "git+file://$(CURDIR)"; \
+	export JAX_COMPILATION_CACHE_DIR="$$tmp/cache"; \
 	for source in wheel git; do \
 		test -f "$$tmp/$$source/optax_accum/py.typed"; \
 		(cd "$$tmp/$$source" && "$(abspath $(BIN))/python" -m optax_accum.demo --updates 2); \

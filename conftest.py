@@ -33,6 +33,17 @@ if jax.default_backend() != "cpu":
     jax.config.update("jax_default_matmul_precision", "float32")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--one-case", action="store_true", help="only the first case of each test")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--one-case"):
+        first = {item.nodeid.partition("[")[0]: item for item in reversed(items)}
+        items[:] = [item for item in items if first[item.nodeid.partition("[")[0]] is item]
+
+
 @pytest.fixture
 def nnx():
     """Imported late, so that the other tests run with a JAX that Flax has not caught up with."""

@@ -247,6 +247,6 @@ CHECKS = {
     ],
     "losses.md": [its_own] * 4,
     "migrating.md": [carried_over],
-    "packing.md": [its_own] * 3,
+    "packing.md": [its_own] * 4,
     "paths.md": [one_update()],
 }

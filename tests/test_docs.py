@@ -40,9 +40,7 @@ def kept(x):
 
 def run(page, names, checked=True):
     for index, (block, check) in enumerate(zip(blocks(page), CHECKS[page.name], strict=True), 1):
-        assert check is not its_own or re.search(
-            r"^ *(assert |oa.check_loss\()", block, re.MULTILINE
-        )
+        assert check is not its_own or re.search(r"assert |oa.check_loss\(", block)
         old = SimpleNamespace(params=jax.tree.map(kept, names.get("params")))
         exec(compile(block, f"{page.name}, block {index}", "exec"), names)
         if checked:

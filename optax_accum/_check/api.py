@@ -89,8 +89,7 @@ def check_loss(
         Cause: the weight counts something other than what the loss averages over. ...
     """
     options = Options.of(locals(), buckets=None, aux_reduction="mean", data_axis=None)
-    if buckets is not None:
-        check_takes_segments(loss_fn, Options(buckets=buckets))
+    check_takes_segments(loss_fn, Options(buckets=buckets))
     leaves = jax.tree.leaves((params, batch, args))
     if any(checks.is_traced(x) or isinstance(x, jax.ShapeDtypeStruct) for x in leaves):
         raise TypeError("check_loss reads its arguments' values. Pass real arrays, outside jit.")
@@ -194,6 +193,14 @@ class _Check:
     def _packed(self, buckets: Buckets) -> Iterator[Trial]:
         if trimming.cuts_content(buckets, self.padding, self.padding.counted):
             raise trimming.LENGTHS.error("Packing would drop positions that the loss counts.")
+        before, after = packing.dropped_tokens(buckets, self.given.batch)
+        if before:
+            raise trimming.LENGTHS.error(f"Packing would drop the start of {before[0]}.")
+        self.gaps += [
+            f"{name} holds more than padding past `lengths`, and packing drops that. Make sure "
+            "that it is not part of the text."
+            for name in after
+        ]
         cut = packing.exposing(buckets, self.given.batch)
         # Of shortened rows many share a packed one, so a fault at their borders weighs more.
         for name, batch in [

@@ -19,6 +19,10 @@ from optax_accum._step.batching.buckets import Buckets, lead_and_columns
 __tracebackhide__ = True
 
 _LABELS = "count a label only where segment_ids[:, 1:] equals segment_ids[:, :-1] and is not 0"
+_MEANS = (
+    "For a mean of the rows' means, put one over each row's count into the batch, and weight the "
+    "positions by it."
+)
 
 
 def exposing(buckets: Buckets, batch: Tree) -> Buckets:
@@ -29,12 +33,33 @@ def exposing(buckets: Buckets, batch: Tree) -> Buckets:
     return dataclasses.replace(buckets, widths=[width * (1 if shares else 2)], max_tokens=1)
 
 
+def dropped_tokens(buckets: Buckets, batch: Tree) -> tuple[list[str], list[str]]:
+    """The leaves of tokens that are not one padding value before the rows' spans, and after them.
+
+    The loss only ever sees the spans, so no gradient can show that one is too short.
+    """
+    starts, lengths, _ = jax.device_get(spans.measure(buckets, jax.tree.map(jnp.asarray, batch)))
+    columns = np.arange(lead_and_columns(buckets, batch)[1])
+    places = columns - (0 * lengths if starts is None else starts)[..., None]
+    tokens = {
+        f"batch{jax.tree_util.keystr(path)}": x
+        for path, x in jax.tree.leaves_with_path(batch)
+        # A leaf that is the same in every row numbers the columns.
+        if x.shape == places.shape and jnp.issubdtype(x.dtype, jnp.integer) and (x != x[:1]).any()
+    }
+    before, after = (
+        [name for name, x in tokens.items() if len(np.unique(x[outside])) > 1]
+        for outside in (places < 0, places >= lengths[..., None])
+    )
+    return before, after
+
+
 def check(trial: Trial, subject: Subject) -> None:
     if any(run.rejected for run in trial.runs):
         raise Cause(
-            "a label crosses a border between rows",
+            "a label crosses a border between rows, or the weight counts packed rows",
             "The weight of packed rows is not the sum of their own weights.",
-            f"{_LABELS}. Padding is all zeros there, so tell it by its segment of 0.",
+            f"{_LABELS}. Padding is all zeros there, so tell it by its segment of 0. {_MEANS}",
         ).error("The step rejects this batch, because packing changes its weight.")
     if trial.gradient_differs():
         raise _cause(trial, subject).error(causes.finding(trial))
@@ -69,7 +94,7 @@ def _cause(trial: Trial, subject: Subject) -> Cause:
         )
     return Cause(
         "the loss takes a packed row for one row",
-        "It takes a mean or a total along the packed row, or reads the zeros that fill it.",
-        "average over positions, and mask them by segment_ids != 0. For a loss on whole sequences, "
-        "return a value for each position from the `encode` of oa.whole_batch.",
+        "It takes a mean or a running count along the packed row, or reads the zeros that fill it.",
+        "mask positions by segment_ids != 0, and number them by `positions`, not by a cumsum. "
+        f"{_MEANS} For another loss on whole sequences, use oa.whole_batch.",
     )

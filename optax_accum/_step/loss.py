@@ -229,16 +229,20 @@ def check_keywords(loss_fn: LossFn, extra_args: Mapping[str, object]) -> None:
 
 
 def check_takes_segments(loss_fn: LossFn, options: Options) -> None:
-    if not options.packs:
-        return
     function = loss_fn.encode if isinstance(loss_fn, WholeBatch) else loss_fn
     try:
-        inspect.signature(function).bind_partial(segment_ids=None, positions=None)
-    except TypeError:
+        parameters = inspect.signature(function).parameters
+    except (TypeError, ValueError):  # Some compiled functions have none.
+        return
+    named = [parameters[name] for name in ("segment_ids", "positions") if name in parameters]
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    if options.packs and len(named) < 2 and not takes_any:
         raise TypeError(
             "With pack=True, several rows share one, and the loss has to keep them apart. Define "
             "it as loss_fn(params, microbatch, *args, segment_ids, positions)."
-        ) from None
+        )
+    if not options.packs and any(p.kind is p.KEYWORD_ONLY and p.default is p.empty for p in named):
+        raise TypeError("This loss is for packed rows. Pass buckets=Buckets(..., pack=True).")
 
 
 def _check_packed_weights(look: Look) -> None:

@@ -188,6 +188,12 @@ def test_a_fault_of_packing_is_named(fault, cause):
     assert cause in refusal(packed(fault), batch, parameters(), buckets=buckets)
 
 
+def test_a_mask_that_drops_the_prompt_is_refused():
+    buckets = dataclasses.replace(PACK, lengths=lambda b: b["answer"])
+    message = refusal(packed(None), text(np.array([40, 35, 50])), parameters(), buckets=buckets)
+    assert "drop the start of batch['tokens']" in message
+
+
 def test_right_losses_for_packed_rows_pass():
     report = oa.check_loss(
         packed(None), parameters(), text(), buckets=PACK, compute_dtype="bfloat16"

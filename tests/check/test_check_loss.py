@@ -152,5 +152,7 @@ def test_misuse_is_named():
         oa.check_loss(mean_loss, params, batch, has_aux=True)
     with pytest.raises(TypeError, match="wrt= is for an NNX module"):
         oa.check_loss(mean_loss, params, batch, wrt=object)
+    with pytest.raises(TypeError, match="This loss is for packed rows"):
+        oa.check_loss(lambda p, b, *, segment_ids, positions: None, params, batch)
     with pytest.raises(TypeError, match="Pass Buckets"):
         oa.check_loss(mean_loss, params, batch, buckets=(4, 9))

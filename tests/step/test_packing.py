@@ -20,7 +20,7 @@ PARAMS = {
 WAYS = ["one", "auto", "explicit", "data_axis", "explicit data_axis", "shard_map", "pmap", "2x2"]
 
 
-def make_rows(rng, lead, left=False, lengths=None):
+def make_rows(rng, lead, left=False, lengths=None, gaps=False):
     if lengths is None:
         lengths = rng.choice(COLUMNS + 1, lead, p=rng.dirichlet(np.full(COLUMNS + 1, 0.4)))
         lengths.flat[rng.integers(lengths.size)] = rng.integers(2, COLUMNS + 1)
@@ -28,6 +28,8 @@ def make_rows(rng, lead, left=False, lengths=None):
     starts = rng.integers(0, COLUMNS + 1 - lengths) * left
     columns = np.arange(COLUMNS) - starts[..., None]
     real = (columns >= 0) & (columns < lengths[..., None])
+    if gaps:
+        real &= (rng.random(real.shape) < 0.8) | (columns < 2)
     tokens = rng.integers(1, 10, real.shape, np.int32) * real
     return {"tokens": tokens, "advantage": rng.normal(size=lead).astype("f4")}
 
@@ -128,12 +130,23 @@ def test_any_lengths_masks_widths_budget_and_devices_give_the_padded_update_and_
     run = stepper(way, loss_fn, buckets, devices, **VALUES)
     whole = jax.jit(lambda *x: (jax.grad(lambda p: padded(p, x[1])[0])(x[0]), padded(*x)))
     for _ in range(15):
-        batch = make_rows(rng, lead, left)
+        batch = make_rows(rng, lead, left, gaps=left and pack)
         (grads, m), (wanted, (loss, weight, values)) = run(batch), whole(PARAMS, batch)
         assert_close(grads, wanted, 1e-4)
         assert m.weight == weight and np.isclose(m.loss, loss, atol=1e-5)
         np.testing.assert_allclose(m.aux, values, atol=1e-5)
         assert m.positions - m.padding == count(batch).sum()
+
+
+def test_a_large_batch_is_packed_in_parts_and_loses_no_token_and_little_room():
+    rng = np.random.default_rng(0)
+    batch = make_rows(rng, (1301,), lengths=rng.geometric(0.25, 1301).clip(1, COLUMNS + 1) - 1)
+    grads, m = stepper("one", one_hot_loss, oa.Buckets(count, (16, 32), 64, pack=True), **VALUES)(
+        batch
+    )
+    assert_close(grads, jax.grad(lambda p: one_hot_loss(p, batch)[0])(PARAMS), 1e-4)
+    np.testing.assert_allclose(m.aux, one_hot_loss(PARAMS, batch)[2], atol=1e-5)
+    assert m.positions < 1.03 * count(batch).sum()
 
 
 def preference(params, features):

@@ -210,7 +210,7 @@ def test_parameters_are_cast_once_a_window():
         (SGD, {}, "outermost"),
         (oa.accumulate(SGD, target_weight=9), {}, "Pass microbatch_size"),
         (oa.accumulate(SGD, 2), {"microbatch_size": 0}, "microbatch_size=0"),
-        (oa.accumulate(SGD, 2), {"aux_reduction": "min"}, "'mean', 'sum' or 'max'"),
+        (oa.accumulate(SGD, 2), {"aux_reduction": "median"}, "'mean', 'sum', 'max' or 'min'"),
         (oa.accumulate(SGD, 2), {"has_aux": True}, r"\(loss, weight, aux\)"),
         (oa.accumulate(SGD, 2), {"max_replays": 1}, "no scale to lower"),
         (

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import numbers
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -25,13 +26,15 @@ class Buckets:
 
     The columns past a row's length must not matter to the loss. The step checks that in two ways,
     and trims less where it has to. A row is not trimmed to a width at which `lengths` measures it
-    differently. And no row is trimmed if that would change the batch's weight. With `pack`, either
-    sign rejects the batch, whose loss is then NaN. `check_loss` finds more, and names the cause.
+    differently. And no row is trimmed if that would change the batch's weight. With `pack`, the
+    step rejects a batch whose weight changes when rows share a packed one, and its loss is then
+    NaN. It has to believe `lengths`. `check_loss` finds more, and names the cause.
 
     Args:
         lengths: `lengths(batch)` gives, for each row, how many leading columns matter. Or it gives
             a boolean mask of the positions that do. A row then reaches from its first true
-            position to its last, so that padding is dropped on both sides.
+            position to its last, so that padding is dropped on both sides. With `pack`, a gap
+            in between has the segment 0, and `positions` skips it.
         widths: The numbers of columns that a microbatch may have. If the batch is wider than all of
             them, its own width is added, so a row is never cut short. With `pack`, one is enough,
             and it may be more than the batch's.
@@ -67,7 +70,10 @@ class Buckets:
     axis: int = 1
 
     def __post_init__(self) -> None:
-        checks.check_count("axis", self.axis)
+        if not isinstance(self.axis, numbers.Integral) or self.axis < 1:
+            raise ValueError(
+                f"axis={self.axis!r} is refused. Count from the rows' axis, 0: pass 1 or more."
+            )
         if self.trim is not None and (self.pack or self.axis != 1):
             raise ValueError(
                 f"`trim` cannot be combined with {'pack' if self.pack else 'axis'}, which cuts the "
@@ -144,7 +150,10 @@ def lead_and_columns(buckets: Buckets, batch: Tree) -> tuple[tuple[int, ...], in
     if len(columns - {1} or columns if buckets.pack else columns) != 1:
         found = ", ".join(f"{name} has {x[axis]}" for name, x in shapes.items())
         fix = "Say what to cut with trim=lambda microbatch, width: ..."
-        fix = "Pad them to one width, or make them one sequence." if buckets.pack else fix
+        if buckets.pack:
+            fix = (
+                "Pad them to one width: labels' values on the left. Make keys with jax.random.key."
+            )
         raise ValueError(
             f"Buckets trims axis {axis}, so all arrays need the same number of columns, but "
             f"{found or 'none has any'}. {fix}"

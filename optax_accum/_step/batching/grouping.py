@@ -70,7 +70,7 @@ class Grouping:
         lanes = Lanes.of(batch, shapes[-1].height // shares, axes, taken)
         found = spans.measure(buckets, batch)
         real = jnp.clip(found.lengths, 0, shapes[-1].width).sum(dtype=jnp.int32)
-        starts, lengths = found.of_rows()
+        starts, lengths, _ = found.of_rows()
         if starts is None:
             lengths = spans.safe_lengths(buckets, batch, shapes)
 

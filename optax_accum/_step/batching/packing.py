@@ -104,7 +104,7 @@ class Packing:
 
     def positions(self) -> Positions:
         computed = trips.positions(self.shapes, self._trips()) * self.lanes.count
-        return Positions.of(computed, devices.total(self.own.lengths.sum(), self.lanes.axes))
+        return Positions.of(computed, devices.total(self.own.real, self.lanes.axes))
 
     def without_empty_rows(self, has_weight: Callable[[Part], jax.Array]) -> Self:
         return self
@@ -122,7 +122,8 @@ class Packing:
 
     def part(self, shape: Shape, place: jax.Array, number: jax.Array, beside: Tree) -> Part:
         def pick(slots: Slots, pool: Sequences, beside: Tree) -> tuple[Packed, Tree]:
-            column, real = pool.starts[slots.sequence] + slots.position, slots.segment > 0
+            slots, column = pool.located(slots)
+            real = slots.segment > 0
             where = slots.sequence, column, real
 
             def shorter(x: jax.Array) -> jax.Array:
@@ -148,9 +149,9 @@ class Packing:
 
     def keep(self, shape: Shape, place: jax.Array, room: jax.Array, x: jax.Array) -> jax.Array:
         def write(slots: Slots, pool: Sequences, _: None, room: Any, x: jax.Array) -> jax.Array:
-            sequence, segment, position = (index[:, : x.shape[1]] for index in slots)
-            column = jnp.where(segment > 0, pool.starts[sequence] + position, self.columns)
-            return room.at[sequence, column].set(x, mode="drop")
+            slots, column = jax.tree.map(lambda index: index[:, : x.shape[1]], pool.located(slots))
+            column = jnp.where(slots.segment > 0, column, self.columns)
+            return room.at[slots.sequence, column].set(x, mode="drop")
 
         return self._in_lanes(shape, place, write, None, room, plan.to_blocks(x, len(room)))
 

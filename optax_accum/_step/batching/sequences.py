@@ -8,17 +8,22 @@ import jax.numpy as jnp
 
 from optax_accum._core.trees import Tree
 from optax_accum._step.batching import plan, spans
+from optax_accum._step.batching.bins import Slots
 from optax_accum._step.batching.buckets import Buckets, lead_and_columns
 from optax_accum._step.batching.lanes import is_key, take
 from optax_accum._step.batching.plan import Packed
 
 
 class Sequences(NamedTuple):
-    """Each leaf has an axis of sequences, and one of positions, which has size 1 for a constant."""
+    """Each leaf has an axis of sequences, and one of positions, which has size 1 for a constant.
+
+    `mask` is as in `Spans`. A gap in it takes up room, but is padding to the loss.
+    """
 
     leaves: Tree
     starts: jax.Array
     lengths: jax.Array
+    mask: jax.Array | None
 
     @classmethod
     def of(cls, buckets: Buckets, batch: Tree) -> Self:
@@ -29,16 +34,34 @@ class Sequences(NamedTuple):
         named = jax.tree.map_with_path(
             lambda path, x: flattened(x, lead, f"batch{jax.tree_util.keystr(path)}"), batch
         )
-        return cls(named, *(flattened(x, lead)[:, 0] for x in (starts, lengths)))
+        starts, lengths = (flattened(x, lead)[:, 0] for x in (starts, lengths))
+        return cls(
+            named, starts, lengths, None if found.mask is None else flattened(found.mask, lead)
+        )
+
+    @property
+    def real(self) -> jax.Array:
+        """How many positions matter."""
+        return (self.lengths if self.mask is None else self.mask).sum(dtype=jnp.int32)
+
+    def located(self, slots: Slots) -> tuple[Slots, jax.Array]:
+        """Packed rows, whose gaps have no segment and no position; and each slot's own column."""
+        column = self.starts[slots.sequence] + slots.position
+        if self.mask is None:
+            return slots, column
+        real = picked(self.mask, slots.sequence, column, slots.segment > 0)
+        before = real.cumsum(1, dtype=jnp.int32) - real
+        first = jnp.arange(real.shape[1]) - slots.position
+        position = before - jnp.take_along_axis(before, first, axis=1)
+        return Slots(slots.sequence, slots.segment * real, position * real), column
 
     def apart(self, columns: int) -> Packed:
         """Each sequence in a row of its own, at the columns where it is, and with its padding."""
-        places = jnp.arange(columns, dtype=jnp.int32) - self.starts[:, None]
-        real = (places >= 0) & (places < self.lengths[:, None])
+        real = jnp.arange(columns) < self.lengths[:, None] if self.mask is None else self.mask
         rows = jax.tree.map(
             lambda x: jnp.broadcast_to(x, (len(x), columns, *x.shape[2:])), self.leaves
         )
-        return Packed(rows, real.astype(jnp.int32), places * real)
+        return Packed(rows, real.astype(jnp.int32), (real.cumsum(1, dtype=jnp.int32) - 1) * real)
 
 
 def flattened(x: jax.Array, lead: tuple[int, ...], name: str = "") -> jax.Array:

@@ -17,14 +17,18 @@ from optax_accum._step.batching.plan import count_rows
 
 
 class Spans(NamedTuple):
-    """For each sequence, its first column that matters, or `None` for 0, and how many follow."""
+    """For each sequence, its first column that matters, or `None` for 0, and how many follow.
+
+    `mask` is what `lengths` gave, if it gave one. It may have gaps inside a span.
+    """
 
     starts: jax.Array | None
     lengths: jax.Array
+    mask: jax.Array | None = None
 
     def of_rows(self) -> "Spans":
         """For each row, the span that holds all of its answers."""
-        (starts, lengths), answers = self, tuple(range(1, self.lengths.ndim))
+        (starts, lengths, _), answers = self, tuple(range(1, self.lengths.ndim))
         if starts is None:
             return Spans(None, lengths.max(answers))
         ends = jnp.where(lengths > 0, starts + lengths, 0).max(answers)
@@ -38,10 +42,12 @@ def measure(buckets: Buckets, rows: Tree) -> Spans:
     if found.dtype == bool and found.shape == (*lead, columns):
         starts = found.argmax(-1).astype(jnp.int32)
         ends = (found * jnp.arange(1, found.shape[-1] + 1, dtype=jnp.int32)).max(-1)
-        return Spans(starts, ends - starts)
+        return Spans(starts, ends - starts, found)
     if found.dtype == bool or found.shape not in (lead[:1], lead):
         mask = f", or a boolean mask of the shape {(*lead, columns)}, as in batch != 0"
         other = ". A mask cannot be combined with `trim`" if buckets.trim else mask
+        if not buckets.trim and found.ndim > len(lead) + (found.dtype == bool):
+            other += f". If the positions are not axis {buckets.axis}, name theirs with `axis`"
         raise ValueError(
             f"`lengths` gave {found.dtype}{list(found.shape)} for {lead[0]} rows. Return one count "
             f"for each row, as in (batch != 0).sum(1){other}."
@@ -55,7 +61,7 @@ def measure(buckets: Buckets, rows: Tree) -> Spans:
 
 def leaves_out_content(buckets: Buckets, batch: Tree) -> jax.Array:
     """Whether `lengths` is a count of tokens, of which some lie past it, as after left padding."""
-    (starts, lengths), axis = measure(buckets, batch), buckets.axis
+    (starts, lengths, _), axis = measure(buckets, batch), buckets.axis
     if starts is not None:
         return jnp.array(False)
     past = jnp.arange(lead_and_columns(buckets, batch)[1]) >= lengths[..., None]
