@@ -70,6 +70,7 @@ class Anatomy:
 
     Attributes:
         divisions: For each count that something is divided by, where that first happens.
+        literals: The numbers that are written into the trace on few rows.
         callers: For the `id` of each equation, itself and the calls around it.
         eps: The coarsest precision in which values of several rows are combined.
     """
@@ -79,6 +80,7 @@ class Anatomy:
     losses: dict[str, list[Piece]] = dataclasses.field(default_factory=dict)
     weights: dict[str, list[Piece]] = dataclasses.field(default_factory=dict)
     divisions: dict[Any, str] = dataclasses.field(default_factory=dict)
+    literals: list[float] = dataclasses.field(default_factory=list)
     callers: dict[int, tuple[Any, ...]] = dataclasses.field(default_factory=dict)
     eps: float = float(np.finfo(np.float32).eps)
 
@@ -89,6 +91,8 @@ class Anatomy:
         self = cls(
             prime := min(_PRIMES, key=lambda p: sum(n % p == 0 for n in sizes)), prime * height
         )
+        atoms = (x for equation in jaxprs.equations(small.closed.jaxpr) for x in equation.invars)
+        self.literals = sorted({number for x in atoms for number in _number(x)})
         if (trace := subject.trace_if_taken(with_rows(batch, self.rows))) is None:
             terms = small.results.unflatten(small.closed.out_avals)[0]
             self.losses = self.weights = {name: [] for name in terms}
@@ -195,9 +199,12 @@ class Anatomy:
         return [axis for axis, size in enumerate(shape) if size and size % self.prime == 0]
 
     def _literal(self, atom: Any) -> Labels:
-        """A number such as `len(batch)` counts rows."""
-        is_count = any(n % self.rows == 0 for n in _whole_number(atom))
-        return frozenset([_ROW_COUNT] * is_count)
+        """A number such as `len(batch)` counts rows. It was another in the small trace."""
+        for degree, number in itertools.product((1, -1), _number(atom)):
+            is_new = number not in self.literals
+            if is_new and np.isclose(self.literals, number / self.prime**degree, 1e-2, 0).any():
+                return frozenset([_ROW_COUNT._replace(degree=degree)])
+        return frozenset()
 
 
 def _join(equation: Any, operands: list[Any]) -> list[Piece] | None:
@@ -247,12 +254,13 @@ def _callers(jaxpr: Any, around: tuple[Any, ...] = ()) -> Iterator[tuple[int, tu
             yield from _callers(inner, (*around, equation))
 
 
+def _number(atom: Any) -> list[float]:
+    is_number = jaxprs.is_literal(atom) and not np.shape(atom.val) and np.isreal(atom.val)
+    return [float(atom.val)] if is_number and 0 < abs(float(atom.val)) < 2**31 else []
+
+
 def _whole_number(atom: Any) -> list[int]:
-    if not jaxprs.is_literal(atom) or np.shape(atom.val) or not np.isreal(atom.val):
-        return []
-    return (
-        [int(atom.val)] if 0 < abs(float(atom.val)) < 2**31 and float(atom.val).is_integer() else []
-    )
+    return [int(x) for x in _number(atom) if x.is_integer()]
 
 
 def _numbers(equation: Any) -> list[int]:

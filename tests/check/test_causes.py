@@ -214,3 +214,11 @@ def test_dropout_in_attention_passes_with_buckets():
     buckets = oa.Buckets(lambda b: b["mask"].sum(1), (4, 9), 36)
     batch, key = make_batch(4, lengths=[3, 4, 9, 6]), jax.random.key(0)
     assert oa.check_loss(loss_fn, make_params(), batch, key=key, buckets=buckets).error < 1e-6
+
+
+def test_a_penalty_that_python_scales_by_the_rows_is_not_blamed():
+    def loss_fn(params, b):
+        total, count = summed_loss(params, b)
+        return total / count + jnp.sum(params["head"] ** 2) * (len(b["x"]) / 1e3) / len(b["x"]), 1
+
+    assert CAUSES["weight"] in refusal(loss_fn)

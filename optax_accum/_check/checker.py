@@ -1,0 +1,225 @@
+"""Which trials `check_loss` runs, and in what order."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_accum._check import causes, draws, packing, report, trimming
+from optax_accum._check.anatomy import Anatomy
+from optax_accum._check.padding import Padding
+from optax_accum._check.probe import Probe
+from optax_accum._check.report import Cause, nothing_shown
+from optax_accum._check.subject import Subject, Trace, with_rows
+from optax_accum._check.trial import LEAST_NOISE, Trial, take
+from optax_accum._core import jaxprs
+from optax_accum._core.trees import Tree
+from optax_accum._step.batching import plan
+from optax_accum._step.batching.buckets import Buckets, shapes_for, trim_of
+from optax_accum._step.batching.spans import measure
+
+__tracebackhide__ = True  # pytest then shows the message alone.
+
+# With more rounding than this, a pass would mean nothing.
+_MOST_TOLERANCE = 0.5
+
+
+class Checker:
+    """`notes` say what a pass means, and `gaps` what could not be tried."""
+
+    def __init__(self, subject: Subject, batch: Tree, buckets: Buckets | None) -> None:
+        self.subject, self.like, self.buckets = subject, batch, buckets
+        self.notes: list[str] = []
+        self.gaps: list[str] = []
+        self.rows, host = plan.count_rows(batch), jax.device_get(batch)
+        whole = subject.trace(batch)
+        if all((x == x[:1]).all() for x in jax.tree.leaves(host)):
+            raise nothing_shown(
+                "the batch has one row, or only copies of it", "pass a few real rows, such as 8."
+            )
+        self.height, self.small = self._smallest_microbatch()
+
+        if plan.count_shards(batch, ())[0] == 1 and not subject.trace_if_taken(with_rows(batch, 1)):
+            self.gaps.append("The loss fails on one row, which a batch may leave as a microbatch.")
+
+        traces = [whole, self.small]
+        if buckets and (buckets.trim or buckets.pack or measure(buckets, batch).starts is not None):
+            # These may move a token to another column, so columns must draw alike too.
+            narrowest = shapes_for(buckets, batch)[0].trim(batch)
+            narrower = trim_of(buckets)(batch, shapes_for(buckets, batch)[-1].width - 1)
+            traces += filter(None, map(subject.trace_if_taken, (narrowest, narrower)))
+        if draws.shapes(whole.closed):
+            self.notes.append("For the comparison, every row drew the same random numbers.")
+        dtypes = _arithmetic(whole)
+        self.least_noise = max(LEAST_NOISE, *(float(jnp.finfo(x).eps) / 4 for x in dtypes))
+        shared = draws.shared_axes([trace.closed for trace in traces])
+        self.probe = Probe(subject, batch, shared, np.dtype("float16") in dtypes)
+
+        padding = Padding.of(host, whole, lambda rows: self.probe(rows, self.rows).weight)
+        self.padding = padding.sorted()
+        name = f"the batch in microbatches of {self.height} row{'s' * (self.height > 1)}"
+        self.given = self._trial(name, self.padding.batch, self.height)
+
+    def trials(self) -> Iterator[Trial]:
+        """Yields each one that has passed."""
+        self._check_usable()
+        yield self._passed(self.given)
+        if self.given.tolerance > _MOST_TOLERANCE:
+            raise nothing_shown(
+                f"rounding moves this gradient by {report.percent(self.given.noise)}",
+                "check in float32, and with parameters that are not at a minimum of this loss.",
+            )
+        if self.given.weight_differs() and not self.subject.is_whole_batch:
+            # Among microbatches of one size, a weight such as a constant 1 does no harm.
+            rows = self.rows * (1 + (self.rows <= 2 * self.height))
+            batch = take(self.given.batch, np.arange(rows) * self.rows // rows)
+            name = f"microbatches of {rows - self.height} and {self.height} rows"
+            yield self._passed(self._trial(name, batch, rows - self.height))
+        yield from self._with_more_padding()
+        if self.buckets:
+            yield from (self._packed if self.buckets.pack else self._trimmed)(self.buckets)
+
+    def _with_more_padding(self) -> Iterator[Trial]:
+        batch = self.padding.shortened()
+        name = "rows that the check has shortened"
+        if batch is not None and (trial := self._trial(name, batch, self.height)).shows_something:
+            yield self._passed(trial)
+        elif self._rows_count_alike():
+            self.gaps.append(
+                "All rows have the same length, and check_loss could not shorten them. So nothing "
+                "was shown for rows of unequal length. Pass a batch that has some."
+            )
+        if not self.padding.counted:
+            self.notes.append(
+                "No mask was found behind the weight or a divisor, so no row was emptied."
+            )
+            return
+        batch = self.padding.emptied(slice(self.height))
+        trial = self._trial("a microbatch that the check has emptied", batch, self.height)
+        if trial.shows_something:
+            yield self._passed(trial)
+        else:
+            self.notes.append(
+                "An empty microbatch was not tried: with an empty row, the whole batch has no "
+                "usable gradient either."
+            )
+
+    def _rows_count_alike(self) -> bool:
+        """Whether they do in this batch, though they might not in another."""
+        if self.padding.counted:
+            return self.padding.has_positions and np.ptp(self.padding.sizes()) == 0
+        copies = (take(self.given.batch, np.full(self.rows, row)) for row in range(self.rows))
+        weights = (self.probe(batch, self.rows).weight for batch in copies)
+        return bool(self.padding.weighed) and all(x == self.given.whole.weight for x in weights)
+
+    def _packed(self, buckets: Buckets) -> Iterator[Trial]:
+        if trimming.cuts_content(buckets, self.padding, self.padding.counted):
+            raise trimming.LENGTHS.error("Packing would drop positions that the loss counts.")
+        before, after = packing.dropped_tokens(buckets, self.given.batch)
+        if before:
+            raise trimming.LENGTHS.error(f"Packing would drop the start of {before[0]}.")
+        self.gaps += [
+            f"{name} holds more than padding past `lengths`, and packing drops that. Make sure "
+            "that it is not part of the text."
+            for name in after
+        ]
+        cut = packing.exposing(buckets, self.given.batch)
+        # Of shortened rows many share a packed one, so a fault at their borders weighs more.
+        batches = {"rows": self.given.batch, "shortened rows": self.padding.shortened()}
+        for name, batch in batches.items():
+            trial = self._trial(f"{name} packed into {cut.widths[0]} columns", batch, cut)
+            if batch is not None and trial.shows_something:
+                packing.check(trial, self.subject)
+                yield trial
+
+    def _trimmed(self, buckets: Buckets) -> Iterator[Trial]:
+        def takes(rows: Tree) -> bool:
+            types = with_rows(jax.tree.map(jnp.asarray, rows), self.height)
+            return self.subject.trace_if_taken(types) is not None
+
+        if (cut := trimming.exposing(buckets, self.given.batch, takes)) is None:
+            raise Cause(
+                "no row is short enough to be trimmed",
+                "",
+                "pass a batch with some padding, and see that `lengths` does not count it.",
+            ).error("The loss is exact without buckets, but nothing was shown with them.")
+        name = f"rows trimmed to {' or '.join(map(str, cut.widths[:-1]))} columns"
+        trimming.check(trial := self._trial(name, self.given.batch, cut), buckets, self.padding)
+        yield trial
+
+    def _passed(self, trial: Trial) -> Trial:
+        reduction = self.subject.options.reduction
+        is_whole_batch = self.subject.is_whole_batch
+
+        def hides_penalty() -> bool:
+            """Both groupings add it alike, and the whole batch's rounding may be larger."""
+            suspect = trial.loss_error > LEAST_NOISE and trial.is_rough and not is_whole_batch
+            return suspect and causes.has_stray_penalty(self._anatomy, reduction)
+
+        if (
+            trial.gradient_differs()
+            or trial.loss_differs(lambda: self._anatomy.eps)
+            or hides_penalty()
+        ):
+            cause = causes.of(trial, self._anatomy, reduction, is_whole_batch)
+            raise cause.error(causes.finding(trial))
+        return trial
+
+    def _check_usable(self) -> None:
+        whole = self.given.whole
+        if whole.rejected or not whole.weight:
+            raise nothing_shown(
+                "the batch's weight is 0, negative or NaN",
+                "pass rows that are not all padding, and return the loss before its weight.",
+            )
+        if not whole.is_finite:
+            raise nothing_shown(
+                "the whole batch's gradient is not finite, with no accumulation at all",
+                "look for a NaN in the data, and for a root, a logarithm or a division at 0.",
+            )
+        if not whole.norm:
+            raise nothing_shown(
+                "the whole batch's gradient is zero", "pass other rows, or other parameters."
+            )
+
+    def _smallest_microbatch(self) -> tuple[int, Trace]:
+        """Two rows if possible, since they can be grouped in more than one way."""
+        shards = plan.count_shards(self.like, ())[0]
+        sizes = itertools.chain([2] * (self.rows > 3), range(1, self.rows))
+        for size in (size for size in sizes if size % shards == 0):
+            needed = [size, *[self.rows % size] * (self.rows % size > 0)]
+            traces = [self.subject.trace_if_taken(with_rows(self.like, rows)) for rows in needed]
+            if traces[0] and all(traces):
+                return size, traces[0]
+        if shards == self.rows:
+            raise nothing_shown("each device has one row", "pass at least two rows a device.")
+        try:
+            return shards, self.subject.trace(with_rows(self.like, shards))
+        except Exception as error:
+            raise Cause(
+                "the loss does not take every number of rows",
+                f"With {shards}, it fails with {type(error).__name__}: {error}",
+                "read the number from the microbatch, put all that is per row into the batch, and "
+                "give `squeeze` its axis.",
+            ).error(f"The loss runs on these {self.rows} rows, but not on their parts.") from error
+
+    def _trial(self, name: str, batch: Tree, cut: int | Buckets) -> Trial:
+        return Trial(name, self.probe, batch, cut, self.least_noise)
+
+    @functools.cached_property
+    def _anatomy(self) -> Anatomy:
+        return Anatomy.of(self.subject, self.like, self.height, self.small)
+
+
+def _arithmetic(trace: Trace) -> set[np.dtype]:
+    """The dtypes in which the loss computes, or takes its gradient."""
+    jaxpr, names = trace.closed.jaxpr, ("add", "mul", "dot_general", "conv_general_dilated")
+    results: Any = [x.outvars[0] for x in jaxprs.equations(jaxpr) if x.primitive.name in names]
+    dtypes = {np.dtype(x.aval.dtype) for x in (*results, *jaxpr.invars[: trace.parameters])}
+    return {x for x in dtypes if jnp.issubdtype(x, jnp.floating) and x.itemsize > 1} | {
+        np.dtype("float32")
+    }
