@@ -22,6 +22,7 @@ from optax_accum._transforms.accumulate.api import accumulate, flush
 from optax_accum._transforms.apply import apply_gradients
 from optax_accum._transforms.loss_scale import dynamic_loss_scale
 from optax_accum._transforms.norms import by_path, track_norms
+from optax_accum._transforms.rounding import stochastic_rounding
 from optax_accum._transforms.scale_rules import LossScaleConfig
 from optax_accum._transforms.schedule import scale_by_weight_schedule
 from optax_accum._transforms.spikes import skip_spikes
@@ -59,6 +60,7 @@ __all__ = [
     "skip_spikes",
     "state_shardings",
     "state_specs",
+    "stochastic_rounding",
     "track_norms",
     "value_and_grad",
     "whole_batch",

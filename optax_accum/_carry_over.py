@@ -1,6 +1,7 @@
 """Moving a run to another set of wrappers."""
 
 import collections
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,14 +9,20 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_accum._core import arithmetic, boxes, checks, reader, trees
+from optax_accum._core import arithmetic, boxes, checks, reader, rounding, trees
 from optax_accum._core.reader import States
-from optax_accum._core.states import WRAPPERS, AccumulateState, LossScaleState, TrackNormsState
+from optax_accum._core.states import (
+    WRAPPERS,
+    AccumulateState,
+    LossScaleState,
+    RoundingState,
+    TrackNormsState,
+)
 from optax_accum._core.trees import Tree
 from optax_accum._transforms.accumulate import sums
 
 _WINDOWS = AccumulateState, optax.MultiStepsState
-_WRAPPERS = *WRAPPERS, optax.MultiStepsState
+_WRAPPERS = *WRAPPERS, RoundingState, optax.MultiStepsState
 
 
 def carry_over(old_state: optax.OptState, new_state: optax.OptState) -> optax.OptState:
@@ -25,6 +32,9 @@ def carry_over(old_state: optax.OptState, new_state: optax.OptState) -> optax.Op
     `optax.MultiSteps`, and in links of a chain that have no state. The result has the optimizer's
     old moments and counts, and the number of updates. A wrapper that both have keeps its own state,
     but a scaler with a new `compute_dtype` starts at its new scale. An open window is kept.
+
+    What the new state stores in bfloat16, for `stochastic_rounding` or as the `dtype` of
+    `accumulate`, is rounded to nearest. Nothing else may lose precision.
 
     Args:
         old_state: The state of the run so far. The result shares arrays with it.
@@ -58,7 +68,7 @@ def carry_over(old_state: optax.OptState, new_state: optax.OptState) -> optax.Op
     if any(_is_open(x) for x in _wrappers(old) if isinstance(x, AccumulateState)):
         new_state = States(new_state).map_accumulators(_with_buffer)
     new = boxes.unbox(new_state)
-    moments = iter(_carry_optimizer(_bare(old), _bare(new)))
+    moments = iter(_carry_optimizer(_bare(old), _bare(new), _may_round(new)))
     partners, updates = _pair(_wrappers(old), _wrappers(new)), _count_updates(old)
 
     def carry(node: Any) -> Any:
@@ -90,6 +100,13 @@ def _bare(state: Tree) -> Tree:
     return reader.map_outermost(lambda node: _bare(_inside(node)), _WRAPPERS, state)
 
 
+def _may_round(state: Tree) -> list[bool]:
+    """For each leaf of the bare state, whether it lies inside `stochastic_rounding`."""
+    flags = jax.tree.map(lambda _: False, state)
+    inside = functools.partial(jax.tree.map, lambda _: True)
+    return jax.tree.leaves(_bare(reader.map_outermost(inside, RoundingState, flags)))
+
+
 def _is_open(node: Any) -> bool:
     if isinstance(node, optax.MultiStepsState):
         return bool(jnp.any(node.mini_step))
@@ -109,6 +126,8 @@ def _count_updates(state: Tree) -> Any:
             return node.totals.total_updates
         if isinstance(node, TrackNormsState):
             return node.record.step
+        if isinstance(node, RoundingState):
+            return node.draws
     leaves = jax.tree.leaves_with_path(state)
     return next((x for path, x in leaves if path[-1:] == (jax.tree_util.GetAttrKey("count"),)), 0)
 
@@ -133,7 +152,7 @@ def _pair(olds: list[Any], news: list[Any]) -> Iterator[Any]:
     return (next(queues[kind(node)], None) for node in news)
 
 
-def _carry_optimizer(old: Tree, new: Tree) -> list[Any]:
+def _carry_optimizer(old: Tree, new: Tree, may_round: list[bool]) -> list[Any]:
     """The leaves of `old`, typed and placed as those of `new`."""
 
     def describe(state: Tree) -> dict[str, str]:
@@ -156,17 +175,21 @@ def _carry_optimizer(old: Tree, new: Tree) -> list[Any]:
             f"put its inner state in its place. Or start anew with `init`.{problems}"
         )
     leaves = dict(zip(olds, jax.tree.leaves(old)))
-    return [_widened(name, leaves[name], x) for name, x in zip(news, jax.tree.leaves(new))]
+    for name, leaf, allowed in zip(news, jax.tree.leaves(new), may_round):
+        _check_precision(name, leaves[name], leaf, allowed)
+    return [_placed(leaves[name], x) for name, x in zip(news, jax.tree.leaves(new))]
 
 
-def _widened(name: str, old: Any, new: Any) -> Any:
+def _check_precision(name: str, old: Any, new: Any, may_round: bool) -> None:
     before, after = jnp.result_type(old), jnp.result_type(new)
-    if before != after and jnp.promote_types(before, after) != after:
+    if before == after or (may_round and rounding.is_bfloat16(new)):
+        return
+    if jnp.promote_types(before, after) != after:
         raise ValueError(
             f"{name} is {before}, and would be rounded to {after} in the new state. Call `init` "
-            f"with {before} parameters, or cast the old state yourself."
+            f"with {before} parameters, or cast the old state yourself. For bfloat16, wrap the "
+            "new optimizer in optax_accum.stochastic_rounding."
         )
-    return _placed(old, new)
 
 
 def _placed(value: Any, like: Any) -> Any:
@@ -204,6 +227,8 @@ def _carry_wrapper(old: Any, new: Any, inner: Tree, updates: Any) -> Any:
         if old is not None and old.group_names == new.group_names:
             return _taking(old, new)
         return new._replace(record=new.record._replace(step=_copied(updates, new.record.step)))
+    if isinstance(new, RoundingState):
+        return new._replace(draws=_copied(updates if old is None else old.draws, new.draws))
     if old is None:
         return new
     if isinstance(new, LossScaleState) and old.compute_dtype != new.compute_dtype:
@@ -236,10 +261,10 @@ def _carry_window(old: Any, new: AccumulateState, updates: Any) -> AccumulateSta
         )
 
     def rescaled(total: Tree, like: Tree) -> Tree:
-        total = jax.tree.map(lambda x, y: _widened("The open window", x, y), total, like)
-        result = arithmetic.multiply(
-            total, jnp.max(scale) / jnp.max(_placed(old.window.loss_scale, scale))
-        )
+        jax.tree.map(lambda x, y: _check_precision("The open window", x, y, True), total, like)
+        total = jax.tree.map(_placed, total, like)
+        factor = jnp.max(scale) / jnp.max(_placed(old.window.loss_scale, scale))
+        result = arithmetic.map_by_kind(total, trained=lambda x: _times(x, factor))
         was_guarded = States(old.inner_state).leading_scaler is not None
         # As one program: CPU devices hang on a long queue of them, one for each split leaf.
         all_finite = jax.jit(trees.all_finite)
@@ -249,6 +274,11 @@ def _carry_window(old: Any, new: AccumulateState, updates: Any) -> AccumulateSta
 
     window = _taking(old.window, new.window, "dtype", "loss_scale")
     return sums.of(old).moved_to(new._replace(window=window), rescaled, _copied)
+
+
+def _times(x: jax.Array, factor: jax.Array) -> jax.Array:
+    """The factor itself is not rounded to bfloat16."""
+    return arithmetic.multiply(trees.widen(x), factor).astype(x.dtype)
 
 
 def _cannot_keep(reason: str) -> ValueError:

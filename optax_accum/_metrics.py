@@ -7,10 +7,15 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 
-from optax_accum._core import boxes, outcomes, trees
+from optax_accum._core import boxes, outcomes, reader, trees
 from optax_accum._core.counters import Tally, as_float
 from optax_accum._core.reader import States, only
-from optax_accum._core.states import AccumulateState, OptimizationStep, WeightedAccumulationState
+from optax_accum._core.states import (
+    AccumulateState,
+    OptimizationStep,
+    RoundingState,
+    WeightedAccumulationState,
+)
 from optax_accum._core.static import DType
 from optax_accum._transforms.accumulate import sums
 from optax_accum._transforms.accumulate.noise import noise_scale
@@ -214,12 +219,13 @@ def inner_state(state: optax.OptState) -> optax.OptState:
         >>> type(oa.inner_state(tx.init(jnp.zeros(3)))).__name__
         'ScaleByAdamState'
     """
-    _wrappers(state)
+    if not States(state).roundings:
+        _wrappers(state)
     while wrapper := only(States(state).wrappers, "optax_accum wrapper"):
         state = wrapper.inner_state
         if len(States(state).wrappers) > 1:
             break
-    return state
+    return reader.map_outermost(lambda node: node.inner_state, RoundingState, state)
 
 
 def _wrappers(state: optax.OptState) -> list[Any]:

@@ -26,6 +26,7 @@ _NAMED_TUPLES = (
     states.LastCall,
     states.NoiseState,
     states.OptimizationStep,
+    states.RoundingState,
     states.Totals,
     states.WeightScheduleState,
     states.WeightedAccumulationState,
@@ -68,7 +69,10 @@ def _write_json(fields: tuple[object, ...]) -> bytes:
 
 
 def _read_json(data: bytes) -> tuple[object, ...]:
-    return tuple(tuple(x) if isinstance(x, list) else x for x in json.loads(data))
+    def frozen(x: Any) -> Any:
+        return tuple(map(frozen, x)) if isinstance(x, list) else x
+
+    return frozen(json.loads(data))
 
 
 def _write_shapes(fields: tuple[Any, ...]) -> bytes:

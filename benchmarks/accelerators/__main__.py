@@ -20,6 +20,7 @@ from benchmarks.accelerators import (
     frozen_base,
     growth,
     limits,
+    low_memory,
     many_devices,
     moving_rows,
     optimizer_step,
@@ -45,6 +46,10 @@ def parts() -> dict[str, Part]:
         found[f"{model} on {devices} devices"] = Part(
             partial(many_devices.run, model=model, devices=devices),
             partial(limits.many_devices, devices=devices),
+        )
+    for title, devices in {"on one device": 1, "split over 8 devices": 8}.items():
+        found[f"bfloat16 alone, {title}"] = Part(
+            partial(low_memory.run, devices=devices), partial(limits.low_memory, devices=devices)
         )
     found["frozen base, in units of its bytes"] = Part(frozen_base.run, limits.frozen_base)
     found["contrastive loss, in MiB"] = Part(batches.contrastive, limits.contrastive)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from benchmarks.accelerators.low_memory import LOOP_PEER, LOOPS, OURS, PEER
 from benchmarks.accelerators.many_devices import EXPLICIT, LONGER
 from benchmarks.accelerators.whole_step import LAYERS
 from benchmarks.measure import Json
@@ -52,6 +53,10 @@ def many_devices(rows: Json, devices: int) -> Limits:
     for name in {LONGER, EXPLICIT} & set(rows):
         yield name, "sent", rows[split]["sent"]
         yield name, "memory", 2.7
+
+
+def low_memory(rows: Json, devices: int) -> Limits:
+    yield OURS, "memory", 1.05 * rows[PEER]["memory"]
 
 
 def growth(rows: Json) -> Limits:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import optax
 
 from optax_accum._core import devices
-from optax_accum._core.trees import Tree, with_leaves
+from optax_accum._core.trees import Tree, widen, with_leaves
 
 COLLECTION = "_overwrite_with_gradient"
 
@@ -79,7 +79,7 @@ def _overwrite(
 
 
 def over_devices(total: Tree, axes: devices.Axes, split: list[devices.Axes] | None = None) -> Tree:
-    """Combines the devices' sums, but not along the axes that `split` a leaf into shards."""
+    """Combines the devices' sums in at least float32, but not along axes that `split` a leaf."""
     if not axes:
         return total
     pairs = jax.tree.leaves_with_path(total)
@@ -87,5 +87,5 @@ def over_devices(total: Tree, axes: devices.Axes, split: list[devices.Axes] | No
     for (path, leaf), own in zip(pairs, split or [()] * len(pairs)):
         rest = tuple(axis for axis in axes if axis not in own)
         combine = devices.largest if is_overwritten(path) else devices.total
-        leaves.append(combine(leaf, rest))
+        leaves.append(combine(widen(leaf), rest))
     return with_leaves(total, leaves)

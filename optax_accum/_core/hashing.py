@@ -10,11 +10,19 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from jax import lax
 from jax.typing import ArrayLike
 
 # 2**32 over the golden ratio. Its multiples spread evenly over all words.
 GOLDEN = np.uint32(0x9E3779B9)
+
+
+class Block(struct.PyTreeNode):
+    """Where a shard lies, for code under `shard_map`, which takes it for a whole array."""
+
+    whole: tuple[int, ...] = struct.field(pytree_node=False)
+    start: tuple[jax.Array, ...]
 
 
 def places(shape: Sequence[int]) -> jax.Array:
@@ -34,6 +42,7 @@ def mix(words: ArrayLike) -> jax.Array:
     return x ^ (x >> 16)
 
 
-def bits(shape: Sequence[int], seed: ArrayLike) -> jax.Array:
-    """A random word for each element."""
-    return mix(places(shape) * GOLDEN + mix(seed))
+def words(shape: Sequence[int], seed: jax.Array, block: Block | None = None) -> jax.Array:
+    """A random word for each element. `seed` is a random word itself."""
+    index = lax.dynamic_slice(places(block.whole), block.start, shape) if block else places(shape)
+    return mix(index * GOLDEN + seed)

@@ -17,6 +17,7 @@ from optax_accum._core.states import (
     AccumulateState,
     LossScaleState,
     Outcome,
+    RoundingState,
     SkipSpikesState,
     TrackNormsState,
     WeightScheduleState,
@@ -123,5 +124,6 @@ def _is_optimizer(link: optax.OptState) -> bool:
     """Whether `link` is Optax's own state, with an array in it, and not the user's parameters."""
     if type(link) in _CHAINS:
         return any(map(_is_optimizer, link.values() if isinstance(link, dict) else link))
-    is_state = type(link).__module__.startswith("optax.") or isinstance(link, WeightScheduleState)
+    is_ours = isinstance(link, WeightScheduleState | RoundingState)
+    is_state = is_ours or type(link).__module__.startswith("optax.")
     return is_state and bool(jax.tree.leaves(link)) and not States(link).accumulators

@@ -13,6 +13,7 @@ from optax_accum._core.states import (
     WRAPPERS,
     AccumulateState,
     LossScaleState,
+    RoundingState,
     SkipSpikesState,
     TrackNormsState,
     WeightScheduleState,
@@ -57,6 +58,10 @@ class States:
     @property
     def weight_schedules(self) -> list[WeightScheduleState]:
         return outermost(self.tree, WeightScheduleState)
+
+    @property
+    def roundings(self) -> list[RoundingState]:
+        return outermost(self.tree, RoundingState)
 
     @property
     def leading_scaler(self) -> LossScaleState | None:

@@ -68,7 +68,9 @@ class WeightedAccumulationState(NamedTuple):
     """The open window.
 
     Attributes:
-        dtype: What gradients are cast to before any arithmetic: float32 or float64.
+        dtype: What the sum of gradients is stored in. With float32 or float64, gradients are cast
+            to it before any arithmetic. With bfloat16, the arithmetic and the fields below are
+            float32, and only the stored sum is rounded.
         loss_scale: The multiplier that the caller applies to the loss throughout this window.
         total_weight: The sum of the accepted weights, over all devices.
         microbatches: The accepted microbatches, those of zero weight included.
@@ -179,6 +181,21 @@ class WeightScheduleState(NamedTuple):
     """State of `scale_by_weight_schedule`."""
 
     applied_weight: Tally
+
+
+class RoundingState(NamedTuple):
+    """State of `stochastic_rounding`.
+
+    Attributes:
+        shapes: Pairs of a name and a whole shape, for the bfloat16 parameters and then for the
+            bfloat16 leaves of `inner_state`.
+        draws: The number of updates, from which the random bits come.
+        inner_state: The optimizer's.
+    """
+
+    shapes: Static
+    draws: jax.Array
+    inner_state: optax.OptState
 
 
 WRAPPERS = (AccumulateState, LossScaleState, SkipSpikesState, TrackNormsState)

@@ -26,7 +26,7 @@ def only_floats(tree: Tree) -> Tree:
 
 def cast(tree: Tree, dtype: DTypeLike) -> Tree:
     """Casts real leaves to `dtype`, and complex leaves to its complex counterpart."""
-    complex_dtype = np.promote_types(dtype, np.complex64)
+    complex_dtype = jnp.promote_types(dtype, np.complex64)
     return jax.tree.map(
         lambda x: jnp.asarray(x).astype(complex_dtype if jnp.iscomplexobj(x) else dtype), tree
     )

@@ -29,15 +29,15 @@ def add_on_replicas(
     options = options.of_a_replica(replicas)
 
     def replica(rows: Tree, shared: Tree) -> Tree:
-        given, model, weights, counts, is_open = shared
+        given, model, weights, outer, is_open = shared
         loss = look(options, given._replace(batch=rows), model, weights.cast)
         # The rules have no axes, so that no microbatch waits for another device, even for a scalar.
-        own, added = add_batch(loss, Window(window.rules, counts.blank(), None), weights, is_open)
+        own, added = add_batch(loss, outer.of_a_replica(options.axes), weights, is_open)
         total = arithmetic.over_devices(own.total, options.axes)
-        return counts.joined(own.counts, options.axes), total, added
+        return outer.counts.joined(own.counts, options.axes), total, added
 
     gathered = weights._replace(cast=replicas.gather(weights.cast))
-    shared = given._replace(batch=None), model, gathered, window.counts, is_open
+    shared = given._replace(batch=None), model, gathered, window.replace(total=None), is_open
     counts, total, added = replicas.run(replica, given.batch, shared)
     total = jax.tree.map(_split_like, total, partition.trained(weights.params))
     return window.replace(counts=counts).add_shared(total), added

@@ -27,6 +27,7 @@ class Call(NamedTuple):
         usable: False if this device's gradient is to be taken as zeros.
         present: False if the gradient is not to count as a microbatch, as in a flush.
         guarded: Whether a window whose sum is not finite must be skipped.
+        is_rounded: Whether the gradient is kept in bfloat16 until the optimizer reads it.
     """
 
     grads: Tree
@@ -38,6 +39,7 @@ class Call(NamedTuple):
     usable: jax.Array | bool = True
     present: jax.Array | bool = True
     guarded: bool = False
+    is_rounded: bool = False
 
     def result(self, updates: Tree, outcome: jax.Array) -> Tree:
         finish = arithmetic.apply if self.applies else arithmetic.with_fp8_updates

@@ -41,20 +41,27 @@ def step_if(condition: jax.Array, step: Step, call: Call, state: Tree) -> tuple[
         params = jax.tree.map(conform, params, types[0])
         _, (params, state) = run_if(condition, lambda c: traced(grads, c[1], c[0]), (params, state))
         return params, grads, state
-    if _same_types(types[0], grads):
-        # The updates overwrite the gradients, and the zeros fuse into `optax.apply_updates`.
-        condition, (grads, state) = run_if(condition, lambda c: traced(*c, None), (grads, state))
-        return trees.keep_if(condition, grads), grads, state
-    # Updates of another type, such as lookahead's, need a buffer of their own.
+    if trees.same_structure(types[0], grads):
+        # Each update overwrites a gradient of its type. The zeros fuse into `optax.apply_updates`.
+        def overwritten(tree: Tree, others: Tree) -> Tree:
+            return jax.tree.map(lambda fits, x, y: x if fits else y, fitting, tree, others)
+
+        fitting = jax.tree.map(_same_type, types[0], grads)
+        condition, (updates, state) = run_if(
+            condition,
+            lambda c: traced(overwritten(c[0], grads), c[1], None),
+            (overwritten(grads, zeros(types[0])), state),
+        )
+        return trees.keep_if(condition, updates), overwritten(updates, grads), state
+    # Updates of another structure, such as lookahead's, need a buffer of their own.
     _, (updates, state) = run_if(
         condition, lambda c: traced(grads, c[1], None), (zeros(types[0]), state)
     )
     return updates, grads, state
 
 
-def _same_types(a: Tree, b: Tree) -> bool:
-    def types(tree: Tree) -> list[tuple[object, ...]]:
-        avals = map(jax.typeof, jax.tree.leaves(tree))
-        return [(t.shape, t.dtype, t.sharding.spec, t.manual_axis_type) for t in avals]
-
-    return trees.same_structure(a, b) and types(a) == types(b)
+def _same_type(a: object, b: object) -> bool:
+    x, y = (
+        (t.shape, t.dtype, t.sharding.spec, t.manual_axis_type) for t in map(jax.typeof, (a, b))
+    )
+    return x == y

@@ -15,7 +15,7 @@ from optax_accum._core.reader import States
 from optax_accum._core.states import AccumulateState, LastCall, LossScaleState, Outcome, choose
 from optax_accum._core.static import DType
 from optax_accum._core.trees import Tree
-from optax_accum._transforms import optimizer, signs
+from optax_accum._transforms import precision, signs
 from optax_accum._transforms.call import Call
 from optax_accum._transforms.pipeline import Record, Stage, Verdict
 from optax_accum._transforms.scale_rules import LossScaleConfig, adjust_scale
@@ -72,7 +72,6 @@ class _Scaler(Stage):
     axes: Axes
 
     def init(self, params: Tree) -> LossScaleState:
-        optimizer.warn_of_rounding(params)
         if arithmetic.has_fp8(params) and self.config.min_scale != self.config.max_scale:
             warnings.warn(
                 "FP8 layers scale their own gradients, and clip where float16 would overflow. Each "
@@ -80,7 +79,8 @@ class _Scaler(Stage):
                 "fixed, as in LossScaleConfig(init_scale=1.0, max_scale=1.0), with bfloat16.",
                 stacklevel=2,
             )
-        inner_state = optimizer.initial_state(self.inner, trees.widen(params))
+        inner_state = precision.initial_state(self.inner, params)
+        precision.warn_of_rounding(params, inner_state)
         if States(inner_state).scalers:
             raise ValueError("One `dynamic_loss_scale` is inside another. Keep only one of them.")
         windows = [node.window for node in States(inner_state).accumulators]

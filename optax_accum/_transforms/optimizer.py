@@ -1,13 +1,12 @@
 """The end of a pipeline: any transformation that is not ours."""
 
 import inspect
-import warnings
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from optax_accum._core import arithmetic, outcomes, partition, trees
+from optax_accum._core import arithmetic, outcomes, partition, rounding, trees
 from optax_accum._core.reader import States
 from optax_accum._core.trees import Tree
 from optax_accum._transforms import signs
@@ -36,14 +35,17 @@ class Optimizer:
         # A window further in takes the FP8 state itself.
         passes_on = bool(States(state).accumulators)
         seen = call.grads if passes_on else arithmetic.without_fp8(call.grads)
+        # Widened in here, behind every gate, it fuses into the optimizer and is never stored.
+        seen = rounding.widened(seen) if call.is_rounded else seen
         updates, new_state = self.update(call._replace(grads=seen, params=params), state)
         updates, new_state, outcome = outcomes.settle(updates, new_state, state, call.guarded)
         if params is not None and trees.same_structure(updates, params):
-            updates = jax.tree.map(
-                lambda x, p: jnp.asarray(x).astype(p.dtype) if trees.is_narrow(p) else x,
-                updates,
-                params,
-            )
+
+            def like(update: jax.Array, param: jax.Array) -> jax.Array:
+                narrow = trees.is_narrow(param) or (call.is_rounded and rounding.is_bfloat16(param))
+                return jnp.asarray(update).astype(param.dtype) if narrow else update
+
+            updates = jax.tree.map(like, updates, params)
         call = call._replace(grads=None if passes_on else call.grads, params=params)
         return call.result(updates, outcome), new_state, outcome
 
@@ -54,18 +56,3 @@ def initial_state(tx: optax.GradientTransformation, params: Tree) -> optax.OptSt
         lambda x: jnp.asarray(x, jnp.result_type(x)) if jax.typeof(x).weak_type else x,
         tx.init(trees.on_device(params)),
     )
-
-
-def warn_of_rounding(params: Tree) -> None:
-    half = [
-        f"params{jax.tree_util.keystr(path)} is {leaf.dtype}"
-        for path, leaf in jax.tree.leaves_with_path(params)
-        if getattr(leaf, "dtype", None) in (jnp.dtype(jnp.float16), jnp.dtype(jnp.bfloat16))
-    ]
-    if half:
-        warnings.warn(
-            f"{half[0]}, so small updates will round away: in bfloat16, 1 - 0.001 is 1. Keep "
-            "trained parameters in float32, and let make_step(compute_dtype=...) or the scaler "
-            "cast them for the model. Keep frozen ones out of the tree that `init` gets.",
-            stacklevel=3,
-        )

@@ -107,8 +107,8 @@ def _check_match(
     found += [f"{name}: in the checkpoint, but not in the target" for name in extra]
     if problems := "".join(f"\n  {problem}" for problem in found if problem):
         advice = (
-            "To read only some leaves, pass partial=True. To change the wrappers, use "
-            "optax_accum.carry_over."
+            "To read only some leaves, pass partial=True. To change the wrappers or the dtypes, "
+            "restore the run as it was saved, and then use optax_accum.carry_over."
         )
         if stored is not None:
             starts = dict.fromkeys("/".join(name.split("/")[:3]) for name in stored)

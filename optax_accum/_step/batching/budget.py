@@ -103,7 +103,8 @@ def fit_microbatch_size(
     if not best:
         raise ValueError(
             f"No size fits. The smallest, {sizes[0]}, {excess(sizes[0])[1]}. Donate the parameters "
-            "and the state, use jax.checkpoint in the model, or shard it over more devices."
+            "and the state, use jax.checkpoint in the model, shard it over more devices, or store "
+            "it in bfloat16 with stochastic_rounding."
         )
     return best
 

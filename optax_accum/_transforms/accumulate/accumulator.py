@@ -12,7 +12,7 @@ from optax_accum._core.reader import States
 from optax_accum._core.states import AccumulateState, LastCall, Totals, WeightedAccumulationState
 from optax_accum._core.static import DType, Static
 from optax_accum._core.trees import Tree
-from optax_accum._transforms import optimizer, signs
+from optax_accum._transforms import precision, signs
 from optax_accum._transforms.accumulate import sums
 from optax_accum._transforms.accumulate.noise import no_estimate
 from optax_accum._transforms.accumulate.rules import Rules
@@ -29,20 +29,20 @@ class Accumulator:
 
     def init(self, params: optax.Params) -> AccumulateState:
         dtype = self.rules.dtype
-        optimizer.warn_of_rounding(params)
         params = trees.on_device(params)
-        inner_state = States(
-            optimizer.initial_state(self.inner, trees.widen(params, dtype))
-        ).map_scalers(lambda x: x._replace(current_scale=x.current_scale.astype(dtype)))
+        inner_state = States(precision.initial_state(self.inner, params, dtype)).map_scalers(
+            lambda x: x._replace(current_scale=x.current_scale.astype(dtype))
+        )
+        precision.warn_of_rounding(params, inner_state)
         return self.around(inner_state, params)
 
     def around(self, inner_state: optax.OptState, params: optax.Params) -> AccumulateState:
         """A state that has counted nothing, and holds `inner_state`."""
         rules, dtype = self.rules, self.rules.dtype
         rules.check_inner(inner_state)
-        scale = rules.next_scale(inner_state)
+        stored, scale = DType(rules.sum_dtype), rules.next_scale(inner_state)
         state = AccumulateState(
-            window=WeightedAccumulationState(DType(dtype), scale, jnp.zeros((), dtype), zero()),
+            window=WeightedAccumulationState(stored, scale, jnp.zeros((), dtype), zero()),
             buffer=None,
             axes=Static(rules.axes),
             owners=None,
@@ -53,7 +53,7 @@ class Accumulator:
             last_call=LastCall.empty(dtype),
             inner_state=inner_state,
         )
-        return sums.allocate(state, partition.trained(params), dtype, rules.needs_buffer)
+        return sums.allocate(state, partition.trained(params), rules.needs_buffer)
 
     def run(self, call: Call, state: AccumulateState) -> tuple[Tree, AccumulateState, jax.Array]:
         self._check(call, state)

@@ -56,8 +56,11 @@ def accumulate(
             neither, only a flush or a call of the fused step closes a window.
         reduction: Whether your loss is a `"mean"` over `weight` or a `"sum"`.
         weighted: False ignores `weight` and counts each microbatch as 1, as `MultiSteps` does.
-        dtype: The dtype of all arithmetic, float32 or float64. `inner` is initialized with
-            parameters of at least this precision, so its moments are never half precision.
+        dtype: The dtype of the sum and of all arithmetic: float32 or float64. With bfloat16, the
+            arithmetic is float32, and the sum is rounded up or down at random to be stored. That
+            halves its memory, and gives the mean a small, unbiased error. `inner` is initialized
+            with parameters of at least the arithmetic's precision, so its moments are half
+            precision only inside `stochastic_rounding`.
         loss_scale: A fixed scale that you apply to the loss, removed at the close.
         drop_nonfinite: Drops a microbatch with a non-finite gradient and goes on with the rest.
             Otherwise the whole window goes to `inner`, for a guard there to skip.
@@ -94,7 +97,7 @@ def accumulate(
         target_weight=target_weight,
         reduction=reduction,
         weighted=weighted,
-        dtype=checks.as_dtype("dtype", dtype, ("float32", "float64")),
+        sum_dtype=checks.as_dtype("dtype", dtype, ("float32", "float64", "bfloat16")),
         loss_scale=loss_scale,
         drop_nonfinite=drop_nonfinite,
         axes=devices.as_axes(axis_name),

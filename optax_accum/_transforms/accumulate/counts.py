@@ -128,7 +128,7 @@ class Counts(NamedTuple):
     def admit(self, micro: Microbatch, axes: Axes) -> tuple["Counts", Admission]:
         """Counts a microbatch in, or rejects it."""
         window, dropped_before, totals, noise, call = self
-        dtype = window.dtype.dtype
+        dtype = window.total_weight.dtype
         weight = micro.weight.astype(dtype)
         valid = checks.is_valid_weight(weight) & jnp.logical_not(micro.refused)
         matters = valid & (weight > 0)

@@ -29,11 +29,20 @@ class Rules:
     target_weight: float | Callable[[jax.Array], ArrayLike] | None
     reduction: Literal["mean", "sum"]
     weighted: bool
-    dtype: np.dtype
+    sum_dtype: np.dtype
     loss_scale: float
     drop_nonfinite: bool
     axes: Axes
     noise_decay: float | None
+
+    @property
+    def dtype(self) -> np.dtype:
+        """That of the arithmetic."""
+        return jnp.promote_types(self.sum_dtype, jnp.float32)
+
+    @property
+    def rounds(self) -> bool:
+        return self.sum_dtype != self.dtype
 
     @property
     def needs_buffer(self) -> bool:
@@ -83,10 +92,11 @@ class Rules:
     def check_state(self, state: AccumulateState) -> None:
         check_state("accumulate", state, AccumulateState)
         made = (state.window.dtype.dtype, state.axes.content, state.noise is not None)
-        if made != (self.dtype, self.axes, self.noise_decay is not None):
+        if made != (self.sum_dtype, self.axes, self.noise_decay is not None):
             raise ValueError(
                 "This state was made with another dtype, axis_name or track_noise. Call `init` "
-                "again. To move between devices, use optax_accum.checkpoint.fold and spread."
+                "again, and move the run to it with optax_accum.carry_over. To move between "
+                "devices, use optax_accum.checkpoint.fold and spread."
             )
         if any(map(trees.is_on_host, jax.tree.leaves(state._replace(inner_state=None)))):
             raise ValueError(

@@ -215,26 +215,34 @@ def is_stored(state: AccumulateState) -> bool:
     return not isinstance(of(state), NotStored)
 
 
-def allocate(
-    state: AccumulateState, params: Tree, dtype: DTypeLike, needed: bool
-) -> AccumulateState:
+def cast(tree: Tree, dtype: DTypeLike) -> Tree:
+    """With the dtypes of a sum in `dtype`. FP8 state holds scales, and is never half precision."""
+    return arithmetic.map_by_kind(
+        tree,
+        trained=lambda x: trees.cast(x, dtype),
+        overwritten=lambda x: trees.cast(x, jnp.promote_types(dtype, jnp.float32)),
+    )
+
+
+def allocate(state: AccumulateState, params: Tree, needed: bool) -> AccumulateState:
     """Gives a new state its buffer. If none is `needed`, only the shapes are remembered."""
 
-    def zeros_like(param: jax.Array) -> jax.Array:
-        buffer = trees.cast(jnp.zeros_like(param), dtype)
+    def placed_like(buffer: jax.Array, param: jax.Array) -> jax.Array:
         # Under jit, zeros that do not depend on `param` would not be placed like it.
         if checks.is_traced(param) and not jax.typeof(param).sharding.mesh.empty:
             never = lax.optimization_barrier(False)
-            return jnp.where(never, trees.cast(param, dtype), buffer)
+            return jnp.where(never, param.astype(buffer.dtype), buffer)
         return buffer
+
+    def empty() -> Tree:
+        buffer = cast(jax.tree.map(jnp.zeros_like, params), state.window.dtype.dtype)
+        return jax.tree.map(placed_like, buffer, params)
 
     if not needed:
         if is_placeholder(params):
             return state._replace(buffer=zero())
-        return state._replace(
-            buffer=NoBuffer.like(jax.eval_shape(lambda: jax.tree.map(zeros_like, params)))
-        )
-    buffer = jax.tree.map(zeros_like, params)
+        return state._replace(buffer=NoBuffer.like(jax.eval_shape(empty)))
+    buffer = empty()
     if not state.axes.content:
         return state._replace(buffer=buffer)
     parts = jax.tree.map(lambda x: x[None], boxes.annotated(buffer))

@@ -3,6 +3,7 @@
 `update`, `apply_gradients` and the fused step all go through here.
 """
 
+import enum
 from typing import Self
 
 import jax
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 
-from optax_accum._core import arithmetic, devices, shards, trees
+from optax_accum._core import arithmetic, devices, rounding, shards, trees
 from optax_accum._core.control import computed_once
 from optax_accum._core.counters import count
 from optax_accum._core.devices import Axes
@@ -26,6 +27,15 @@ from optax_accum._transforms.gate import step_if
 from optax_accum._transforms.pipeline import Verdict
 
 
+class _Rounding(enum.IntEnum):
+    """The occasions on which a bfloat16 sum is rounded. Each has random bits of its own."""
+
+    MICROBATCH = 0
+    SHARED = 1
+    DIVIDED = 2
+    EXCHANGED = 3
+
+
 class Window(struct.PyTreeNode):
     """An open window, as one device sees it. A loop can carry it.
 
@@ -33,11 +43,13 @@ class Window(struct.PyTreeNode):
         rules: The arguments of `accumulate`.
         counts: Its counts and weights, over all devices.
         total: This device's scaled, weighted sum of the gradients. `None` stands for zeros.
+        seed: For rounding, what tells this window from others that have the same counts.
     """
 
     rules: Rules = struct.field(pytree_node=False)
     counts: Counts
     total: Tree
+    seed: tuple[jax.Array, ...] = ()
 
     @classmethod
     def open(cls, rules: Rules, state: AccumulateState, adding: jax.Array | bool = True) -> Self:
@@ -48,9 +60,14 @@ class Window(struct.PyTreeNode):
         keep = jnp.where(counts.window.microbatches > 0, mine, jnp.logical_not(adding))
         return cls(rules, counts, trees.keep_if(keep, stored))
 
+    def of_a_replica(self, axes: Axes) -> Self:
+        """An empty window, for what one device adds up by itself."""
+        seed = self.counts.totals.total_micro_batches, devices.position(axes)[0]
+        return self.replace(counts=self.counts.blank(), total=None, seed=seed * self.rules.rounds)
+
     def for_loop(self, like: Tree) -> Self:
         """With a sum of the type that adding gradients `like` these gives, as a loop needs."""
-        zeros = trees.cast(optax.tree.zeros_like(like), self.rules.dtype)
+        zeros = sums.cast(optax.tree.zeros_like(like), self.rules.sum_dtype)
         return self.replace(
             total=devices.vary(zeros if self.total is None else self.total, self.rules.axes)
         )
@@ -86,24 +103,39 @@ class Window(struct.PyTreeNode):
         # Not `keep_if`: an all-reduce is lifted out of a loop only past a constant zero. This one
         # is negative so that it is not shared with the model's.
         grads = jax.tree.map(lambda x: jnp.where(admission.add, x, jnp.full_like(x, -0.0)), grads)
-        return self.replace(counts=counts, total=self._plus(grads)), admission
+        return self.replace(counts=counts, total=self._plus(grads, _Rounding.MICROBATCH)), admission
 
     def add_shared(self, grads: Tree) -> Self:
         """Adds a scaled, weighted gradient that belongs to no microbatch, or is counted already."""
-        return self.replace(total=self._plus(trees.cast(grads, self.rules.dtype)))
+        return self.replace(total=self._plus(trees.cast(grads, self.rules.dtype), _Rounding.SHARED))
 
-    def _plus(self, grads: Tree) -> Tree:
-        return grads if self.total is None else arithmetic.combine(self.total, grads)
+    def _plus(self, grads: Tree, occasion: _Rounding) -> Tree:
+        if self.total is not None:
+            grads = arithmetic.combine(rounding.widened(self.total), grads)
+        return self._stored(grads, occasion, self.rules.axes)
+
+    def _stored(self, total: Tree, occasion: _Rounding, apart: Axes = ()) -> Tree:
+        """In the dtype of the sum. Devices round alike, except along the axes `apart`."""
+        if not self.rules.rounds:
+            return total
+        device = devices.position(apart)[0] if apart else 0
+        seed = rounding.seed_of(
+            occasion, self.counts.totals.total_micro_batches, device, *self.seed
+        )
+        like = jax.eval_shape(lambda: sums.cast(total, self.rules.sum_dtype))
+        return rounding.rounded(total, like, seed)
 
     @jax.named_scope("close_window")
     def close_if(
         self, closing: jax.Array, state: AccumulateState, call: Call
     ) -> tuple[Tree, AccumulateState]:
         """Closes the window or stores it. Devices exchange their sums only if it is closed."""
-        verdict, call = self._mean(closing, state, call)
+        verdict, call = self._mean(closing, state, call, apart=(axes := self.rules.axes))
 
         def step(call: Call, carried: Tree) -> tuple[Tree, Tree]:
-            call = call._replace(grads=arithmetic.over_devices(call.grads, self.rules.axes))
+            if axes:
+                mean = arithmetic.over_devices(call.grads, axes)
+                call = call._replace(grads=self._stored(mean, _Rounding.EXCHANGED))
             return self._step(call, carried[0], Verdict())
 
         idle = state.inner_state, verdict.otherwise, state.noise and jnp.zeros((), self.rules.dtype)
@@ -131,7 +163,9 @@ class Window(struct.PyTreeNode):
         result, carried = self._step(call, state.inner_state, verdict)
         return result, sums.of(self._settle(closing, state, *carried)).write(call.grads, whole=True)
 
-    def _mean(self, closing: jax.Array, state: AccumulateState, call: Call) -> tuple[Verdict, Call]:
+    def _mean(
+        self, closing: jax.Array, state: AccumulateState, call: Call, apart: Axes = ()
+    ) -> tuple[Verdict, Call]:
         """Whether there is a mean to step on, and the call that has it, or else the sum."""
         window, dropped = self.counts.window, self.counts.dropped_in_window
         inside = States(state.inner_state)
@@ -145,13 +179,16 @@ class Window(struct.PyTreeNode):
         guarded = (call.guarded or self.rules.drop_nonfinite) and not inside.scalers
         idle = choose((closing, Outcome.EMPTY), otherwise=Outcome.ACCUMULATING)
         return Verdict(stepping, idle), Call(
-            _divide(self.total, *divisors),
+            self._stored(
+                _divide(rounding.widened(self.total), *divisors), _Rounding.DIVIDED, apart
+            ),
             call.params,
             call.extra_args | weight,
             call.applies,
             is_mean=True,
             dropped=dropped,
             guarded=guarded,
+            is_rounded=self.rules.rounds,
         )
 
     def _step(self, call: Call, inner_state: optax.OptState, verdict: Verdict) -> tuple[Tree, Tree]:

@@ -1,0 +1,171 @@
+"""An optimizer for bfloat16 parameters, whose small updates do not round away."""
+
+import dataclasses
+import itertools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jax.tree_util import KeyPath
+
+from optax_accum._core import boxes, checks, devices, partition, rounding, trees
+from optax_accum._core.counters import count, zero
+from optax_accum._core.hashing import Block
+from optax_accum._core.private import is_placeholder
+from optax_accum._core.reader import States
+from optax_accum._core.states import RoundingState
+from optax_accum._core.static import Static
+from optax_accum._core.trees import Tree
+from optax_accum._transforms import optimizer, precision
+from optax_accum._transforms.call import Call
+from optax_accum._transforms.pipeline import Pipeline, check_state
+
+Shapes = tuple[tuple[str, tuple[int, ...]], ...]
+
+
+def stochastic_rounding(
+    inner: optax.GradientTransformation, seed: int = 0
+) -> optax.GradientTransformationExtraArgs:
+    """Trains bfloat16 parameters, with a bfloat16 state, so that small updates still count.
+
+    `inner` runs in float32. Its new state and the new parameters are then rounded up or down at
+    random, with odds that make their expected values exact. `optax.apply_updates` on the updates
+    gives those parameters, so nothing may change the updates afterwards. Float32 leaves are not
+    touched. It works alone, or as the innermost of our wrappers. `update` needs `params`.
+
+    The state has the dtypes that `inner.init` gives for these parameters. Only single numbers that
+    belong to no parameter, such as injected hyperparameters, are always float32.
+
+    Args:
+        inner: The whole optimizer, with its learning rate.
+        seed: The random bits depend on it, the number of updates, the leaf's path and the
+            element's place in the whole array. Give every process the same one.
+
+    Example:
+        >>> import jax.numpy as jnp, optax, optax_accum as oa
+        >>> params = jnp.ones(100_000, jnp.bfloat16)
+        >>> for tx in [optax.sgd(0.001), oa.stochastic_rounding(optax.sgd(0.001))]:
+        ...     updates, _ = tx.update(jnp.ones_like(params), tx.init(params), params)
+        ...     print(f"{optax.apply_updates(params, updates).mean(dtype=jnp.float32):.4f}")
+        1.0000
+        0.9990
+    """
+    Pipeline.of(inner)  # Refuses what is no transformation.
+    checks.check_count("seed", seed, minimum=0)
+    wrapper = _Rounding(inner, seed)
+    return optax.GradientTransformationExtraArgs(wrapper.init, wrapper.update)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Rounding:
+    inner: optax.GradientTransformation
+    seed: int
+
+    def init(self, params: Tree) -> RoundingState:
+        if is_placeholder(params):
+            return RoundingState(zero(), zero(), self.inner.init(params))  # type: ignore[arg-type]
+        _check_no_float16(params)
+        params = jax.tree.map(lambda x: x if rounding.is_bfloat16(x) else trees.widen(x), params)
+        state = optimizer.initial_state(self.inner, params)
+        if States(state).wrappers:
+            raise ValueError(
+                "`stochastic_rounding` must be the innermost of our wrappers. Nest them as "
+                "accumulate(skip_spikes(stochastic_rounding(optimizer)))."
+            )
+        scalars = [path for path, x in jax.tree.leaves_with_path(params) if not jnp.ndim(x)]
+
+        def is_setting(path: KeyPath, leaf: jax.Array) -> bool:
+            mirrors = any(path[len(path) - len(x) :] == x for x in scalars)
+            return not leaf.ndim and (not mirrors or "hyperparams" in trees.path_name(path))
+
+        state = precision.as_if_wide(self.inner, params, state, is_setting)
+        return RoundingState(Static((_shapes(params), _shapes(state))), zero(), state)
+
+    @jax.named_scope("stochastic_rounding")
+    def update(
+        self, updates: Tree, state: RoundingState, params: Tree = None, **extra_args: Any
+    ) -> tuple[Tree, RoundingState]:
+        check_state("stochastic_rounding", state, RoundingState)
+        grads, old, (of_params, of_state) = updates, state.inner_state, state.shapes.content
+        if params is None and of_params:
+            raise ValueError(
+                "`stochastic_rounding` rounds the new parameters, so it needs the old ones. Pass "
+                "them, as in tx.update(grads, state, params) or flush(tx, state, params)."
+            )
+        call = Call(trees.widen(grads), rounding.widened(params), extra_args)
+        updates, new = optimizer.Optimizer(self.inner).update(call, rounding.widened(old))
+
+        seeds = [rounding.seed_of(self.seed, state.draws, part) for part in range(2)]
+        new = rounding.rounded(new, old, seeds[0], _blocks(old, of_state, state.draws))
+        if params is not None:
+            params = trees.on_device(partition.with_updates(params, updates))
+            updates = _rounded(updates, params, seeds[1], _blocks(params, of_params, state.draws))
+            updates = _typed_like(grads, updates)
+        return updates, RoundingState(state.shapes, count(state.draws), new)
+
+
+def _rounded(updates: Tree, params: Tree, seed: jax.Array, blocks: dict[str, Block]) -> Tree:
+    leaves = zip(rounding.names(params), *map(jax.tree.leaves, (updates, params)), strict=True)
+    results = (
+        rounding.rounded_update(x, param, rounding.seed_for_leaf(seed, name), blocks.get(name))
+        if rounding.is_bfloat16(param)
+        else x
+        for name, x, param in leaves
+    )
+    return trees.with_leaves(updates, results)
+
+
+def _typed_like(grads: Tree, updates: Tree) -> Tree:
+    """A wrapper such as `optax.apply_if_finite` needs updates of the gradients' dtypes."""
+    if not trees.same_structure(grads, updates):
+        return updates
+
+    def widened(x: jax.Array, grad: jax.Array) -> jax.Array:
+        return x.astype(jnp.result_type(x, grad)) if rounding.is_bfloat16(x) else x
+
+    return jax.tree.map(widened, updates, grads)
+
+
+def _check_no_float16(params: Tree) -> None:
+    for path, leaf in jax.tree.leaves_with_path(boxes.unbox(params)):
+        if getattr(leaf, "dtype", None) == jnp.float16:
+            raise ValueError(
+                f"params{jax.tree_util.keystr(path)} is float16, whose range is too small for an "
+                "optimizer's moments. For `stochastic_rounding`, cast it to bfloat16 or float32."
+            )
+
+
+def _shapes(tree: Tree) -> Shapes:
+    named = zip(rounding.names(tree), jax.tree.leaves(tree))
+    return tuple((name, x.shape) for name, x in named if rounding.is_bfloat16(x))
+
+
+def _blocks(tree: Tree, shapes: Shapes, scalar: jax.Array) -> dict[str, Block]:
+    """Where this device's shards lie, of the leaves that a `shard_map` has split."""
+    wholes, blocks = dict(shapes), {}
+    for name, x in zip(rounding.names(tree), jax.tree.leaves(tree)):
+        if name in wholes and x.ndim and (axes := devices.shard_axes(x, scalar)):
+            blocks[name] = _block(x.shape, wholes[name], axes)
+    return blocks
+
+
+def _block(shape: tuple[int, ...], whole: tuple[int, ...], axes: devices.Axes) -> Block:
+    """The spec cannot be read in here, so this is the first that gives such a shard.
+
+    If it is not the true one, as when two axes have one size, each shard still has bits of its own.
+    """
+    axes = tuple(axis for axis in jax.sharding.get_abstract_mesh().axis_names if axis in axes)
+    specs = [
+        [tuple(axis for axis, at in zip(axes, dims) if at == dim) for dim in range(len(shape))]
+        for dims in itertools.product(range(len(shape)), repeat=len(axes))
+    ]
+
+    def unsplit(spec: list[devices.Axes]) -> tuple[int, ...]:
+        return tuple(n * math.prod(map(lax.axis_size, x)) for n, x in zip(shape, spec))
+
+    spec = next((x for x in specs if unsplit(x) == whole), specs[0])
+    start = (lax.axis_index(x) * n if x else jnp.int32(0) for n, x in zip(shape, spec))
+    return Block(unsplit(spec), tuple(start))
