@@ -30,6 +30,23 @@ def test_it_trains_on_two_devices_resumes_and_plots(tmp_path):
     assert (tmp_path / "run.png").stat().st_size > 10_000
 
 
+@pytest.mark.slow
+def test_it_trains_in_bfloat16_alone_and_names_the_flag_on_a_wrong_resume(
+    tmp_path, monkeypatch, capsys
+):
+    (tmp_path / "text").write_text(TEXT, encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    command = ["text", "--checkpoint-dir", "saved", "--updates", "25"]
+    out = finish(start_python("-m", "optax_accum.demo", *command, "--bfloat16"))
+    before, after = map(float, re.search(r"([\d.]+) before, ([\d.]+) after", out).groups())
+    assert after < before / 2 and "8 bytes a parameter" in out
+    assert 1e-3 < float(re.search(r"optax_accum +(\S+)", out)[1]) < 1e-2
+    monkeypatch.setattr(sys, "argv", ["demo", *command])
+    with pytest.raises(SystemExit, match="pass --bfloat16 if"):
+        main()
+    assert "16 bytes a parameter" in capsys.readouterr().out
+
+
 def test_the_run_has_the_leaves_that_the_released_demo_saved():
     params = jax.eval_shape(Transformer().init, jax.random.key(0), *np.zeros((2, 1, 1), int))[
         "params"

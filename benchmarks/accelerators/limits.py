@@ -19,6 +19,7 @@ def optimizer_step(rows: Json) -> Limits:
     yield "apply_gradients + scaler + spikes + norms", "moved", 39
     yield "apply_gradients + drop_nonfinite", "moved", 41
     yield "apply_gradients, scaler around", "moved", 49
+    yield "apply_gradients, bfloat16 alone", "moved", 20
     yield from ((name, "copied", 0) for name in rows if name != "MultiSteps")
 
 
@@ -56,7 +57,19 @@ def many_devices(rows: Json, devices: int) -> Limits:
 
 
 def low_memory(rows: Json, devices: int) -> Limits:
-    yield OURS, "memory", 1.05 * rows[PEER]["memory"]
+    peer, full = rows[PEER], rows["make_step, float32"]
+    if devices == 1:
+        yield from ((name, "memory", 1.05 * peer["memory"]) for name in rows if "both" in name)
+        yield OURS, "moved", peer["moved"] + 2
+        yield from ((name, "moved", rows[LOOP_PEER]["moved"]) for name in LOOPS)
+        yield "make_step, bfloat16 sum", "memory", full["memory"] - 0.45
+        return
+    for name in (OURS, f"{OURS}, Explicit mesh"):
+        yield name, "memory", 1.9
+        yield name, "sent", full["sent"]
+        yield name, "moved", full["moved"]
+    yield f"{OURS}, whole parameters", "memory", 2.8  # A float32 sum at the exchange makes it 3.
+    yield f"{OURS}, FSDP", "memory", 1.05 * peer["memory"]
 
 
 def growth(rows: Json) -> Limits:

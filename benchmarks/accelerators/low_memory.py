@@ -25,6 +25,8 @@ class Contender(NamedTuple):
     tx: Any
     build: Callable[..., Callable[..., Any]]
     microbatches: int = STEPS
+    split: bool = True
+    explicit: bool = False
 
 
 def summed_loss(params: Any, batch: Any) -> tuple[jax.Array, jax.Array]:
@@ -74,8 +76,8 @@ def updating(tx: Any, *_: Any) -> Callable[..., Any]:
 
 def contenders(devices: int) -> dict[str, Contender]:
     half, rounding = jnp.bfloat16, oa.stochastic_rounding(optimizer())
-    both = oa.accumulate(rounding, STEPS, dtype=half)
-    guarded = oa.accumulate(oa.skip_spikes(oa.track_norms(rounding)), STEPS, dtype=half)
+    both, looped = (oa.accumulate(rounding, steps, dtype=half) for steps in (1, STEPS))
+    guarded = oa.accumulate(oa.skip_spikes(oa.track_norms(rounding)), 1, dtype=half)
     found = {
         "make_step, float32": Contender(jnp.float32, optimizer(), fused),
         "make_step, bfloat16 sum": Contender(
@@ -87,25 +89,30 @@ def contenders(devices: int) -> dict[str, Contender]:
     }
     if devices > 1:
         return found | {
-            "make_step, both, no stored sum": Contender(
-                half, oa.accumulate(rounding, 1, dtype=half), fused
-            ),
-            "make_step, both, FSDP": Contender(half, both, fsdp),
+            f"{OURS}, Explicit mesh": Contender(half, both, fused, explicit=True),
+            f"{OURS}, whole parameters": Contender(half, both, fused, split=False),
+            f"{OURS}, whole parameters, a stored sum": Contender(half, looped, fused, split=False),
+            f"{OURS}, FSDP": Contender(half, both, fsdp),
         }
     return found | {
-        "make_step, both + spikes + norms": Contender(half, guarded, fused),
-        LOOPS[0]: Contender(half, both, applying, 1),
-        LOOPS[1]: Contender(half, both, updating, 1),
+        f"{OURS}, a stored sum": Contender(half, looped, fused),
+        f"{OURS} + spikes + norms": Contender(half, guarded, fused),
+        LOOPS[0]: Contender(half, looped, applying, 1),
+        LOOPS[1]: Contender(half, looped, updating, 1),
         LOOP_PEER: Contender(half, optax.MultiSteps(optimizer(), STEPS), updating, 1),
     }
 
 
-def compile_step(compiler: str, devices: int, contender: Contender, explicit: bool = False) -> Any:
-    (dtype, tx, build, microbatches), mesh = contender, compilers.mesh(compiler, devices)
+def compile_step(compiler: str, devices: int, contender: Contender) -> Any:
+    dtype, tx, build, microbatches, split, explicit = contender
+    mesh = compilers.mesh(compiler, devices)
     if explicit:
         mesh = mesh.update(axis_types=(jax.sharding.AxisType.Explicit,))
     shapes = jax.tree.map(lambda x: x.update(dtype=dtype), data_parallel.mlp_shapes(WIDTH))
-    params, rows = oa.shard_parameters(shapes, mesh, "data"), ROWS_PER_DEVICE * devices
+    params = (
+        oa.shard_parameters(shapes, mesh, "data") if split else compilers.abstract(shapes, mesh)
+    )
+    rows = ROWS_PER_DEVICE * devices
     batch = {
         "x": jax.ShapeDtypeStruct((microbatches * rows, WIDTH), jnp.float32),
         "mask": jax.ShapeDtypeStruct((microbatches * rows,), bool),
@@ -117,15 +124,17 @@ def compile_step(compiler: str, devices: int, contender: Contender, explicit: bo
         out_shardings=placed,
         donate_argnums=(0, 1),
     )
-    state, batch = jax.eval_shape(tx.init, shapes), compilers.abstract(batch, mesh, "data")
+    state = jax.tree.map(
+        lambda x, y: x.update(sharding=y), jax.eval_shape(tx.init, shapes), placed[1]
+    )
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        traced = step.trace(params, state, batch)
+        traced = step.trace(params, state, compilers.abstract(batch, mesh, "data"))
     platform = mesh.devices.flat[0].platform.replace("gpu", "cuda")
     return traced.lower(lowering_platforms=(platform,)).compile()
 
 
-def count(compiler: str, devices: int, contender: Contender, explicit: bool = False) -> Json:
-    compiled = compile_step(compiler, devices, contender, explicit)
+def count(compiler: str, devices: int, contender: Contender) -> Json:
+    compiled = compile_step(compiler, devices, contender)
     program, unit = Program(compiled.as_text()), size_in_bytes(data_parallel.mlp_shapes(WIDTH))
     calls = [False] * (STEPS // contender.microbatches - 1) + [True]
     return {
@@ -136,8 +145,4 @@ def count(compiler: str, devices: int, contender: Contender, explicit: bool = Fa
 
 
 def run(compiler: str, devices: int) -> Json:
-    found = contenders(devices)
-    rows = {name: count(compiler, devices, contender) for name, contender in found.items()}
-    if devices > 1:
-        rows[f"{OURS}, Explicit mesh"] = count(compiler, devices, found[OURS], explicit=True)
-    return rows
+    return {name: count(compiler, devices, x) for name, x in contenders(devices).items()}

@@ -62,4 +62,8 @@ def count(compiled: Any) -> Json:
 
 
 def run(compiler: str) -> Json:
-    return {name: count(compile_step(compiler, *pair)) for name, pair in contenders().items()}
+    rows = {name: count(compile_step(compiler, *pair)) for name, pair in contenders().items()}
+    tx = oa.accumulate(oa.stochastic_rounding(optimizer()), STEPS, dtype=jnp.bfloat16)
+    half = {name: x.update(dtype=jnp.bfloat16) for name, x in PARAMS.items()}
+    rows["apply_gradients, bfloat16 alone"] = count(compile_step(compiler, tx, applying, half))
+    return rows

@@ -1,11 +1,13 @@
 """Control flow that every compiler keeps, and that copies no buffer."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
@@ -66,6 +68,27 @@ def computed_once(flag: jax.Array) -> jax.Array:
     program quadratic. It keeps this conditional, which a GPU's compiler removes at no cost.
     """
     return conform(lax.cond(flag, lambda: True, lambda: False), flag) if is_traced(flag) else flag
+
+
+def part_by_part(function: Callable[[Tree, list[int]], Tree], tree: Tree, parts: int = 4) -> Tree:
+    """`function(part, places)` for parts of about equal size, each after the last has finished.
+
+    So their temporaries never exist together. A part has `None` for the leaves not at its `places`.
+    """
+    leaves = jax.tree.leaves(tree)
+    starts = np.cumsum([0, *(x.size for x in leaves)])
+    never: Any = False
+    for _, group in itertools.groupby(
+        range(len(leaves)), lambda i: starts[i] * parts // (starts[-1] + 1)
+    ):
+        waiting = {i: trees.keep_if(jnp.logical_not(never), leaves[i]) for i in group}
+        part = trees.with_leaves(tree, map(waiting.get, range(len(leaves))))
+        done = dict(zip(waiting, jax.tree.leaves(function(part, list(waiting)))))
+        # A barrier would make all its operands differ by device, if one of them does.
+        alike = {i: x for i, x in done.items() if not devices.varying_axes(x)}
+        alike, never = lax.optimization_barrier((alike, never))
+        leaves = list((dict(enumerate(leaves)) | done | alike).values())
+    return trees.with_leaves(tree, leaves)
 
 
 def _jvp(fun: Callable[..., Tree], primals: Tree, tangents: Tree) -> tuple[Tree, Tree]:

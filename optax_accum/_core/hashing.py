@@ -25,12 +25,12 @@ class Block(struct.PyTreeNode):
     start: tuple[jax.Array, ...]
 
 
-def places(shape: Sequence[int]) -> jax.Array:
+def places(shape: Sequence[int], sharding: jax.NamedSharding | None = None) -> jax.Array:
     """Each element's index in the flat array, modulo 2**32."""
-    index = jnp.zeros(shape, jnp.uint32)
+    index = jnp.uint32(0)
     for axis in range(len(shape)):
         stride = np.uint32(math.prod(shape[axis + 1 :]) % 2**32)
-        index += lax.broadcasted_iota(jnp.uint32, shape, axis) * stride
+        index += lax.broadcasted_iota(jnp.uint32, shape, axis, out_sharding=sharding) * stride
     return index
 
 
@@ -42,7 +42,9 @@ def mix(words: ArrayLike) -> jax.Array:
     return x ^ (x >> 16)
 
 
-def words(shape: Sequence[int], seed: jax.Array, block: Block | None = None) -> jax.Array:
-    """A random word for each element. `seed` is a random word itself."""
-    index = lax.dynamic_slice(places(block.whole), block.start, shape) if block else places(shape)
+def words(like: jax.Array, seed: jax.Array, block: Block | None = None) -> jax.Array:
+    """A random word for each element of `like`. `seed` is a random word itself."""
+    sharding = jax.typeof(like).sharding
+    index = places(block.whole if block else like.shape, sharding if any(sharding.spec) else None)
+    index = lax.dynamic_slice(index, block.start, like.shape) if block else index
     return mix(index * GOLDEN + seed)

@@ -60,7 +60,7 @@ def rounded(tree: Tree, like: Tree, seed: jax.Array, blocks: Mapping[str, Any] =
 @jax.jit  # So that leaves of one shape are traced once.
 def _rounded(x: jax.Array, seed: jax.Array, block: hashing.Block | None) -> jax.Array:
     x = x.astype(jnp.float32)
-    result = _cut(x, hashing.words(x.shape, seed, block) >> 16)
+    result = _cut(x, hashing.words(x, seed, block) >> 16)
     # Adding to its bits could make an infinity of a finite number, and anything of a NaN.
     beyond = jnp.where(jnp.isfinite(x), _cut(x, np.uint32(0)), x)
     return _in_place_of(x, jnp.where(abs(x) <= _LARGEST, result, beyond)).astype(BFLOAT16)
@@ -84,7 +84,7 @@ def rounded_update(
     down, up = _cut(size, np.uint32(0)) - param, _cut(size, _LOWER) - param
     down, up = _cut(down, _LOWER * (down < 0)), _cut(up, _LOWER * (up > 0))
     low, high = (lax.reduce_precision(param + x, 8, 7) for x in (down, up))
-    chance = (hashing.words(exact.shape, seed, block) >> 8).astype(jnp.float32) * 2.0**-24
+    chance = (hashing.words(exact, seed, block) >> 8).astype(jnp.float32) * 2.0**-24
     chosen = jnp.where(chance * (high - low) < size - low, up, down) * sign
     return _in_place_of(update, jnp.where(jnp.isfinite(exact), chosen, update)).astype(BFLOAT16)
 

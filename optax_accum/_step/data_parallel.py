@@ -27,13 +27,15 @@ def add_on_replicas(
 ) -> tuple[Window, Added]:
     """As `add_batch`. `look(options, given, model, floats)` traces the loss."""
     options = options.of_a_replica(replicas)
+    # On an Explicit mesh, a sum that was rounded before its split would be sent whole.
+    is_split = any(any(jax.typeof(x).sharding.spec) for x in jax.tree.leaves(weights.params))
 
     def replica(rows: Tree, shared: Tree) -> Tree:
         given, model, weights, outer, is_open = shared
         loss = look(options, given._replace(batch=rows), model, weights.cast)
         # The rules have no axes, so that no microbatch waits for another device, even for a scalar.
         own, added = add_batch(loss, outer.of_a_replica(options.axes), weights, is_open)
-        total = arithmetic.over_devices(own.total, options.axes)
+        total = (arithmetic.over_devices if is_split else outer.exchanged)(own.total, options.axes)
         return outer.counts.joined(own.counts, options.axes), total, added
 
     gathered = weights._replace(cast=replicas.gather(weights.cast))

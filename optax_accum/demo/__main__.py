@@ -1,4 +1,4 @@
-"""Trains a small transformer on ragged text in float16."""
+"""Trains a small transformer on ragged text, in float16 or in bfloat16 alone."""
 
 import argparse
 import contextlib
@@ -7,11 +7,14 @@ import pathlib
 import sys
 
 import numpy as np
+import optax
 
 from optax_accum.checkpoint import Checkpointer
 from optax_accum.demo._measure import gradient_errors, mean_loss
 from optax_accum.demo._text import PAD, read_paragraphs
 from optax_accum.demo._train import init_params, train
+
+_SAME_FLAG = "To resume a run, pass --bfloat16 if and only if it was started with that."
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -26,6 +29,11 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--updates", type=int, default=200, metavar="N", help="(default: 200)")
     parser.add_argument("--checkpoint-dir", metavar="DIR", help="save here, and resume from here")
     parser.add_argument("--plot", type=pathlib.Path, metavar="FILE", help="write a plot of the run")
+    parser.add_argument(
+        "--bfloat16",
+        action="store_true",
+        help="keep everything in bfloat16, with stochastic rounding, in half the memory",
+    )
     args = parser.parse_args()
     if args.updates < 1:
         parser.error(f"--updates must be 1 or more, not {args.updates}")
@@ -61,19 +69,21 @@ def main() -> None:
     print(f"Training on {len(rows)} paragraphs of {lengths.min()} to {lengths.max()} bytes.")
     print("The first update waits for the model to compile.", flush=True)
 
-    first = init_params()
+    first = init_params(args.bfloat16)
     with contextlib.ExitStack() as stack:
         try:
             saver = args.checkpoint_dir and stack.enter_context(Checkpointer(args.checkpoint_dir))
             params, history = train(first, rows, args.updates, saver)
         except (OSError, ValueError) as error:  # The checkpointer's, which name cause and fix.
-            sys.exit(str(error))
+            sys.exit(f"{error}\n{_SAME_FLAG}" if "bfloat16" in str(error) else str(error))
 
+    first, params = optax.tree.cast((first, params), np.float32)
     print(f"\n{history.report()}\n")
     before, after = mean_loss(first, held_out), mean_loss(params, held_out)
     print(f"Held-out loss: {before:.3f} before, {after:.3f} after (nats a byte)")
     print("Distance from the full-batch gradient on one window, relative to its norm:")
-    for name, distance in gradient_errors(params, rows).items():
+    sum_dtype = "bfloat16" if args.bfloat16 else "float32"
+    for name, distance in gradient_errors(params, rows, sum_dtype).items():
         print(f"  {name:<17} {distance:.1e}")
     if args.plot:
         history.plot(args.plot)

@@ -20,12 +20,12 @@ def mean_loss(params: optax.Params, rows: np.ndarray) -> float:
     return float(np.average(losses, weights=tokens))
 
 
-def gradient_errors(params: optax.Params, rows: np.ndarray) -> dict[str, float]:
+def gradient_errors(params: optax.Params, rows: np.ndarray, sum_dtype: str) -> dict[str, float]:
     """How far each accumulator's gradient is from the full batch's, over one window."""
     window = microbatches(rows[: WINDOW * ROWS_PER_DEVICE], ROWS_PER_DEVICE)
     full, _ = _grad(params, np.concatenate(window))
     accumulators: dict[str, Any] = {
-        "optax_accum": oa.accumulate(optax.identity(), len(window)),
+        "optax_accum": oa.accumulate(optax.identity(), len(window), dtype=sum_dtype),
         "optax.MultiSteps": optax.MultiSteps(optax.identity(), len(window)),
     }
     errors = {}

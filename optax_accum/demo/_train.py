@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from tqdm import tqdm
@@ -17,16 +18,20 @@ from optax_accum.history import History
 WINDOW, ROWS_PER_DEVICE, SAVE_EVERY = 4, 4, 20
 
 
-def init_params() -> optax.Params:
+def init_params(bfloat16: bool = False) -> optax.Params:
     row = np.zeros((1, 1), np.int32)
     variables = jax.jit(Transformer().init)(jax.random.key(0), row, row)
-    return jax.tree.map(np.array, variables["params"])
+    dtype = jnp.bfloat16 if bfloat16 else jnp.float32
+    return jax.tree.map(lambda x: np.array(x, dtype), variables["params"])
 
 
-def make_optimizer() -> optax.GradientTransformation:
+def make_optimizer(bfloat16: bool = False) -> optax.GradientTransformation:
     rate = optax.warmup_constant_schedule(0.0, 5e-3, warmup_steps=20)
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate))
     layers = functools.partial(oa.by_path, depth=1)
+    if bfloat16:  # It has the range of float32, and needs no loss scale.
+        tracked = oa.track_norms(oa.stochastic_rounding(optimizer), layers, learning_rates=rate)
+        return oa.accumulate(tracked, accumulation_steps=WINDOW, dtype=jnp.bfloat16)
     return oa.accumulate(
         oa.dynamic_loss_scale(
             oa.track_norms(optimizer, groups=layers, learning_rates=rate),
@@ -45,7 +50,8 @@ def new_run(params: optax.Params, tx: optax.GradientTransformation) -> dict[str,
 def train(
     params: optax.Params, rows: np.ndarray, updates: int, checkpointer: Checkpointer | None
 ) -> tuple[optax.Params, History]:
-    tx, mesh = make_optimizer(), jax.sharding.Mesh(jax.local_devices(), "data")
+    bfloat16 = jax.tree.leaves(params)[0].dtype == jnp.bfloat16
+    tx, mesh = make_optimizer(bfloat16), jax.sharding.Mesh(jax.local_devices(), "data")
     buckets = oa.Buckets(
         lengths=lambda rows: (rows != PAD).sum(1),
         widths=[LENGTH + 1],  # The start token, and the bytes.
@@ -56,6 +62,10 @@ def train(
     step = jax.jit(fused, donate_argnums=(0, 1))
 
     run = new_run(oa.shard_parameters(params, mesh, "data"), tx)
+    held = sum(x.nbytes for x in jax.tree.leaves((run["params"], run["state"])))
+    print(
+        f"Parameters, moments and sum take {held / optax.tree.size(params):.0f} bytes a parameter."
+    )
     if checkpointer and checkpointer.latest_step is not None:
         run = checkpointer.restore(run)
         print(f"Resumed at paragraph {run['row']} of epoch {run['epoch']}.")
@@ -80,8 +90,10 @@ def train(
             padding += (batch == PAD).sum()
             saved += batch.size - int(m.positions)
 
-            loss, scale, skips = m.loss, m.precision.loss_scale, m.precision.total_skipped
-            bar.set_postfix_str(f"loss {loss:.3f}, scale {scale:.0f}, skips {skips}", refresh=False)
+            status = f"loss {m.loss:.3f}"
+            if m.precision:
+                status += f", scale {m.precision.loss_scale:.0f}, skips {m.precision.total_skipped}"
+            bar.set_postfix_str(status, refresh=False)
             bar.update(int(m.outcome == oa.Outcome.APPLIED))
             if checkpointer and (run["calls"] % SAVE_EVERY == 0 or bar.n == updates):
                 checkpointer.save(run["calls"], run)

@@ -12,7 +12,7 @@ import optax
 from flax import struct
 
 from optax_accum._core import arithmetic, devices, rounding, shards, trees
-from optax_accum._core.control import computed_once
+from optax_accum._core.control import computed_once, part_by_part
 from optax_accum._core.counters import count
 from optax_accum._core.devices import Axes
 from optax_accum._core.reader import States
@@ -109,6 +109,17 @@ class Window(struct.PyTreeNode):
         """Adds a scaled, weighted gradient that belongs to no microbatch, or is counted already."""
         return self.replace(total=self._plus(trees.cast(grads, self.rules.dtype), _Rounding.SHARED))
 
+    def exchanged(self, total: Tree, axes: Axes, split: list[Axes] | None = None) -> Tree:
+        """The sum of every device's `total`. It is added in at least float32."""
+        if not (axes and self.rules.rounds):
+            return arithmetic.over_devices(total, axes, split)
+
+        def exchange(part: Tree, places: list[int]) -> Tree:
+            summed = arithmetic.over_devices(part, axes, split and [split[i] for i in places])
+            return self._stored(summed, _Rounding.EXCHANGED)
+
+        return part_by_part(exchange, total)
+
     def _plus(self, grads: Tree, occasion: _Rounding) -> Tree:
         if self.total is not None:
             grads = arithmetic.combine(rounding.widened(self.total), grads)
@@ -133,9 +144,7 @@ class Window(struct.PyTreeNode):
         verdict, call = self._mean(closing, state, call, apart=(axes := self.rules.axes))
 
         def step(call: Call, carried: Tree) -> tuple[Tree, Tree]:
-            if axes:
-                mean = arithmetic.over_devices(call.grads, axes)
-                call = call._replace(grads=self._stored(mean, _Rounding.EXCHANGED))
+            call = call._replace(grads=self.exchanged(call.grads, axes))
             return self._step(call, carried[0], Verdict())
 
         idle = state.inner_state, verdict.otherwise, state.noise and jnp.zeros((), self.rules.dtype)
@@ -155,7 +164,7 @@ class Window(struct.PyTreeNode):
         `call` applies its updates. `split` has, for each leaf, the axes along which a device holds
         only a shard of it.
         """
-        whole = self.replace(total=arithmetic.over_devices(self.total, self.rules.axes, split))
+        whole = self.replace(total=self.exchanged(self.total, self.rules.axes, split))
         closing = jnp.logical_not(unless)
         verdict, call = whole._mean(closing, state, call)
         if axes := tuple(axis for axis in self.rules.axes if any(axis in x for x in split or ())):

@@ -229,7 +229,7 @@ def test_a_saved_run_moves_to_bfloat16_and_back_in_mid_window(tmp_path):
         start = params.astype(dtype)
         with Checkpointer(tmp_path) as checkpointer:
             checkpointer.save(number, run)
-            with pytest.raises(ValueError, match="as it was saved, and then use .*carry_over"):
+            with pytest.raises(ValueError, match=r"as it was saved, and then use .*carry_over"):
                 checkpointer.restore((start, tx.init(start)))
             saved, state = checkpointer.restore(jax.eval_shape(lambda: run))
         state = oa.carry_over(state, tx.init(start))
@@ -260,5 +260,5 @@ def test_the_budget_sees_the_saving():
         return oa.fit_microbatch_size(build, params, state, batch, memory_limit=limit, sizes=[8])
 
     assert fit(both(optax.adam(1e-3), 8), HALF) == 8
-    with pytest.raises(ValueError, match="No size fits.*stochastic_rounding"):
+    with pytest.raises(ValueError, match=r"No size fits.*stochastic_rounding"):
         fit(optax.adam(1e-3), jnp.float32)

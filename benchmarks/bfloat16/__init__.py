@@ -1,0 +1,1 @@
+"""What training in bfloat16 alone costs, in error, in time and in held-out loss."""
