@@ -179,8 +179,7 @@ def _sketch(grads: Tree) -> Tree:
         if x.size <= _KEPT_WHOLE or x.ndim == 1:
             return x
         others = [axis for axis in range(x.ndim) if axis != np.argmax(x.shape)]
-        is_plus = hashing.words(x, hashing.mix(seed)) >> 31 == 1
-        return jnp.where(is_plus, x, -x).sum(others)
+        return jnp.where(hashing.bits(x.shape, seed) >> 31 == 1, x, -x).sum(others)
 
     return trees.with_leaves(grads, map(sketch, jax.tree.leaves(grads), itertools.count(1)))
 

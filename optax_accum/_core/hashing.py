@@ -6,6 +6,7 @@ and each device computes those of its own shard.
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,26 +26,53 @@ class Block(struct.PyTreeNode):
     start: tuple[jax.Array, ...]
 
 
-def places(shape: Sequence[int], sharding: jax.NamedSharding | None = None) -> jax.Array:
-    """Each element's index in the flat array, modulo 2**32."""
+class Stream(NamedTuple):
+    """Which bits an array gets: a random word for the occasion, and an odd one for the array."""
+
+    offset: jax.Array
+    factor: jax.Array
+    block: Block | None
+
+
+def places(
+    shape: Sequence[int], factor: ArrayLike, sharding: jax.NamedSharding | None = None
+) -> jax.Array:
+    """Each element's index in the flat array, times `factor`, modulo 2**32.
+
+    The factor comes first, since a CPU would store an index that several arrays share.
+    """
     index = jnp.uint32(0)
     for axis in range(len(shape)):
-        stride = np.uint32(math.prod(shape[axis + 1 :]) % 2**32)
-        index += lax.broadcasted_iota(jnp.uint32, shape, axis, out_sharding=sharding) * stride
+        stride = jnp.uint32(math.prod(shape[axis + 1 :]) % 2**32)
+        index += lax.broadcasted_iota(jnp.uint32, shape, axis, out_sharding=sharding) * (
+            factor * stride
+        )
     return index
 
 
 def mix(words: ArrayLike) -> jax.Array:
     """A permutation of all 32-bit words, in which each bit of the result depends on every bit."""
-    x = jnp.asarray(words, jnp.uint32)
-    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)  # The constants are MurmurHash3's.
-    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    x = _mix_upper(jnp.asarray(words, jnp.uint32))
     return x ^ (x >> 16)
 
 
-def words(like: jax.Array, seed: jax.Array, block: Block | None = None) -> jax.Array:
-    """A random word for each element of `like`. `seed` is a random word itself."""
-    sharding = jax.typeof(like).sharding
-    index = places(block.whole if block else like.shape, sharding if any(sharding.spec) else None)
+def _mix_upper(x: jax.Array) -> jax.Array:
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)  # The constants are MurmurHash3's.
+    return (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+
+
+def bits(shape: Sequence[int], seed: ArrayLike) -> jax.Array:
+    """A random word for each element."""
+    return mix(places(shape, GOLDEN) + mix(seed))
+
+
+def dither(like: jax.Array, stream: Stream) -> jax.Array:
+    """16 random bits for each element of `like`.
+
+    Each step permutes the words, so with a random offset every element's bits are exactly uniform.
+    """
+    (offset, factor, block), sharding = stream, jax.typeof(like).sharding
+    shape = block.whole if block else like.shape
+    index = places(shape, factor, sharding if any(sharding.spec) else None)
     index = lax.dynamic_slice(index, block.start, like.shape) if block else index
-    return mix(index * GOLDEN + seed)
+    return _mix_upper(index + offset * factor) >> 16

@@ -14,7 +14,8 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from optax_accum._core import boxes, hashing, trees
+from optax_accum._core import boxes, checks, hashing, trees
+from optax_accum._core.hashing import Block, Stream
 from optax_accum._core.trees import Tree
 
 BFLOAT16 = jnp.dtype(jnp.bfloat16)
@@ -44,32 +45,61 @@ def seed_of(*numbers: ArrayLike) -> jax.Array:
     return word
 
 
-def seed_for_leaf(seed: jax.Array, name: str) -> jax.Array:
-    return seed * np.uint32(zlib.crc32(name.encode()) | 1)
+def streams(tree: Tree, seed: jax.Array, blocks: Mapping[str, Block] | None = None) -> list[Stream]:
+    """One for each leaf. `blocks` says, by their names, where those lie that are shards."""
+    paths = names(tree)
+    seed, factors = _hidden(seed, [np.uint32(zlib.crc32(name.encode()) | 1) for name in paths])
+    return [Stream(seed, x, (blocks or {}).get(name)) for name, x in zip(paths, factors)]
 
 
-def rounded(tree: Tree, like: Tree, seed: jax.Array, blocks: Mapping[str, Any] = {}) -> Tree:
-    """`tree`, rounded where `like` is bfloat16. `blocks` has the `hashing.Block` of any shard."""
-    leaves = (
-        _rounded(x, seed_for_leaf(seed, name), blocks.get(name)) if is_bfloat16(target) else x
-        for name, x, target in zip(names(tree), *map(jax.tree.leaves, (tree, like)), strict=True)
+def _hidden(seed: jax.Array, factors: list[Any]) -> tuple[jax.Array, list[Any]]:
+    """The same numbers, which the compiler now has to pass to each kernel as arguments.
+
+    As constants they would make the kernels of equal leaves differ, and each would be compiled.
+    """
+
+    def on_a_cpu() -> Tree:  # Its compiler drops a barrier too early, but keeps a conditional.
+        others = [np.uint32(0)] * len(factors)
+        return lax.cond(seed | 1 == 0, lambda: (~seed, others), lambda: (seed, factors))
+
+    def elsewhere() -> Tree:
+        return lax.optimization_barrier(seed), lax.optimization_barrier(factors)
+
+    if not checks.is_traced(seed):
+        return seed, factors
+    return lax.platform_dependent(cpu=on_a_cpu, default=elsewhere)
+
+
+def rounded(
+    tree: Tree, like: Tree, seed: jax.Array, blocks: Mapping[str, Block] | None = None
+) -> Tree:
+    """`tree`, rounded where `like` is bfloat16."""
+    leaves = zip(*map(jax.tree.leaves, (tree, like)), streams(tree, seed, blocks), strict=True)
+    results = (_rounded(x, stream) if is_bfloat16(target) else x for x, target, stream in leaves)
+    return trees.with_leaves(tree, results)
+
+
+def rounded_updates(
+    updates: Tree, params: Tree, seed: jax.Array, blocks: Mapping[str, Block]
+) -> Tree:
+    """Updates that take each bfloat16 parameter to its rounded new value."""
+    leaves = zip(
+        *map(jax.tree.leaves, (updates, params)), streams(params, seed, blocks), strict=True
     )
-    return trees.with_leaves(tree, leaves)
+    results = (_rounded_update(x, p, stream) if is_bfloat16(p) else x for x, p, stream in leaves)
+    return trees.with_leaves(updates, results)
 
 
 @jax.jit  # So that leaves of one shape are traced once.
-def _rounded(x: jax.Array, seed: jax.Array, block: hashing.Block | None) -> jax.Array:
+def _rounded(x: jax.Array, stream: Stream) -> jax.Array:
     x = x.astype(jnp.float32)
-    result = _cut(x, hashing.words(x, seed, block) >> 16)
-    # Adding to its bits could make an infinity of a finite number, and anything of a NaN.
-    beyond = jnp.where(jnp.isfinite(x), _cut(x, np.uint32(0)), x)
-    return _in_place_of(x, jnp.where(abs(x) <= _LARGEST, result, beyond)).astype(BFLOAT16)
+    # Adding to its bits could make an infinity of a finite number. Cutting could, of a NaN.
+    added = jnp.where(abs(x) <= _LARGEST, hashing.dither(x, stream), np.uint32(0))
+    return _in_place_of(x, jnp.where(jnp.isnan(x), x, _cut(x, added))).astype(BFLOAT16)
 
 
 @jax.jit
-def rounded_update(
-    update: jax.Array, param: jax.Array, seed: jax.Array, block: hashing.Block | None
-) -> jax.Array:
+def _rounded_update(update: jax.Array, param: jax.Array, stream: Stream) -> jax.Array:
     """An update in bfloat16 whose sum with `param`, rounded to nearest, is right on average.
 
     Of two candidates, one leads to the bfloat16 below the exact sum, and one to that above. If a
@@ -84,7 +114,7 @@ def rounded_update(
     down, up = _cut(size, np.uint32(0)) - param, _cut(size, _LOWER) - param
     down, up = _cut(down, _LOWER * (down < 0)), _cut(up, _LOWER * (up > 0))
     low, high = (lax.reduce_precision(param + x, 8, 7) for x in (down, up))
-    chance = (hashing.words(exact, seed, block) >> 8).astype(jnp.float32) * 2.0**-24
+    chance = hashing.dither(exact, stream).astype(jnp.float32) * 2.0**-16
     chosen = jnp.where(chance * (high - low) < size - low, up, down) * sign
     return _in_place_of(update, jnp.where(jnp.isfinite(exact), chosen, update)).astype(BFLOAT16)
 

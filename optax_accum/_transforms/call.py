@@ -1,5 +1,6 @@
 """One gradient on its way to the optimizer, with all that the wrappers have learnt about it."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -12,6 +13,14 @@ from optax_accum._core.trees import Tree
 
 # The keywords of `update`. Those that we do not know belong to the user's optimizer.
 Keywords: TypeAlias = dict[str, Any]
+
+
+class Recipe(NamedTuple):
+    """A gradient in float32 that is `compute(stored)`, and so need not be stored itself."""
+
+    grads: Tree
+    stored: Tree
+    compute: Callable[[Tree], Tree]
 
 
 class Call(NamedTuple):
@@ -27,7 +36,8 @@ class Call(NamedTuple):
         usable: False if this device's gradient is to be taken as zeros.
         present: False if the gradient is not to count as a microbatch, as in a flush.
         guarded: Whether a window whose sum is not finite must be skipped.
-        is_rounded: Whether the gradient is kept in bfloat16 until the optimizer reads it.
+        recipe: If the gradient comes from a sum in bfloat16, how. A gate takes in the sum, and
+            computes the gradient again inside.
     """
 
     grads: Tree
@@ -39,7 +49,25 @@ class Call(NamedTuple):
     usable: jax.Array | bool = True
     present: jax.Array | bool = True
     guarded: bool = False
-    is_rounded: bool = False
+    recipe: Recipe | None = None
+
+    @property
+    def _own_recipe(self) -> Recipe | None:
+        """It no longer holds once a stage has replaced the gradient."""
+        return self.recipe if self.recipe and self.recipe.grads is self.grads else None
+
+    @property
+    def buffer(self) -> Tree:
+        """The arrays that hold the gradient."""
+        return self._own_recipe.stored if self._own_recipe else self.grads
+
+    def with_buffer(self, buffer: Tree) -> "Call":
+        recipe = self._own_recipe
+        return self.computing(recipe.compute, buffer) if recipe else self._replace(grads=buffer)
+
+    def computing(self, compute: Callable[[Tree], Tree], stored: Tree) -> "Call":
+        grads = compute(stored)
+        return self._replace(grads=grads, recipe=Recipe(grads, stored, compute))
 
     def result(self, updates: Tree, outcome: jax.Array) -> Tree:
         finish = arithmetic.apply if self.applies else arithmetic.with_fp8_updates

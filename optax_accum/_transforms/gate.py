@@ -22,10 +22,10 @@ def step_if(condition: jax.Array, step: Step, call: Call, state: Tree) -> tuple[
         which is intact if `condition` was false and is otherwise meaningless; and the state, with
         the dtypes that it had.
     """
-    grads, params = call.grads, call.params
+    grads, params = call.buffer, call.params
 
     def conforming(grads: Tree, state: Tree, moving: Tree) -> tuple[Tree, Tree]:
-        given = call._replace(grads=grads, params=moving if call.applies else call.params)
+        given = call.with_buffer(grads)._replace(params=moving if call.applies else call.params)
         result, new_state = step(given, state)
         result = jax.tree.map(conform, result, moving) if call.applies else result
         return result, jax.tree.map(conform, new_state, state)

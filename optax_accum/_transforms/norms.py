@@ -118,7 +118,7 @@ class _Tracker(Stage):
                 members[group].append(square)
             return jnp.sqrt(jnp.array([jnp.array(part).sum() for part in members.values()]))
 
-        if call.is_rounded:  # Or XLA keeps in float32 what it would need to compute them again.
+        if call.recipe:  # Or XLA keeps in float32 what it would need to compute them again.
             updates = jax.tree.map(jax.lax.optimization_barrier, updates)
         of_params, of_updates = squares(call.params), squares(updates)
         if call.applies and trees.same_structure(updates, grads):

@@ -35,14 +35,12 @@ class Optimizer:
         # A window further in takes the FP8 state itself.
         passes_on = bool(States(state).accumulators)
         seen = call.grads if passes_on else arithmetic.without_fp8(call.grads)
-        # Widened in here, behind every gate, it fuses into the optimizer and is never stored.
-        seen = rounding.widened(seen) if call.is_rounded else seen
         updates, new_state = self.update(call._replace(grads=seen, params=params), state)
         updates, new_state, outcome = outcomes.settle(updates, new_state, state, call.guarded)
         if params is not None and trees.same_structure(updates, params):
 
             def like(update: jax.Array, param: jax.Array) -> jax.Array:
-                narrow = trees.is_narrow(param) or (call.is_rounded and rounding.is_bfloat16(param))
+                narrow = trees.is_narrow(param) or (call.recipe and rounding.is_bfloat16(param))
                 return jnp.asarray(update).astype(param.dtype) if narrow else update
 
             updates = jax.tree.map(like, updates, params)

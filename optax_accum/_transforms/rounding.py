@@ -102,20 +102,11 @@ class _Rounding:
         new = rounding.rounded(new, old, seeds[0], _blocks(old, of_state, state.draws))
         if params is not None:
             params = trees.on_device(partition.with_updates(params, updates))
-            updates = _rounded(updates, params, seeds[1], _blocks(params, of_params, state.draws))
-            updates = _typed_like(grads, updates)
+            blocks = _blocks(params, of_params, state.draws)
+            updates = _typed_like(
+                grads, rounding.rounded_updates(updates, params, seeds[1], blocks)
+            )
         return updates, RoundingState(state.shapes, count(state.draws), new)
-
-
-def _rounded(updates: Tree, params: Tree, seed: jax.Array, blocks: dict[str, Block]) -> Tree:
-    leaves = zip(rounding.names(params), *map(jax.tree.leaves, (updates, params)), strict=True)
-    results = (
-        rounding.rounded_update(x, param, rounding.seed_for_leaf(seed, name), blocks.get(name))
-        if rounding.is_bfloat16(param)
-        else x
-        for name, x, param in leaves
-    )
-    return trees.with_leaves(updates, results)
 
 
 def _typed_like(grads: Tree, updates: Tree) -> Tree:

@@ -4,7 +4,7 @@
 """
 
 import enum
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -32,8 +32,7 @@ class _Rounding(enum.IntEnum):
 
     MICROBATCH = 0
     SHARED = 1
-    DIVIDED = 2
-    EXCHANGED = 3
+    EXCHANGED = 2
 
 
 class Window(struct.PyTreeNode):
@@ -141,10 +140,10 @@ class Window(struct.PyTreeNode):
         self, closing: jax.Array, state: AccumulateState, call: Call
     ) -> tuple[Tree, AccumulateState]:
         """Closes the window or stores it. Devices exchange their sums only if it is closed."""
-        verdict, call = self._mean(closing, state, call, apart=(axes := self.rules.axes))
+        verdict, call = self._mean(closing, state, call)
 
         def step(call: Call, carried: Tree) -> tuple[Tree, Tree]:
-            call = call._replace(grads=self.exchanged(call.grads, axes))
+            call = call.with_buffer(self.exchanged(call.buffer, self.rules.axes))
             return self._step(call, carried[0], Verdict())
 
         idle = state.inner_state, verdict.otherwise, state.noise and jnp.zeros((), self.rules.dtype)
@@ -170,11 +169,11 @@ class Window(struct.PyTreeNode):
         if axes := tuple(axis for axis in self.rules.axes if any(axis in x for x in split or ())):
             shards.check_optimizer(lambda: self._step(call, state.inner_state, verdict), axes)
         result, carried = self._step(call, state.inner_state, verdict)
-        return result, sums.of(self._settle(closing, state, *carried)).write(call.grads, whole=True)
+        return result, sums.of(self._settle(closing, state, *carried)).write(
+            call.buffer, whole=True
+        )
 
-    def _mean(
-        self, closing: jax.Array, state: AccumulateState, call: Call, apart: Axes = ()
-    ) -> tuple[Verdict, Call]:
+    def _mean(self, closing: jax.Array, state: AccumulateState, call: Call) -> tuple[Verdict, Call]:
         """Whether there is a mean to step on, and the call that has it, or else the sum."""
         window, dropped = self.counts.window, self.counts.dropped_in_window
         inside = States(state.inner_state)
@@ -182,23 +181,20 @@ class Window(struct.PyTreeNode):
         stepping = closing & ((window.total_weight > 0) | (dropped & bool(inside.scalers)))
         # Out here the division fuses with the sum and is done in place. In the gate it would cost
         # a temporary the size of the parameters. Dividing an open window by 1 changes no bit.
-        divisors = (jnp.where(stepping, x, 1) for x in (window.total_weight, window.loss_scale))
+        divisors = [jnp.where(stepping, x, 1) for x in (window.total_weight, window.loss_scale)]
         weight = {"weight": window.total_weight} if inside.weight_schedules else {}
         # Finite parts can overflow in their sum. A scaler inside checks for that itself.
         guarded = (call.guarded or self.rules.drop_nonfinite) and not inside.scalers
         idle = choose((closing, Outcome.EMPTY), otherwise=Outcome.ACCUMULATING)
-        return Verdict(stepping, idle), Call(
-            self._stored(
-                _divide(rounding.widened(self.total), *divisors), _Rounding.DIVIDED, apart
-            ),
-            call.params,
-            call.extra_args | weight,
-            call.applies,
-            is_mean=True,
-            dropped=dropped,
-            guarded=guarded,
-            is_rounded=self.rules.rounds,
-        )
+        facts: Any = {"is_mean": True, "dropped": dropped, "guarded": guarded}
+        call = Call(None, call.params, call.extra_args | weight, call.applies, **facts)
+        if self.rules.rounds:
+            # A CPU would store a quotient that is read twice, but computes a product again.
+            factor = 1 / divisors[0] / divisors[1]
+            call = call.computing(lambda x: arithmetic.multiply(trees.widen(x), factor), self.total)
+        else:
+            call = call._replace(grads=_divide(self.total, *divisors))
+        return Verdict(stepping, idle), call
 
     def _step(self, call: Call, inner_state: optax.OptState, verdict: Verdict) -> tuple[Tree, Tree]:
         """Runs the pipeline inside. Returns its result, and the last arguments of `_settle`."""
