@@ -11,7 +11,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from fixtures import write_format_2, write_format_3
+from fixtures import write_bfloat16, write_format_2, write_format_3
 from fixtures.write_format_1 import advance, start
 from helpers import ROOT, replicate
 
@@ -127,3 +127,15 @@ def test_a_stored_history_with_aux_opens():
     for suffix, read in {".npz": History.from_bytes, ".pickle": pickle.loads}.items():
         history = read(path.with_suffix(suffix).read_bytes())
         assert [(row["aux/kl"], row["padding"]) for row in history] == [(2, 3), (5, 1)]
+
+
+def test_a_run_in_bfloat16_alone_opens_and_finishes_its_window():
+    path, start = ROOT / "tests/fixtures/bfloat16", write_bfloat16.start()
+    for stored in (
+        Checkpointer(path).restore(start),
+        pickle.loads((path / "run.pickle").read_bytes()),
+        flax.serialization.from_bytes(start, (path / "run.msgpack").read_bytes()),
+    ):
+        params, state = write_bfloat16.advance(stored, 5.0, 3)
+        chex.assert_trees_all_equal(params, optax.tree.full_like(start[0], -7), strict=True)
+        assert optax.tree.get(state, "draws") == 2
