@@ -50,7 +50,7 @@ def windows(names, *sizes):
     return np.split(rows[: sum(sizes)], np.cumsum(sizes)[:-1])
 
 
-def readme_buckets(old, new):
+def readme_step(old, new):
     # Not from the start, where Adam magnifies the rounding of gradients that are zero.
     params = jax.tree.map(jnp.copy, new.params)
     ours = new.step(params, new.optimizer.init(params), new.batches[0])
@@ -80,6 +80,19 @@ def largest_size(old, new):
         return x.argument_size_in_bytes + x.temp_size_in_bytes + results
 
     assert needs(new.size) <= 2**20 < needs(2 * new.size)
+
+
+def bfloat16_alone(old, new):
+    ours = new.half, new.state
+    assert {x.dtype.name for x in jax.tree.leaves(ours) if x.ndim == 2} == {"bfloat16"}
+    there_and_back(old, new)
+
+
+def there_and_back(old, new):
+    start = optax.tree.cast(optax.tree.cast(old.params, jnp.bfloat16), jnp.float32)
+    ours = optax.tree.cast((new.half, new.state), jnp.float32)
+    assert_trained(new.optimizer, ours, start, new.batches[:1], new.loss_fn, HALF)
+    assert oa.metrics(new.state).accumulation.total_updates == 1
 
 
 def resumed_run(old, new):
@@ -225,8 +238,8 @@ def carried_over(old, new):
 
 
 CHECKS = {
-    "README.md": [readme_buckets, readme_loop],
-    "buckets.md": [one_update(), its_own, best_widths, its_own, its_own, largest_size, its_own],
+    "README.md": [readme_step, readme_step, readme_loop],
+    "buckets.md": [one_update(), its_own, best_widths, *[its_own] * 3],
     "checkpoints.md": [resumed_run, *[its_own] * 5],
     "checking.md": [its_own] * 2,
     "concepts.md": [its_own, all_wrappers, one_update(24), its_own],
@@ -246,6 +259,7 @@ CHECKS = {
         *[one_update(30, HALF), its_own, pairs],
     ],
     "losses.md": [its_own] * 4,
+    "memory.md": [bfloat16_alone, there_and_back, largest_size],
     "migrating.md": [carried_over],
     "packing.md": [its_own] * 4,
     "paths.md": [one_update()],

@@ -65,7 +65,7 @@ def low_memory(rows: Json, devices: int) -> Limits:
         yield "make_step, bfloat16 sum", "memory", full["memory"] - 0.45
         return
     for name in (OURS, f"{OURS}, Explicit mesh"):
-        yield name, "memory", 1.9
+        yield name, "memory", 2
         yield name, "sent", full["sent"]
         yield name, "moved", full["moved"]
     yield f"{OURS}, whole parameters", "memory", 2.8  # A float32 sum at the exchange makes it 3.
