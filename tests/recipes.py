@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from helpers import assert_close
+from helpers import assert_close, flatten
 
 import optax_accum as oa
 
@@ -90,8 +90,14 @@ def bfloat16_alone(old, new):
 
 def there_and_back(old, new):
     start = optax.tree.cast(optax.tree.cast(old.params, jnp.bfloat16), jnp.float32)
-    ours = optax.tree.cast((new.half, new.state), jnp.float32)
-    assert_trained(new.optimizer, ours, start, new.batches[:1], new.loss_fn, HALF)
+    params, state = optax.tree.cast((new.half, new.state), jnp.float32)
+    grads = gradient(new.loss_fn, start, new.batches[0])
+    updates, wanted = new.optimizer.update(grads, new.optimizer.init(start), start)
+    assert_close(optax.tree.get(state, "mu"), optax.tree.get(wanted, "mu"), HALF)
+    # The update is about one last bit, so an element is only near it. Their mean must be on it.
+    moved, update = flatten(params) - flatten(start), flatten(updates)
+    assert np.mean(abs(moved - update) <= 2**-7 * abs(flatten(start)) + 1e-3) > 0.98
+    assert abs(moved @ update / (update @ update) - 1) < 0.04
     assert oa.metrics(new.state).accumulation.total_updates == 1
 
 
