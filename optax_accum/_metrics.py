@@ -17,6 +17,7 @@ from optax_accum._core.states import (
     WeightedAccumulationState,
 )
 from optax_accum._core.static import DType
+from optax_accum._transforms import unrounded
 from optax_accum._transforms.accumulate import sums
 from optax_accum._transforms.accumulate.noise import noise_scale
 from optax_accum._transforms.loss_scale import latest_call
@@ -186,6 +187,7 @@ def metrics(state: optax.OptState) -> Metrics:
     outer = _wrappers(state)[0]
     outcome = outcomes.outcome_of(state)
     outcomes.warn_of_what_escapes(state)
+    unrounded.warn_of_surroundings(state)
 
     call = (accumulator or outer).last_call
     skipped = scaler.skipped if scaler else jnp.array(False)

@@ -9,7 +9,7 @@ from optax_accum._core.partition import Partition
 from optax_accum._core.reader import States
 from optax_accum._core.states import AccumulateState
 from optax_accum._metrics import Metrics
-from optax_accum._transforms import precision
+from optax_accum._transforms import unrounded
 from optax_accum._transforms.accumulate.accumulator import Accumulator
 from optax_accum._transforms.accumulate.api import accumulate
 from optax_accum._transforms.accumulate.rules import Rules
@@ -27,7 +27,7 @@ def open_window(
     """What `accumulate(tx, 1)` would have for this call, around the state of `tx`."""
     _check(state)
     params = parts.floats
-    precision.warn_of_rounding(params, state)
+    unrounded.warn_of_parameters(params, state)
     end = Pipeline.of(accumulate(tx, 1, dtype=trees.working_dtype(params))).end
     assert isinstance(end, Accumulator)
     return end.rules, end.around(state, trees.on_device(params))

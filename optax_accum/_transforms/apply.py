@@ -6,6 +6,7 @@ import optax
 
 from optax_accum._core import partition, trees
 from optax_accum._core.states import WRAPPERS
+from optax_accum._transforms import unrounded
 from optax_accum._transforms.call import Call
 from optax_accum._transforms.pipeline import Pipeline, complete
 
@@ -59,6 +60,7 @@ def apply_gradients(
         partition.check_gradients(grads, partition.trained(moving))
         new, state, _ = pipeline.run(Call(grads, moving, extra_args, applies=True), state)
     else:
+        unrounded.warn_of_surroundings(state)
         updates, state = optax.with_extra_args_support(tx).update(
             grads, state, params, **extra_args
         )

@@ -15,7 +15,7 @@ from optax_accum._core.reader import States
 from optax_accum._core.states import AccumulateState, LastCall, LossScaleState, Outcome, choose
 from optax_accum._core.static import DType
 from optax_accum._core.trees import Tree
-from optax_accum._transforms import precision, signs
+from optax_accum._transforms import precision, signs, unrounded
 from optax_accum._transforms.call import Call
 from optax_accum._transforms.pipeline import Record, Stage, Verdict
 from optax_accum._transforms.scale_rules import LossScaleConfig, adjust_scale
@@ -80,7 +80,7 @@ class _Scaler(Stage):
                 stacklevel=2,
             )
         inner_state = precision.initial_state(self.inner, params)
-        precision.warn_of_rounding(params, inner_state)
+        unrounded.warn_of_parameters(params, inner_state)
         if States(inner_state).scalers:
             raise ValueError("One `dynamic_loss_scale` is inside another. Keep only one of them.")
         windows = [node.window for node in States(inner_state).accumulators]

@@ -19,7 +19,7 @@ from optax_accum._core.reader import States
 from optax_accum._core.states import RoundingState
 from optax_accum._core.static import Static
 from optax_accum._core.trees import Tree
-from optax_accum._transforms import optimizer, precision
+from optax_accum._transforms import optimizer, precision, unrounded
 from optax_accum._transforms.call import Call
 from optax_accum._transforms.pipeline import Pipeline, check_state
 
@@ -68,13 +68,14 @@ class _Rounding:
         if is_placeholder(params):
             return RoundingState(zero(), zero(), self.inner.init(params))  # type: ignore[arg-type]
         _check_no_float16(params)
-        params = jax.tree.map(lambda x: x if rounding.is_bfloat16(x) else trees.widen(x), params)
+        params = precision.widened_but_bfloat16(params)
         state = optimizer.initial_state(self.inner, params)
         if States(state).wrappers:
             raise ValueError(
                 "`stochastic_rounding` must be the innermost of our wrappers. Nest them as "
                 "accumulate(skip_spikes(stochastic_rounding(optimizer)))."
             )
+        unrounded.check_optimizer(self.inner, params, state)
         scalars = [path for path, x in jax.tree.leaves_with_path(params) if not jnp.ndim(x)]
 
         def is_setting(path: KeyPath, leaf: jax.Array) -> bool:
@@ -97,6 +98,7 @@ class _Rounding:
             )
         call = Call(trees.widen(grads), rounding.widened(params), extra_args)
         updates, new = optimizer.Optimizer(self.inner).update(call, rounding.widened(old))
+        unrounded.warn_of_own_casts(new)
 
         seeds = [rounding.seed_of(self.seed, state.draws, part) for part in range(2)]
         new = rounding.rounded(new, old, seeds[0], _blocks(old, of_state, state.draws))

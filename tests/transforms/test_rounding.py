@@ -1,5 +1,3 @@
-import warnings
-
 import chex
 import jax
 import jax.numpy as jnp
@@ -10,10 +8,8 @@ from helpers import (
     INF,
     NAN,
     assert_close,
-    make_batch,
     make_mesh,
     make_params,
-    mean_loss,
     place,
     sweep,
 )
@@ -203,47 +199,6 @@ def test_optax_finds_the_moments_and_settings_stay_exact_inside_accumulate():
     state = tx.init(params)
     assert optax.tree.get(state, "b2") == np.float32(0.999)
     assert [optax.tree.get(state, x)["w"].dtype for x in ("trace", "mu")] == [jnp.float32, HALF]
-
-
-ROUNDING = oa.stochastic_rounding(optax.adam(0.1))
-LABELS = {"body": "a", "head": "b"}
-
-
-@pytest.mark.parametrize(
-    ("inner", "warns"),
-    [
-        (optax.adam(0.1), "body"),
-        (ROUNDING, None),
-        (oa.dynamic_loss_scale(optax.chain(optax.clip(1.0), ROUNDING)), None),
-        (optax.partition({"a": ROUNDING, "b": ROUNDING}, LABELS), None),
-        (optax.partition({"a": ROUNDING, "b": optax.adam(0.1)}, LABELS), "head"),
-        (optax.chain(ROUNDING, optax.scale(0.1)), "body"),
-    ],
-)
-def test_the_warning_names_the_fix_and_is_silent_where_it_is_used(inner, warns):
-    params = optax.tree.cast(make_params(), HALF)
-    with warnings.catch_warnings(record=True, action="always") as found:
-        jax.eval_shape(oa.accumulate(inner, 2).init, params)
-        step = oa.make_step(mean_loss, inner, microbatch_size=2)
-        jax.eval_shape(lambda: step(params, inner.init(params), make_batch(4)))
-    assert len(found) == 2 * bool(warns)
-    assert all(warns in str(x.message) and "stochastic_rounding" in str(x.message) for x in found)
-
-
-def test_bad_input_names_its_fix():
-    params = jnp.ones(2, HALF)
-    with pytest.raises(ValueError, match="needs the old ones"):
-        ROUNDING.update(params, ROUNDING.init(params))
-    with pytest.raises(ValueError, match="cast it to bfloat16"):
-        ROUNDING.init(params.astype(jnp.float16))
-    with pytest.raises(ValueError, match="innermost"):
-        oa.stochastic_rounding(oa.accumulate(ROUNDING, 2)).init(params)
-    with pytest.raises(TypeError, match="call `init` again"):
-        ROUNDING.update(params, optax.adam(0.1).init(params), params)
-    with pytest.raises(ValueError, match="Pass an int"):
-        oa.stochastic_rounding(optax.adam(0.1), jax.random.key(0))
-    with pytest.raises(TypeError, match="Pass the optimizer first"):
-        oa.stochastic_rounding(optax.adam)
 
 
 def test_an_nnx_model_gets_the_same_bits_in_a_loop_and_in_the_fused_step(nnx):

@@ -12,7 +12,7 @@ from optax_accum._core.reader import States
 from optax_accum._core.states import AccumulateState, LastCall, Totals, WeightedAccumulationState
 from optax_accum._core.static import DType, Static
 from optax_accum._core.trees import Tree
-from optax_accum._transforms import precision, signs
+from optax_accum._transforms import precision, signs, unrounded
 from optax_accum._transforms.accumulate import sums
 from optax_accum._transforms.accumulate.noise import no_estimate
 from optax_accum._transforms.accumulate.rules import Rules
@@ -33,7 +33,7 @@ class Accumulator:
         inner_state = States(precision.initial_state(self.inner, params, dtype)).map_scalers(
             lambda x: x._replace(current_scale=x.current_scale.astype(dtype))
         )
-        precision.warn_of_rounding(params, inner_state)
+        unrounded.warn_of_parameters(params, inner_state)
         return self.around(inner_state, params)
 
     def around(self, inner_state: optax.OptState, params: optax.Params) -> AccumulateState:
