@@ -73,21 +73,21 @@ def warn_of_own_casts(new_state: optax.OptState) -> None:
 
 def check_optimizer(tx: optax.GradientTransformation, params: Tree, state: optax.OptState) -> None:
     """Refuses an optimizer that would not move these parameters as it does in float32."""
-    halves = [rounding.is_bfloat16(x) for x in jax.tree.leaves(params)]
-    if any(halves) and outermost(state, _MEASURE_DISTANCE):
+    if not any(map(rounding.is_bfloat16, jax.tree.leaves(params))):
+        return
+    if outermost(state, _MEASURE_DISTANCE):
         raise ValueError(
             "DoG and DoWG take their step size from how far the parameters have moved, and would "
             "count the noise of `stochastic_rounding`. Keep the parameters in float32, or use "
             "another optimizer."
         )
-    if any(halves) and not all(halves):
-        narrow, wide = _wiring(tx, params), _wiring(tx, jax.eval_shape(rounding.widened, params))
-        if narrow and wide and narrow != wide:
-            raise ValueError(
-                "The optimizer has a mask or labels that depend on the dtypes, but inside "
-                "`stochastic_rounding` it sees only float32. Choose leaves by name or by shape, "
-                "or pass the mask as a tree, as in mask=my_mask(params)."
-            )
+    narrow, wide = _wiring(tx, params), _wiring(tx, jax.eval_shape(rounding.widened, params))
+    if narrow and wide and narrow != wide:
+        raise ValueError(
+            "The optimizer has a mask or labels that depend on the dtypes, but inside "
+            "`stochastic_rounding` it sees only float32. Choose leaves by name or by shape, "
+            "or pass the mask as a tree, as in mask=my_mask(params)."
+        )
 
 
 def _wiring(tx: optax.GradientTransformation, params: Tree) -> Any:

@@ -101,8 +101,9 @@ def by_dtype(tree):
     ],
 )
 def test_a_mask_that_reads_dtypes_is_refused(optimizer):
-    with pytest.raises(ValueError, match="pass the mask as a tree"):
-        oa.accumulate(oa.stochastic_rounding(optimizer), 2).init(MIXED)
+    for params in (MIXED, optax.tree.cast(MIXED, HALF)):
+        with pytest.raises(ValueError, match="pass the mask as a tree"):
+            oa.accumulate(oa.stochastic_rounding(optimizer), 2).init(params)
 
 
 def test_the_same_mask_as_a_tree_decays_what_it_names():
