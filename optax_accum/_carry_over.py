@@ -184,7 +184,9 @@ def _check_precision(name: str, old: Any, new: Any, may_round: bool) -> None:
     before, after = jnp.result_type(old), jnp.result_type(new)
     if before == after or (may_round and rounding.is_bfloat16(new)):
         return
-    if jnp.promote_types(before, after) != after:
+    with jax.numpy_dtype_promotion("standard"):
+        narrows = jnp.promote_types(before, after) != after
+    if narrows:
         raise ValueError(
             f"{name} is {before}, and would be rounded to {after} in the new state. Call `init` "
             f"with {before} parameters, or cast the old state yourself. For bfloat16, wrap the "

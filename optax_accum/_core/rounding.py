@@ -112,7 +112,8 @@ def _rounded_update(update: jax.Array, param: jax.Array, stream: Stream) -> jax.
     sign = jnp.where(exact < 0, np.float32(-1), np.float32(1))
     param, size = param * sign, abs(exact)
     down, up = _cut(size, np.uint32(0)) - param, _cut(size, _LOWER) - param
-    down, up = _cut(down, _LOWER * (down < 0)), _cut(up, _LOWER * (up > 0))
+    down = _cut(down, _LOWER * (down < 0).astype(jnp.uint32))
+    up = _cut(up, _LOWER * (up > 0).astype(jnp.uint32))
     low, high = (lax.reduce_precision(param + x, 8, 7) for x in (down, up))
     chance = hashing.dither(exact, stream).astype(jnp.float32) * 2.0**-16
     chosen = jnp.where(chance * (high - low) < size - low, up, down) * sign

@@ -26,7 +26,7 @@ def only_floats(tree: Tree) -> Tree:
 
 def cast(tree: Tree, dtype: DTypeLike) -> Tree:
     """Casts real leaves to `dtype`, and complex leaves to its complex counterpart."""
-    complex_dtype = jnp.promote_types(dtype, np.complex64)
+    complex_dtype = np.complex128 if jnp.finfo(dtype).bits > 32 else np.complex64
     return jax.tree.map(
         lambda x: jnp.asarray(x).astype(complex_dtype if jnp.iscomplexobj(x) else dtype), tree
     )
@@ -64,6 +64,11 @@ def widen(tree: Tree, dtype: DTypeLike = np.float32) -> Tree:
         return x
 
     return jax.tree.map(widen_leaf, tree)
+
+
+def at_least_float32(dtype: DTypeLike) -> np.dtype:
+    """Unlike `jnp.promote_types`, it works under strict promotion."""
+    return np.dtype(dtype if jnp.finfo(dtype).bits >= 32 else np.float32)
 
 
 def working_dtype(tree: Tree) -> np.dtype:

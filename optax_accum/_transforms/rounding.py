@@ -116,8 +116,11 @@ def _typed_like(grads: Tree, updates: Tree) -> Tree:
     if not trees.same_structure(grads, updates):
         return updates
 
+    def is_wide(grad: jax.Array) -> bool:
+        return trees.is_inexact(grad) and not precision.is_half(grad)
+
     def widened(x: jax.Array, grad: jax.Array) -> jax.Array:
-        return x.astype(jnp.result_type(x, grad)) if rounding.is_bfloat16(x) else x
+        return x.astype(jnp.result_type(grad)) if rounding.is_bfloat16(x) and is_wide(grad) else x
 
     return jax.tree.map(widened, updates, grads)
 

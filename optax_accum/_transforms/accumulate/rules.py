@@ -38,7 +38,7 @@ class Rules:
     @property
     def dtype(self) -> np.dtype:
         """That of the arithmetic."""
-        return jnp.promote_types(self.sum_dtype, jnp.float32)
+        return trees.at_least_float32(self.sum_dtype)
 
     @property
     def rounds(self) -> bool:

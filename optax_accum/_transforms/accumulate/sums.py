@@ -220,7 +220,7 @@ def cast(tree: Tree, dtype: DTypeLike) -> Tree:
     return arithmetic.map_by_kind(
         tree,
         trained=lambda x: trees.cast(x, dtype),
-        overwritten=lambda x: trees.cast(x, jnp.promote_types(dtype, jnp.float32)),
+        overwritten=lambda x: trees.cast(x, trees.at_least_float32(dtype)),
     )
 
 

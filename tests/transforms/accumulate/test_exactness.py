@@ -133,3 +133,17 @@ def test_strict_promotion_and_debug_nans_find_nothing():
             grads = jax.tree.map(lambda g, s=state: oa.scale_loss(g, s), params)
             updates, state = jax.jit(tx.update)(grads, state, params, weight=weight)
     assert_close(updates, optax.tree.scale(-0.5, params))
+
+
+def test_strict_promotion_finds_nothing_in_bfloat16_alone():
+    tx = oa.accumulate(oa.stochastic_rounding(optax.sgd(0.5, 0.9)), 2, dtype=jnp.bfloat16)
+    params = grads = jnp.ones(4, jnp.bfloat16)
+    with jax.numpy_dtype_promotion("strict"), jax.debug_nans(True):
+        state, step = tx.init(params), jax.jit(oa.apply_gradients, static_argnums=0)
+        for weight in (1, 3):
+            params, state = step(tx, grads, state, params, weight=weight)
+        fused = oa.make_step(
+            lambda p, x: (p.astype(jnp.float32).sum() * x.mean(), len(x)), tx, microbatch_size=1
+        )
+        other, _, _ = jax.jit(fused)(grads, tx.init(grads), jnp.ones(2))
+    assert params.tolist() == other.tolist() == [0.5] * 4
