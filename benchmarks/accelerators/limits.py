@@ -64,8 +64,8 @@ def low_memory(rows: Json, devices: int) -> Limits:
         yield from ((name, "moved", rows[LOOP_PEER]["moved"]) for name in LOOPS)
         yield "make_step, bfloat16 sum", "memory", full["memory"] - 0.45
         return
-    for name in (OURS, f"{OURS}, Explicit mesh"):
-        yield name, "memory", 2
+    for name, memory in ((OURS, 1.9), (f"{OURS}, Explicit mesh", 1.91)):
+        yield name, "memory", memory
         yield name, "sent", full["sent"]
         yield name, "moved", full["moved"]
     yield f"{OURS}, whole parameters", "memory", 2.8  # A float32 sum at the exchange makes it 3.

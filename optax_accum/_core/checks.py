@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from optax_accum._core import trees
+
 INT32_MAX = 2**31 - 1
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 
@@ -102,7 +104,7 @@ def as_weight(weight: Any, name: str = "weight") -> jax.Array:
             f"{name}={weight} is not a valid weight. Pass a finite count of tokens or samples, "
             "or 0 for a microbatch that is all padding."
         )
-    if array.dtype in (jnp.float16, jnp.bfloat16):
+    if trees.is_half(array):
         warnings.warn(
             f"`{name}` is {array.dtype}, which rounds large counts (bfloat16 turns 4099 into "
             "4096). Sum the mask as integers or in float32.",

@@ -1,6 +1,5 @@
 """Keeping the outcome true: unless it is `APPLIED`, nothing has moved."""
 
-import collections
 import functools
 import warnings
 from typing import Any
@@ -11,7 +10,7 @@ import optax
 
 from optax_accum._core import trees
 from optax_accum._core.control import conform
-from optax_accum._core.reader import Kind, States, outermost
+from optax_accum._core.reader import CHAINS, Kind, States, outermost
 from optax_accum._core.states import (
     WRAPPERS,
     AccumulateState,
@@ -25,7 +24,6 @@ from optax_accum._core.states import (
 )
 from optax_accum._core.trees import Tree
 
-_CHAINS = (tuple, collections.OrderedDict)
 _WITH_OUTCOME = (*WRAPPERS, optax.ApplyIfFiniteState)
 _HOLDING_BACK = (AccumulateState, LossScaleState, SkipSpikesState, optax.ApplyIfFiniteState)
 
@@ -88,7 +86,7 @@ def warn_of_what_escapes(state: optax.OptState, reach: Kind = _HOLDING_BACK) -> 
     """Warns of an optimizer that moves on a call whose outcome says that nothing did."""
 
     def holds_links(node: object) -> bool:
-        return type(node) in _CHAINS or isinstance(node, (*_WITH_OUTCOME, optax.PartitionState))
+        return type(node) in CHAINS or isinstance(node, (*_WITH_OUTCOME, optax.PartitionState))
 
     for node in filter(holds_links, jax.tree.leaves(state, is_leaf=holds_links)):
         if isinstance(node, WRAPPERS):  # In here a skip is extended, but an open window is not.
@@ -122,7 +120,7 @@ def warn_of_what_escapes(state: optax.OptState, reach: Kind = _HOLDING_BACK) -> 
 
 def _is_optimizer(link: optax.OptState) -> bool:
     """Whether `link` is Optax's own state, with an array in it, and not the user's parameters."""
-    if type(link) in _CHAINS:
+    if type(link) in CHAINS:
         return any(map(_is_optimizer, link.values() if isinstance(link, dict) else link))
     is_ours = isinstance(link, WeightScheduleState | RoundingState)
     is_state = is_ours or type(link).__module__.startswith("optax.")

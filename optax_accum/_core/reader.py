@@ -22,6 +22,8 @@ from optax_accum._core.trees import Tree
 
 Node = TypeVar("Node")
 Kind = type | tuple[type, ...]
+# The exact types of the states of `optax.chain` and `optax.named_chain`.
+CHAINS = (tuple, collections.OrderedDict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +69,7 @@ class States:
     def leading_scaler(self) -> LossScaleState | None:
         """The scaler, if it sees the gradient first, through any chains."""
         link = self.tree
-        while type(link) in (tuple, collections.OrderedDict) and link:
+        while type(link) in CHAINS and link:
             link = link[0] if isinstance(link, tuple) else next(iter(link.values()))
         return link if isinstance(link, LossScaleState) else None
 

@@ -50,6 +50,10 @@ def on_device(tree: Tree) -> Tree:
     return jax.tree.map(fetch, tree)
 
 
+def is_half(leaf: object) -> bool:
+    return getattr(leaf, "dtype", None) in (jnp.dtype(jnp.float16), jnp.dtype(jnp.bfloat16))
+
+
 def is_narrow(leaf: Any) -> bool:
     """Whether a leaf is of a type, such as int8 or float8, to which no float32 can be added."""
     return hasattr(leaf, "dtype") and not (is_inexact(leaf) and leaf.dtype.itemsize > 1)

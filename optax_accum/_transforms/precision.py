@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.tree_util import KeyPath
@@ -20,7 +19,7 @@ def initial_state(
     tx: optax.GradientTransformation, params: Tree, dtype: DTypeLike = np.float32
 ) -> optax.OptState:
     """The state for parameters of at least `dtype`, except inside `stochastic_rounding`."""
-    if not (any(map(is_half, jax.tree.leaves(params))) and _rounds(tx, params)):
+    if not (any(map(trees.is_half, jax.tree.leaves(params))) and _rounds(tx, params)):
         return optimizer.initial_state(tx, trees.widen(params, dtype))
     params = widened_but_bfloat16(params)
     state = optimizer.initial_state(tx, params)
@@ -30,10 +29,6 @@ def initial_state(
 
 def widened_but_bfloat16(params: Tree) -> Tree:
     return jax.tree.map(lambda x: x if rounding.is_bfloat16(x) else trees.widen(x), params)
-
-
-def is_half(leaf: object) -> bool:
-    return getattr(leaf, "dtype", None) in (jnp.dtype(jnp.float16), rounding.BFLOAT16)
 
 
 def _rounds(tx: optax.GradientTransformation, params: Tree) -> bool:

@@ -117,7 +117,7 @@ def _typed_like(grads: Tree, updates: Tree) -> Tree:
         return updates
 
     def is_wide(grad: jax.Array) -> bool:
-        return trees.is_inexact(grad) and not precision.is_half(grad)
+        return trees.is_inexact(grad) and not trees.is_half(grad)
 
     def widened(x: jax.Array, grad: jax.Array) -> jax.Array:
         return x.astype(jnp.result_type(grad)) if rounding.is_bfloat16(x) and is_wide(grad) else x

@@ -1,6 +1,5 @@
 """Finding what goes wrong in half precision, without `stochastic_rounding` or in spite of it."""
 
-import collections
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -9,13 +8,12 @@ import jax
 import optax
 
 from optax_accum._core import boxes, jaxprs, rounding, trees
-from optax_accum._core.reader import States, outermost
+from optax_accum._core.reader import CHAINS, States, outermost
 from optax_accum._core.states import AccumulateState, RoundingState
 from optax_accum._core.trees import Tree
-from optax_accum._transforms import optimizer, precision
+from optax_accum._transforms import optimizer
 from optax_accum._transforms.call import Call
 
-_CHAINS = (tuple, collections.OrderedDict)
 _MEASURE_DISTANCE = (optax.contrib.DoGState, optax.contrib.DoWGState)
 _WHOLE = (
     "Put the whole optimizer inside `stochastic_rounding`, with its learning rate and any "
@@ -28,7 +26,7 @@ def warn_of_parameters(params: Tree, state: optax.OptState) -> None:
     safe = {name for node in _last_roundings(state) for name, _ in node.shapes.content[0]}
     rounds = bool(States(state).roundings)
     for path, leaf in jax.tree.leaves_with_path(boxes.unbox(params)):
-        if precision.is_half(leaf) and trees.path_name(path) not in safe:
+        if trees.is_half(leaf) and trees.path_name(path) not in safe:
             name = f"params{jax.tree_util.keystr(path)} is {leaf.dtype}"
             warnings.warn(
                 f"{name}, and `stochastic_rounding` does not cover it, so any small updates will "
@@ -42,12 +40,15 @@ def warn_of_parameters(params: Tree, state: optax.OptState) -> None:
                 stacklevel=3,
             )
             return
-    _warn_of_moments(state)
+    if rounds:
+        _warn_of_moments(state)
 
 
 def warn_of_surroundings(state: optax.OptState) -> None:
     """For the state of all of `tx`, of which no wrapper's `init` sees what lies outside it."""
-    active = [x for x in States(state).roundings if _has_shapes(x) and x.shapes.content[0]]
+    if not (roundings := States(state).roundings):
+        return
+    active = [x for x in roundings if _has_shapes(x) and x.shapes.content[0]]
     if {id(x) for x in active} - {id(x) for x in _last_roundings(state)}:
         warnings.warn(
             "A transformation follows `stochastic_rounding` in a chain. If it scales the updates, "
@@ -108,7 +109,7 @@ def _wiring(tx: optax.GradientTransformation, params: Tree) -> Any:
 
 def _warn_of_moments(state: optax.OptState) -> None:
     ours = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, (AccumulateState, RoundingState)))
-    if States(state).roundings and any(map(rounding.is_bfloat16, ours)):
+    if any(map(rounding.is_bfloat16, ours)):
         warnings.warn(
             "A transformation outside `stochastic_rounding` keeps its state in bfloat16, so small "
             f"updates will round away there: Adam's second moment never decays. {_WHOLE}",
@@ -124,7 +125,7 @@ def _last_roundings(state: Any) -> Iterator[RoundingState]:
     """Those that no link of a chain follows, which could spoil their updates."""
 
     def is_node(node: object) -> bool:
-        return type(node) in _CHAINS or isinstance(node, RoundingState)
+        return type(node) in CHAINS or isinstance(node, RoundingState)
 
     for node in filter(is_node, jax.tree.leaves(state, is_leaf=is_node)):
         if isinstance(node, RoundingState):

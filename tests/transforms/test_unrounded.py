@@ -16,25 +16,26 @@ LABELS = {"body": "a", "head": "b"}
 
 
 @pytest.mark.parametrize(
-    ("inner", "warns"),
+    ("inner", "warns", "followed"),
     [
-        (optax.adam(0.1), "body"),
-        (ROUNDING, None),
-        (oa.dynamic_loss_scale(optax.chain(optax.clip(1.0), ROUNDING)), None),
-        (optax.partition({"a": ROUNDING, "b": ROUNDING}, LABELS), None),
-        (optax.partition({"a": ROUNDING, "b": optax.adam(0.1)}, LABELS), "head"),
-        (optax.chain(ROUNDING, optax.scale(0.1)), "body"),
+        (optax.adam(0.1), "body", False),
+        (ROUNDING, None, False),
+        (oa.dynamic_loss_scale(optax.chain(optax.clip(1.0), ROUNDING)), None, False),
+        (optax.partition({"a": ROUNDING, "b": ROUNDING}, LABELS), None, False),
+        (optax.partition({"a": ROUNDING, "b": optax.adam(0.1)}, LABELS), "head", False),
+        (optax.chain(ROUNDING, optax.scale(0.1)), "body", True),
     ],
 )
-def test_the_warning_names_the_fix_and_is_silent_where_it_is_used(inner, warns):
+def test_the_warning_names_the_fix_and_is_silent_where_it_is_used(inner, warns, followed):
     params = optax.tree.cast(make_params(), HALF)
     with warnings.catch_warnings(record=True, action="always") as found:
         jax.eval_shape(oa.accumulate(inner, 2).init, params)
         step = oa.make_step(mean_loss, inner, microbatch_size=2)
         jax.eval_shape(lambda: step(params, inner.init(params), make_batch(4)))
-    named = [x for x in found if f"['{warns}']" in str(x.message)]
-    assert len(named) == 2 if warns else not found
     assert all("stochastic_rounding" in str(x.message) for x in found)
+    named = [f"['{warns}']" in str(x.message) for x in found]
+    assert named == [True] * 2 * bool(warns) + [False] * followed
+    assert sum("follows" in str(x.message) for x in found) == followed
 
 
 def test_bad_input_names_its_fix():

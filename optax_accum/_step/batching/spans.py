@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optax_accum._core import trees
 from optax_accum._core.trees import Tree
 from optax_accum._step.batching.buckets import Buckets, Shape, lead_and_columns
 from optax_accum._step.batching.lanes import is_key
@@ -52,7 +53,7 @@ def measure(buckets: Buckets, rows: Tree) -> Spans:
             f"`lengths` gave {found.dtype}{list(found.shape)} for {lead[0]} rows. Return one count "
             f"for each row, as in (batch != 0).sum(1){other}."
         )
-    if found.dtype in (jnp.float16, jnp.bfloat16):
+    if trees.is_half(found):
         raise ValueError(f"`lengths` gave {found.dtype}, which rounds. Sum the mask as integers.")
     # A NaN is taken for the longest row, which is not trimmed.
     found = jnp.ceil(jnp.nan_to_num(jax.lax.stop_gradient(found), nan=2**30)).astype(jnp.int32)

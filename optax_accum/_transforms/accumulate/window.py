@@ -4,7 +4,7 @@
 """
 
 import enum
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -186,8 +186,8 @@ class Window(struct.PyTreeNode):
         # Finite parts can overflow in their sum. A scaler inside checks for that itself.
         guarded = (call.guarded or self.rules.drop_nonfinite) and not inside.scalers
         idle = choose((closing, Outcome.EMPTY), otherwise=Outcome.ACCUMULATING)
-        facts: Any = {"is_mean": True, "dropped": dropped, "guarded": guarded}
-        call = Call(None, call.params, call.extra_args | weight, call.applies, **facts)
+        call = Call(None, call.params, call.extra_args | weight, call.applies)
+        call = call._replace(is_mean=True, dropped=dropped, guarded=guarded)
         if self.rules.rounds:
             # A CPU would store a quotient that is read twice, but computes a product again.
             factor = 1 / divisors[0] / divisors[1]

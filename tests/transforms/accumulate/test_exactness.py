@@ -146,4 +146,6 @@ def test_strict_promotion_finds_nothing_in_bfloat16_alone():
             lambda p, x: (p.astype(jnp.float32).sum() * x.mean(), len(x)), tx, microbatch_size=1
         )
         other, _, _ = jax.jit(fused)(grads, tx.init(grads), jnp.ones(2))
+        wide = oa.carry_over(state, optax.sgd(0.5, 0.9).init(jnp.ones(4)))
     assert params.tolist() == other.tolist() == [0.5] * 4
+    chex.assert_trees_all_equal(optax.tree.get(wide, "trace"), jnp.ones(4), strict=True)
