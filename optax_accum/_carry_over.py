@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from optax_accum._core import arithmetic, boxes, checks, reader, rounding, trees
@@ -41,7 +42,8 @@ def carry_over(old_state: optax.OptState, new_state: optax.OptState) -> optax.Op
         new_state: What `init` of the new transformation returns. It gives the shardings.
 
     Raises:
-        ValueError: If the optimizers differ, or an open window cannot be kept exactly.
+        ValueError: If the optimizers or their injected settings differ, or an open window cannot
+            be kept exactly.
 
     Example:
         >>> import jax.numpy as jnp, optax, optax_accum as oa
@@ -68,6 +70,7 @@ def carry_over(old_state: optax.OptState, new_state: optax.OptState) -> optax.Op
     if any(_is_open(x) for x in _wrappers(old) if isinstance(x, AccumulateState)):
         new_state = States(new_state).map_accumulators(_with_buffer)
     new = boxes.unbox(new_state)
+    _check_settings(_bare(old), _bare(new))
     moments = iter(_carry_optimizer(_bare(old), _bare(new), _may_round(new)))
     partners, updates = _pair(_wrappers(old), _wrappers(new)), _count_updates(old)
 
@@ -178,6 +181,21 @@ def _carry_optimizer(old: Tree, new: Tree, may_round: list[bool]) -> list[Any]:
     for name, leaf, allowed in zip(news, jax.tree.leaves(new), may_round):
         _check_precision(name, leaves[name], leaf, allowed)
     return [_placed(leaves[name], x) for name, x in zip(news, jax.tree.leaves(new))]
+
+
+def _check_settings(old: Tree, new: Tree) -> None:
+    """Either value may be the one that is meant: a run's may have been changed as it went."""
+    kinds = optax.InjectHyperparamsState, optax.InjectStatefulHyperparamsState
+    for before, after in zip(reader.outermost(old, kinds), reader.outermost(new, kinds)):
+        scheduled = getattr(after, "hyperparams_states", {})
+        for name in before.hyperparams.keys() & after.hyperparams.keys() - scheduled.keys():
+            was, wanted = (np.asarray(x.hyperparams[name], float) for x in (before, after))
+            if was.shape == wanted.shape and not np.allclose(was, wanted, rtol=1e-6, atol=0):
+                raise ValueError(
+                    f"The injected {name} is {was} in the old state, and {wanted} in the new. Set "
+                    f"the one that you want in both first, with optax.tree.set(state, {name}=...)."
+                )
+        _check_settings(before.inner_state, after.inner_state)
 
 
 def _check_precision(name: str, old: Any, new: Any, may_round: bool) -> None:

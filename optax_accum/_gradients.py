@@ -27,6 +27,7 @@ from optax_accum._core.partition import Partition
 from optax_accum._core.reader import States, only
 from optax_accum._core.states import LossScaleState
 from optax_accum._core.trees import Tree
+from optax_accum._transforms import order
 
 # A tree of booleans, a prefix of one, or a function of the parameters that returns one.
 Mask: TypeAlias = Tree | Callable[[Tree], Tree]
@@ -150,11 +151,10 @@ def value_and_grad(
             factor = own if reduction == "mean" else own > 0
             return out, _weighable_gradient(backward, loss, factor, axes)
         if crosses:
-            warnings.warn(
-                f"The model has a collective over {axes}, so the update is exact only while all "
-                "devices have the same weight. Pass this device's weight to `value_and_grad`, as "
-                "in weight=lambda aux: aux, with its reduction=. Or use make_step.",
-                stacklevel=2,
+            raise ValueError(
+                f"The model has a collective over {axes}, so each device's weight has to enter "
+                "before the backward pass. Pass it to `value_and_grad`, as in "
+                "weight=lambda aux: aux, with its reduction=. Or use make_step."
             )
         return out, backward(jnp.ones_like(loss))
 
@@ -224,6 +224,7 @@ def _current_scale(state: optax.OptState) -> jax.Array:
         raise TypeError(
             f"The scale is in the state from `tx.init`, but got {type(state).__name__}."
         )
+    order.check(state)
     nodes = States(state).scaling
     if not nodes:
         return jnp.ones((), jnp.float32)

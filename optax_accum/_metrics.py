@@ -13,11 +13,12 @@ from optax_accum._core.reader import States, only
 from optax_accum._core.states import (
     AccumulateState,
     OptimizationStep,
+    Outcome,
     RoundingState,
     WeightedAccumulationState,
 )
 from optax_accum._core.static import DType
-from optax_accum._transforms import unrounded
+from optax_accum._transforms import order
 from optax_accum._transforms.accumulate import sums
 from optax_accum._transforms.accumulate.noise import noise_scale
 from optax_accum._transforms.loss_scale import latest_call
@@ -84,7 +85,7 @@ class Metrics(struct.PyTreeNode):
     Attributes:
         outcome: What this call did, as an `Outcome`.
         loss: The weighted mean loss of the window so far, or of the one that this call closed.
-            NaN if there is none.
+            NaN if there is none, or if a window that was not finite was skipped without a scaler.
         weight: The weight of that window.
         window: The open window, a `WeightedAccumulationState`.
         accumulation: An `AccumulationStats`.
@@ -186,15 +187,16 @@ def metrics(state: optax.OptState) -> Metrics:
     tracker, guards = only(found.trackers, "track_norms"), found.spike_guards
     outer = _wrappers(state)[0]
     outcome = outcomes.outcome_of(state)
-    outcomes.warn_of_what_escapes(state)
-    unrounded.warn_of_surroundings(state)
+    order.check(state)
 
     call = (accumulator or outer).last_call
     skipped = scaler.skipped if scaler else jnp.array(False)
     if accumulator and scaler:
         skipped, call = latest_call(scaler, accumulator, outcome)
 
-    result = Metrics(outcome, call.mean_loss(), abs(call.covered_weight))
+    # A scaler overflows now and then by design. Its finite loss tells that from bad data.
+    loss = jnp.where((outcome == Outcome.NONFINITE) & (scaler is None), jnp.nan, call.mean_loss())
+    result = Metrics(outcome, loss, call.covered_weight)
     if accumulator:
         result = result.replace(**_accumulator_fields(accumulator))
     if scaler:

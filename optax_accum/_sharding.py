@@ -35,6 +35,11 @@ def shard_parameters(params: Tree, mesh: Mesh, axis_name: str | tuple[str, ...])
         >>> oa.shard_parameters(jnp.ones((3, 64)), mesh, "data").sharding.spec
         P(None, 'data')
     """
+    if not isinstance(mesh, Mesh | jax.sharding.AbstractMesh):
+        raise TypeError(
+            f"`mesh` is a {type(mesh).__name__}. Pass a mesh, as in "
+            f"jax.sharding.Mesh(devices, {axis_name!r})."
+        )
     axes = devices.as_axes(axis_name)
     specs.check_axes("axis_name", axes, mesh)
 

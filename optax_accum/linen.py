@@ -94,6 +94,9 @@ class TrainState(train_state.TrainState):
     def _stepped(self, params: Tree, opt_state: optax.OptState, /, **fields: Any) -> Self:
         applied = outcomes.outcome_of(opt_state) == Outcome.APPLIED
         step = count(jnp.asarray(self.step), applied)
+        if COLLECTION in params and (windows := States(opt_state).accumulators):
+            is_open = windows[0].window.total_weight > 0
+            params = {**params, COLLECTION: _frozen_if(is_open, params[COLLECTION])}
         return self.replace(step=step, params=params, opt_state=opt_state, **fields)
 
     def _rolled_once(self, new: Tree) -> Tree:
@@ -102,19 +105,31 @@ class TrainState(train_state.TrainState):
         if not windows:
             return new
 
+        is_open = windows[0].window.total_weight > 0
         shapes = {trees.path_name(path): x.shape for path, x in jax.tree.leaves_with_path(new)}
 
         def merge(path: jax.tree_util.KeyPath, new: jax.Array, old: jax.Array) -> jax.Array:
             name = trees.path_name(path)
             if "amax_history" not in name:
-                return new
+                return jnp.where(is_open, old, new)
             # `nn.scan` and `nn.vmap` add axes. Time is the one along which the scale has one entry.
             scale = shapes[name.replace("amax_history", "scale")]
             newest = tuple(slice(n) for n in scale)
-            merged = old.at[newest].max(new[newest])
-            return jnp.where(windows[0].window.total_weight > 0, merged, new)
+            return jnp.where(is_open, abs(old).at[newest].max(new[newest]), new)
 
         return jax.tree.map_with_path(merge, new, self.params[COLLECTION])
+
+
+def _frozen_if(is_open: jax.Array, collection: Tree) -> Tree:
+    """Negates the histories while a window is open, so that all its microbatches get one scale.
+
+    An FP8 layer keeps the scale that it has unless its history holds a positive number.
+    """
+
+    def frozen(path: jax.tree_util.KeyPath, x: jax.Array) -> jax.Array:
+        return jnp.where(is_open, -abs(x), abs(x)) if "amax_history" in trees.path_name(path) else x
+
+    return jax.tree.map_with_path(frozen, collection)
 
 
 def _is_collection(new: Tree, old: Tree) -> bool:

@@ -1,7 +1,5 @@
 """The fused step, and a flush, for a Flax NNX module and its `nnx.Optimizer`."""
 
-import inspect
-import warnings
 from typing import Any, Protocol
 
 import jax
@@ -10,19 +8,26 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from optax_accum._core import boxes
+from optax_accum._core.dropped import refuse_to_drop
 from optax_accum._core.states import Outcome
 from optax_accum._core.trees import Tree
 from optax_accum._gradients import Mask
 from optax_accum._metrics import Metrics, metrics
 from optax_accum._step import train
 from optax_accum._step.batching.buckets import Buckets
-from optax_accum._step.loss import check_keywords, check_takes_segments
+from optax_accum._step.loss import check_takes_segments
 from optax_accum._step.modules import Parts, functional
 from optax_accum._step.options import Options
 from optax_accum._step.whole_batch import LossFn
 from optax_accum._transforms.accumulate import api
 
 __all__ = ["flush", "make_step"]
+
+_LOST = (
+    "This changes the model and the optimizer in place, but those changes are thrown away, so "
+    "nothing would be trained. Use nnx.jit, and not jax.jit. Or return both objects from the "
+    "function that you compile."
+)
 
 
 class _Step(Protocol):
@@ -43,7 +48,7 @@ def make_step(
     microbatch_size: int | None = None,
     buckets: Buckets | None = None,
     has_aux: bool = False,
-    aux_reduction: Tree = "mean",
+    aux_reduction: Tree = None,
     keep_float32: Mask = False,
     max_replays: int = 0,
     compute_dtype: DTypeLike | None = None,
@@ -96,13 +101,11 @@ def make_step(
         **extra_args: Any,
     ) -> Metrics:
         _check_optimizer(optimizer)
-        _warn_of_plain_jit()
-        check_keywords(loss_fn, extra_args)
         if "model_state" in extra_args:
             raise TypeError("An NNX module holds its own state. Leave model_state= out.")
         parts = Parts(model, optimizer.wrt)
         of_arrays = functional(loss_fn, parts, has_aux, keyed=key is not None)
-        fused = train.step_with(of_arrays, optimizer.tx, options, parts.as_variables)
+        fused = train.step_with(of_arrays, optimizer.tx, options, loss_fn, parts.as_variables)
         arguments = boxes.unbox(parts.trained), boxes.unbox(optimizer.opt_state), batch
         key = jax.random.key(0) if key is None else key
         params, state, m, others = fused(
@@ -113,9 +116,9 @@ def make_step(
             model_state=parts.others,
             **extra_args,
         )
+        params, m = refuse_to_drop(params, m, _LOST)
         parts.write_back(params, others)
-        _advance(optimizer, state, m)
-        return m
+        return _advance(optimizer, state, m)
 
     return step
 
@@ -140,20 +143,9 @@ def flush(model: nnx.Module, optimizer: nnx.Optimizer, **extra_args: Any) -> Met
     _check_optimizer(optimizer)
     params = boxes.unbox(nnx.state(model, optimizer.wrt))
     updates, state = api.flush(optimizer.tx, boxes.unbox(optimizer.opt_state), params, **extra_args)
-    nnx.update(model, optax.apply_updates(params, updates))
-    _advance(optimizer, state, m := metrics(state))
-    return m
-
-
-def _warn_of_plain_jit() -> None:
-    """Called straight from JAX, the step gets copies of both objects, which are then dropped."""
-    frame: Any = inspect.currentframe()
-    if frame.f_back.f_back.f_globals.get("__name__", "").startswith("jax."):
-        warnings.warn(
-            "This step changes the model and the optimizer in place, and JAX's own transformations "
-            "drop such changes, so nothing will be trained. Use nnx.jit, and not jax.jit.",
-            stacklevel=3,
-        )
+    params, m = refuse_to_drop(optax.apply_updates(params, updates), metrics(state), _LOST)
+    nnx.update(model, params)
+    return _advance(optimizer, state, m)
 
 
 def _check_optimizer(optimizer: object) -> None:
@@ -164,6 +156,7 @@ def _check_optimizer(optimizer: object) -> None:
         )
 
 
-def _advance(optimizer: nnx.Optimizer, state: optax.OptState, m: Metrics) -> None:
+def _advance(optimizer: nnx.Optimizer, state: optax.OptState, m: Metrics) -> Metrics:
     nnx.update(optimizer.opt_state, nnx.state(state))
     optimizer.step[...] += (m.outcome == Outcome.APPLIED).astype(optimizer.step.dtype)
+    return m

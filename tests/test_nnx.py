@@ -208,10 +208,10 @@ def test_a_module_that_is_only_read_may_use_nnx_transformations():
 
 
 @pytest.mark.filterwarnings("error")
-def test_evaluation_with_dropout_on_gets_a_warning():
+def test_evaluation_with_dropout_on_is_refused():
     model = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
     evaluate = nnx.jit(oa.make_eval_step(lambda model, rows: (model(rows).mean(), len(rows))))
-    with pytest.warns(UserWarning, match="Turn dropout off"):
+    with pytest.raises(ValueError, match="Turn dropout off"):
         evaluate(model, jnp.ones(8))
     assert evaluate(nnx.view(model, deterministic=True), jnp.ones(8)).loss == 1
 
@@ -251,15 +251,15 @@ def two_kinds(wrt):
 
 
 @pytest.mark.filterwarnings("error")
-def test_an_assignment_to_a_frozen_parameter_is_kept_and_any_other_is_loud():
+def test_an_assignment_to_a_frozen_parameter_is_kept_and_any_other_is_refused():
     model, optimizer = two_kinds(nnx.LoRAParam)
     nnx.jit(oa.nnx.make_step(assigning))(model, optimizer, jnp.ones(2))
     assert (model.w[...], model.adapter[...]) == (2, -1.5)
     whole = oa.whole_batch(lambda _, x: (x, len(x)), lambda model, x: assigning(model, x)[0])
     for loss_fn in (assigning, whole):
-        with pytest.warns(UserWarning, match="assigns to an nnx.Param"):
+        with pytest.raises(ValueError, match="assigns to an nnx.Param"):
             nnx.jit(oa.nnx.make_step(loss_fn))(*two_kinds(nnx.Param), jnp.ones(2))
-    with pytest.warns(UserWarning, match="assigns to an nnx.Param"):
+    with pytest.raises(ValueError, match="assigns to an nnx.Param"):
         oa.make_eval_step(assigning)(model, jnp.ones(2))
 
 
@@ -279,7 +279,24 @@ def test_frozen_layers_that_nnx_scans_are_not_taken_for_changed(axis):
     assert model.w.get_raw_value() is before
 
 
-def test_plain_jit_gets_a_warning_that_names_nnxs():
+def test_plain_jit_is_refused_unless_the_changed_objects_are_returned():
     step = oa.nnx.make_step(lambda model, x: (model.adapter[...] * x.mean(), len(x)))
-    with pytest.warns(UserWarning, match="Use nnx.jit"):
-        jax.jit(step)(*two_kinds(nnx.Param), jnp.ones(2))
+    for losing in (step, lambda *x: step(*x), lambda *x: step(*x).loss):
+        with pytest.raises(TypeError, match="Use nnx.jit"):
+            jax.jit(losing)(*two_kinds(nnx.Param), jnp.ones(2))
+    keeping = jax.jit(lambda model, optimizer, x: (step(model, optimizer, x), model, optimizer))
+    assert keeping(*two_kinds(nnx.Param), jnp.ones(2))[1].adapter[...] == -1
+
+
+@pytest.mark.parametrize("impl", ["threefry2x32", "unsafe_rbg"])
+def test_every_microbatch_of_every_update_draws_its_own_mask(impl):
+    model = nnx.Dict(w=nnx.Param(jnp.zeros(())), rngs=nnx.Rngs(jax.random.key(0, impl=impl)))
+    optimizer = nnx.Optimizer(model, SGD, wrt=nnx.Param)
+
+    def loss_fn(model, x):
+        return model.w[...] * x.sum(), 1, jax.random.bits(model.rngs(), (1,))
+
+    step = oa.nnx.make_step(loss_fn, microbatch_size=1, has_aux=True, aux_reduction="concat")
+    step = nnx.jit(step)
+    draws = [step(model, optimizer, jnp.ones(8)).aux for _ in range(8)]
+    assert len(np.unique(draws)) == 64

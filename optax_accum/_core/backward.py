@@ -6,7 +6,7 @@ from typing import Any, Self
 import jax
 from flax import struct
 
-from optax_accum._core import collectives, jaxprs
+from optax_accum._core import collectives, jaxprs, wide_sums
 from optax_accum._core.devices import Axes
 from optax_accum._core.jaxprs import Labels
 from optax_accum._core.trees import Tree
@@ -29,9 +29,10 @@ class Backward(struct.PyTreeNode):
     def of(cls, pull: Callable[[Tree], tuple[Tree]], value: Tree) -> Self:
         """From what `jax.vjp` returns for a function of one argument."""
         closed, (shapes,) = jax.make_jaxpr(lambda x: pull(x), return_shape=True)(value)
-        return cls(
+        self = cls(
             list(closed.consts), jaxprs.without_constants(closed), jax.tree.structure(shapes)
         )
+        return self.replace(jaxpr=wide_sums.widened(self.jaxpr, self._from_cotangents))
 
     def __call__(self, cotangents: Tree) -> Tree:
         arguments = *self.residuals, *jax.tree.leaves(cotangents)
@@ -45,9 +46,13 @@ class Backward(struct.PyTreeNode):
     @property
     def is_zero(self) -> bool:
         """Whether no gradient depends on a cotangent."""
+        found = jaxprs.propagate(self.jaxpr, self._from_cotangents, lambda _, x: jaxprs.union(x))
+        return not any(found)
+
+    @property
+    def _from_cotangents(self) -> list[Labels]:
         count = len(self.jaxpr.invars) - len(self.residuals)
-        inputs = self.labelled([frozenset(["cotangent"])] * count)
-        return not any(jaxprs.propagate(self.jaxpr, inputs, lambda _, x: jaxprs.union(x)))
+        return self.labelled([frozenset(["cotangent"])] * count)
 
     def labelled(self, cotangents: Sequence[Labels]) -> list[Labels]:
         """Labels for all arguments of `jaxpr`."""

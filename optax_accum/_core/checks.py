@@ -3,8 +3,9 @@
 A traced value passes: it cannot be read, and `optax.inject_hyperparams` traces every number.
 """
 
+import difflib
 import math
-import warnings
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -63,6 +64,13 @@ def check_reduction(reduction: str) -> None:
         raise ValueError(f"reduction={reduction!r} is unknown. Pass 'mean' or 'sum'.")
 
 
+def check_spelling(given: Collection[str], known: Collection[str]) -> None:
+    """Optax ignores a keyword that nothing reads, so a slip in one of ours would go unnoticed."""
+    for name in set(given) - set(known):
+        for meant in difflib.get_close_matches(name, set(known) - set(given), 1, cutoff=0.8):
+            raise TypeError(f"{name}= would be ignored. Pass {meant}=, if that is what you meant.")
+
+
 def as_dtype(name: str, value: Any, allowed: tuple[str, ...]) -> np.dtype:
     """Returns `value` as one of the `allowed` dtypes."""
     # `optax.inject_hyperparams` calls `jnp.float16` as a schedule and hands over the result.
@@ -105,10 +113,9 @@ def as_weight(weight: Any, name: str = "weight") -> jax.Array:
             "or 0 for a microbatch that is all padding."
         )
     if trees.is_half(array):
-        warnings.warn(
+        raise TypeError(
             f"`{name}` is {array.dtype}, which rounds large counts (bfloat16 turns 4099 into "
-            "4096). Sum the mask as integers or in float32.",
-            stacklevel=2,
+            "4096). Sum the mask as integers or in float32, as in mask.sum(dtype=jnp.float32)."
         )
     return array
 

@@ -91,6 +91,12 @@ def _checked(axes: Axes) -> frozenset[Hashable]:
     return varying_axes(lax.axis_index(manual)) if manual else frozenset()
 
 
+def unchecked_axes() -> Axes:
+    """Those of an enclosing `pmap`, or of a `shard_map` that does not track what differs."""
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    return tuple(axis for axis in manual if axis not in _checked(manual))
+
+
 def vary(tree: Tree, axes: Axes) -> Tree:
     """Marks `tree` as each device's own, so that `shard_map` does not sum its gradients."""
     checked = _checked(axes)

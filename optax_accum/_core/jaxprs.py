@@ -1,6 +1,7 @@
 """Reading a traced function, and running parts of it. Its arithmetic is never changed."""
 
 import functools
+import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -89,6 +90,14 @@ def propagate(
     return read(jaxpr.outvars)
 
 
+def sources(function: Callable[..., Any], **arguments: Any) -> Any:
+    """For each leaf of the function's result, the names of the arguments that it depends on."""
+    closed, types = jax.make_jaxpr(function, return_shape=True)(*arguments.values())
+    inputs = [frozenset([name]) for name, x in arguments.items() for _ in jax.tree.leaves(x)]
+    found = propagate(closed, inputs, lambda _, operands: union(operands))
+    return jax.tree.unflatten(jax.tree.structure(types), found)
+
+
 def propagate_through(equation: core.JaxprEqn, operands: list[Labels], rule: Rule) -> list[Labels]:
     name, inner = equation.primitive.name, inner_functions(equation)
     follow = functools.partial(propagate, rule=rule)
@@ -115,6 +124,74 @@ def propagate_through(equation: core.JaxprEqn, operands: list[Labels], rule: Rul
 
         return _until_stable(trip, operands[carry:])
     return [rule(equation, operands)] * len(equation.outvars)
+
+
+def rewrite(
+    function: Any, inputs: Sequence[Labels], change: Callable[[Any, dict[Any, Labels]], list[Any]]
+) -> Any:
+    """`function`, in which it and each inner one has the equations `change(jaxpr, labels)`.
+
+    A variable has the labels of all the `inputs` that it depends on.
+    """
+    if not isinstance(function, core.Jaxpr):
+        jaxpr = rewrite(function.jaxpr, inputs, change)
+        return function if jaxpr is function.jaxpr else function.replace(jaxpr=jaxpr)
+    known: dict[Any, Labels] = dict(zip(function.invars, inputs))
+    eqns = []
+    for equation in function.eqns:
+        operands = [
+            frozenset() if is_literal(x) else known.get(x, frozenset()) for x in equation.invars
+        ]
+        results = propagate_through(equation, operands, lambda _, labels: union(labels))
+        known.update(zip(equation.outvars, results))
+        if (inner := _inner_labels(equation, operands, results)) is not None:
+            equation = with_inner(equation, functools.partial(rewrite, inputs=inner, change=change))
+        eqns.append(equation)
+    eqns = change(function.replace(eqns=eqns), known)
+    # JAX's caches know a function by its identity.
+    return function if all(map(operator.is_, eqns, function.eqns)) else function.replace(eqns=eqns)
+
+
+def _inner_labels(equation: Any, operands: list[Labels], results: list[Labels]) -> Any:
+    """Those of the arguments of a call's, a branch's or a scan's inner functions."""
+    name = equation.primitive.name
+    if name == "scan":
+        where = Scan.of(equation)
+        return operands[where.constants] + results[: where.carried] + operands[where.sliced]
+    return operands[1:] if name == "cond" else operands if name in _CALLS else None
+
+
+def with_inner(equation: Any, change: Callable[[Any], Any]) -> Any:
+    """`equation`, with `change` applied to each of its inner functions."""
+
+    def changed(param: Any) -> Any:
+        if type(param) is tuple:
+            new = tuple(map(changed, param))
+            return param if all(map(operator.is_, new, param)) else new
+        return change(param) if isinstance(param, core.Jaxpr | core.ClosedJaxpr) else param
+
+    params = {name: changed(x) for name, x in equation.params.items()}
+    same = all(map(operator.is_, params.values(), equation.params.values()))
+    return equation if same else equation.replace(params=params)
+
+
+def replaced(equation: Any, function: Callable[..., list[Any]]) -> Any:
+    """An equation that calls `function` on the same operands. The results must keep their types."""
+
+    def call(*operands: Any) -> list[Any]:
+        return jax.jit(function)(*operands)
+
+    with equation.ctx.manager:
+        closed = jax.make_jaxpr(call)(*(x.aval for x in equation.invars))
+    (new,) = closed.eqns
+    return equation.replace(primitive=new.primitive, params=new.params)
+
+
+def values_in(closed: Any, arguments: Sequence[Any], wanted: Any) -> Any:
+    """Runs a function, and returns the values of a tree of its variables."""
+    atoms, structure = jax.tree.flatten(wanted)
+    found = evaluate(closed.jaxpr, bound(closed, arguments), closed.eqns, atoms)
+    return jax.tree.unflatten(structure, found)
 
 
 def origins(jaxpr: Any) -> list[tuple[Any, tuple[int, ...]]]:

@@ -1,7 +1,6 @@
 """Keeping the outcome true: unless it is `APPLIED`, nothing has moved."""
 
 import functools
-import warnings
 from typing import Any
 
 import jax
@@ -10,22 +9,29 @@ import optax
 
 from optax_accum._core import trees
 from optax_accum._core.control import conform
-from optax_accum._core.reader import CHAINS, Kind, States, outermost
+from optax_accum._core.reader import CHAINS, States, outermost
 from optax_accum._core.states import (
     WRAPPERS,
     AccumulateState,
     LossScaleState,
     Outcome,
-    RoundingState,
     SkipSpikesState,
     TrackNormsState,
-    WeightScheduleState,
     choose,
 )
+from optax_accum._core.static import NoBuffer
 from optax_accum._core.trees import Tree
 
+USERS_GUARDS = (optax.ZeroNansState, optax.ApplyIfFiniteState)
 _WITH_OUTCOME = (*WRAPPERS, optax.ApplyIfFiniteState)
 _HOLDING_BACK = (AccumulateState, LossScaleState, SkipSpikesState, optax.ApplyIfFiniteState)
+# Wrappers of Optax's that take each call for an update.
+_COUNTING = (
+    optax.InjectHyperparamsState,
+    optax.InjectStatefulHyperparamsState,
+    optax.LookaheadState,
+    optax.contrib.ScheduleFreeState,
+)
 
 
 def outcome_of(state: optax.OptState, gave_up: jax.Array | bool = False) -> jax.Array:
@@ -48,19 +54,53 @@ def outcome_of(state: optax.OptState, gave_up: jax.Array | bool = False) -> jax.
 def settle(
     updates: Tree, state: Tree, old_state: Tree, guarded: bool = False
 ) -> tuple[Tree, Tree, jax.Array]:
-    """Extends a guard's skip to the links after it and beside it, and returns the outcome too.
+    """Takes back what a foreign transformation did while a wrapper in it gave no update.
 
-    If `guarded`, updates that are not finite are skipped as well.
+    If `guarded`, updates that are not finite are skipped as well. Returns the outcome too.
     """
-    if not outermost(state, _HOLDING_BACK):
+    if not (guarded or outermost(state, _HOLDING_BACK)):
         return updates, state, outcome_of(state)
     # `apply_if_finite` does not record that it has run out of patience. Its NaNs show it.
-    gave_up = bool(outermost(state, optax.ApplyIfFiniteState)) and ~trees.all_finite(updates)
+    noticed = [~x.last_finite for x in outermost(state, optax.ApplyIfFiniteState)]
+    gave_up = bool(noticed) and jnp.stack(noticed).any() & ~trees.all_finite(updates)
     outcome = outcome_of(state, gave_up)
     if guarded:
-        outcome = choose((trees.all_finite(updates), outcome), otherwise=Outcome.NONFINITE)
+        usable = gave_up | trees.all_finite(updates)
+        outcome = choose((usable, outcome), otherwise=Outcome.NONFINITE)
     skipped = (outcome == Outcome.NONFINITE) | (outcome == Outcome.SPIKE)
-    return trees.keep_if(~skipped, updates), _undo(skipped, state, old_state), outcome
+    if len(windows := States(state).accumulators) > 1:  # Each may close at a time of its own.
+        updates = functools.reduce(_unless_applied, windows, trees.keep_if(~skipped, updates))
+    else:
+        updates = trees.keep_if(outcome == Outcome.APPLIED, updates)
+    return updates, _undo(skipped, _waiting(state, old_state), old_state), outcome
+
+
+def _unless_applied(updates: Tree, window: AccumulateState) -> Tree:
+    """Zeros for the leaves that this window adds up, unless it has applied an update."""
+    buffer = window.buffer.shapes() if isinstance(window.buffer, NoBuffer) else window.buffer
+    own = {path for path, _ in jax.tree.leaves_with_path(buffer)}
+    applied = window.last_call.outcome == Outcome.APPLIED
+    return jax.tree.map_with_path(
+        lambda path, x: trees.keep_if(applied, x) if path in own else x, updates
+    )
+
+
+def _waiting(new: Tree, old: Tree) -> Tree:
+    """`new`, in which what follows a window or a scaler has moved only if that gave an update.
+
+    What comes before one has to see every microbatch, and so moves on.
+    """
+    if isinstance(new, WRAPPERS) or not States(new).scaling:
+        return new
+    parts = list(map(_waiting, trees.children(new), trees.children(old)))
+    first = next(i for i, part in enumerate(parts) if States(part).scaling)
+    applied = outcome_of(parts[first]) == Outcome.APPLIED
+    for i, before in enumerate(trees.children(old)):
+        if (type(new) in CHAINS and i > first) or (isinstance(new, _COUNTING) and i != first):
+            parts[i] = jax.tree.map(
+                lambda x, y: jnp.where(applied, x, conform(y, x)), parts[i], before
+            )
+    return trees.with_children(new, parts)
 
 
 def _undo(skipped: jax.Array, state: Tree, old_state: Tree) -> Tree:
@@ -80,48 +120,3 @@ def _undo(skipped: jax.Array, state: Tree, old_state: Tree) -> Tree:
         return jax.tree.map(undo, new, old, is_leaf=lambda node: isinstance(node, _WITH_OUTCOME))
 
     return undo_all(state, old_state)
-
-
-def warn_of_what_escapes(state: optax.OptState, reach: Kind = _HOLDING_BACK) -> None:
-    """Warns of an optimizer that moves on a call whose outcome says that nothing did."""
-
-    def holds_links(node: object) -> bool:
-        return type(node) in CHAINS or isinstance(node, (*_WITH_OUTCOME, optax.PartitionState))
-
-    for node in filter(holds_links, jax.tree.leaves(state, is_leaf=holds_links)):
-        if isinstance(node, WRAPPERS):  # In here a skip is extended, but an open window is not.
-            warn_of_what_escapes(node.inner_state, AccumulateState)
-            continue
-        if isinstance(node, optax.ApplyIfFiniteState):
-            links, escapes = (
-                [node.inner_state],
-                reach is _HOLDING_BACK and bool(States(node).wrappers),
-            )
-        else:
-            beside = isinstance(node, optax.PartitionState)
-            named = node.inner_states if beside else node
-            links = list(named.values() if isinstance(named, dict) else named)
-            escapes = any(
-                _is_optimizer(other)
-                for index, link in enumerate(links)
-                if outermost(link, reach)
-                for other in links[: index * beside] + links[index + 1 :]
-            )
-        if escapes:
-            warnings.warn(
-                "A transformation with state stands outside `accumulate`, `dynamic_loss_scale` or "
-                "`skip_spikes`, so it can move the parameters when the outcome says that nothing "
-                "moved. Put it inside, as in accumulate(chain_or_partition).",
-                stacklevel=2,
-            )
-        for link in links:
-            warn_of_what_escapes(link, reach)
-
-
-def _is_optimizer(link: optax.OptState) -> bool:
-    """Whether `link` is Optax's own state, with an array in it, and not the user's parameters."""
-    if type(link) in CHAINS:
-        return any(map(_is_optimizer, link.values() if isinstance(link, dict) else link))
-    is_ours = isinstance(link, WeightScheduleState | RoundingState)
-    is_state = is_ours or type(link).__module__.startswith("optax.")
-    return is_state and bool(jax.tree.leaves(link)) and not States(link).accumulators

@@ -24,6 +24,7 @@ Node = TypeVar("Node")
 Kind = type | tuple[type, ...]
 # The exact types of the states of `optax.chain` and `optax.named_chain`.
 CHAINS = (tuple, collections.OrderedDict)
+SCALING = (AccumulateState, LossScaleState)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +48,7 @@ class States:
     @property
     def scaling(self) -> list[AccumulateState | LossScaleState]:
         """Those that take a scaled gradient."""
-        return outermost(self.tree, (AccumulateState, LossScaleState))
+        return outermost(self.tree, SCALING)
 
     @property
     def spike_guards(self) -> list[SkipSpikesState]:

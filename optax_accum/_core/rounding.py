@@ -4,6 +4,7 @@ A bfloat16 is the upper half of a float32. The work is done on the bits, since a
 a cast to bfloat16 and back.
 """
 
+import collections
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -33,8 +34,12 @@ def widened(tree: Tree) -> Tree:
 
 
 def names(tree: Tree) -> list[str]:
-    """A name for each leaf, which is the same with or without the boxes of NNX."""
-    return [trees.path_name(path) for path, _ in jax.tree.leaves_with_path(boxes.unbox(tree))]
+    """A name of its own for each leaf, which is the same with or without the boxes of NNX."""
+    found, seen = [], collections.Counter[str]()
+    for path, _ in jax.tree.leaves_with_path(boxes.unbox(tree)):
+        seen[name := trees.path_name(path)] += 1  # A key may hold the separator.
+        found.append(name if seen[name] == 1 else f"{name} (number {seen[name]})")
+    return found
 
 
 def seed_of(*numbers: ArrayLike) -> jax.Array:
@@ -45,9 +50,10 @@ def seed_of(*numbers: ArrayLike) -> jax.Array:
     return word
 
 
-def streams(tree: Tree, seed: jax.Array, blocks: Mapping[str, Block] | None = None) -> list[Stream]:
-    """One for each leaf. `blocks` says, by their names, where those lie that are shards."""
-    paths = names(tree)
+def streams(
+    paths: list[str], seed: jax.Array, blocks: Mapping[str, Block] | None = None
+) -> list[Stream]:
+    """One for each leaf of these names. `blocks` says where those lie that are shards."""
     seed, factors = _hidden(seed, [np.uint32(zlib.crc32(name.encode()) | 1) for name in paths])
     return [Stream(seed, x, (blocks or {}).get(name)) for name, x in zip(paths, factors)]
 
@@ -70,22 +76,16 @@ def _hidden(seed: jax.Array, factors: list[Any]) -> tuple[jax.Array, list[Any]]:
     return lax.platform_dependent(cpu=on_a_cpu, default=elsewhere)
 
 
-def rounded(
-    tree: Tree, like: Tree, seed: jax.Array, blocks: Mapping[str, Block] | None = None
-) -> Tree:
+def rounded(tree: Tree, like: Tree, bits: list[Stream]) -> Tree:
     """`tree`, rounded where `like` is bfloat16."""
-    leaves = zip(*map(jax.tree.leaves, (tree, like)), streams(tree, seed, blocks), strict=True)
+    leaves = zip(*map(jax.tree.leaves, (tree, like)), bits, strict=True)
     results = (_rounded(x, stream) if is_bfloat16(target) else x for x, target, stream in leaves)
     return trees.with_leaves(tree, results)
 
 
-def rounded_updates(
-    updates: Tree, params: Tree, seed: jax.Array, blocks: Mapping[str, Block]
-) -> Tree:
+def rounded_updates(updates: Tree, params: Tree, bits: list[Stream]) -> Tree:
     """Updates that take each bfloat16 parameter to its rounded new value."""
-    leaves = zip(
-        *map(jax.tree.leaves, (updates, params)), streams(params, seed, blocks), strict=True
-    )
+    leaves = zip(*map(jax.tree.leaves, (updates, params)), bits, strict=True)
     results = (_rounded_update(x, p, stream) if is_bfloat16(p) else x for x, p, stream in leaves)
     return trees.with_leaves(updates, results)
 

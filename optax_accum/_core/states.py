@@ -25,7 +25,8 @@ class Outcome(enum.IntEnum):
         ACCUMULATING: The window is still open.
         APPLIED: The inner optimizer made an update.
         EMPTY: A window of zero weight closed, or there was nothing to flush.
-        NONFINITE: The gradient held an infinity or a NaN, and was skipped.
+        NONFINITE: The gradient held an infinity or a NaN, and was skipped. Without a scaler, the
+            reported loss is then NaN.
         SPIKE: `skip_spikes` skipped a gradient for its size.
     """
 
@@ -46,8 +47,7 @@ class LastCall(NamedTuple):
     """What a wrapper's latest call did, and the loss and weight that it covered.
 
     The loss is kept as a sum and the weight that came with a loss, so that a run without `value`
-    holds no NaN for `jax_debug_nans` to trip on. No stored weight is negative; see
-    `_transforms/signs.py` for what a sign means during a call.
+    holds no NaN for `jax_debug_nans` to trip on.
     """
 
     outcome: jax.Array
@@ -61,7 +61,7 @@ class LastCall(NamedTuple):
 
     def mean_loss(self) -> jax.Array:
         """NaN if no loss was given."""
-        return self.loss_sum / abs(self.loss_weight)
+        return self.loss_sum / self.loss_weight
 
 
 class WeightedAccumulationState(NamedTuple):

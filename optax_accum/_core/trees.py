@@ -115,6 +115,14 @@ def with_leaves(like: Tree, leaves: Iterable[object]) -> Tree:
     return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
+def children(node: Tree) -> list[Tree]:
+    return jax.tree.leaves(node, is_leaf=lambda x: x is not node)
+
+
+def with_children(node: Tree, new: Iterable[Tree]) -> Tree:
+    return jax.tree.unflatten(jax.tree.structure(node, is_leaf=lambda x: x is not node), new)
+
+
 def path_name(path: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
 

@@ -5,6 +5,7 @@ from typing import Literal, Protocol, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import struct
 from jax.typing import DTypeLike
@@ -91,7 +92,7 @@ def make_eval_step(
     microbatch_size: int | None = None,
     buckets: Buckets | None = None,
     has_aux: bool = False,
-    aux_reduction: Tree = "mean",
+    aux_reduction: Tree = None,
     reduction: Literal["mean", "sum"] = "mean",
     compute_dtype: DTypeLike | None = None,
     keep_float32: Mask = False,
@@ -102,7 +103,8 @@ def make_eval_step(
 
     It runs the loss of `make_step` on each microbatch, with no gradient. The result has the
     weighted mean `loss`, the total `weight`, `aux` and `terms`. A microbatch of zero weight takes
-    no part, and one with a negative or non-finite weight makes the loss NaN.
+    no part, and one with a negative or non-finite weight makes every result NaN. An integer
+    in `aux` is then the lowest of its type.
 
     The results of several batches add up exactly, with `a.merge(b)`, `a + b` or `sum(results)`.
     That includes a batch that is all padding, whose own loss is NaN. A `whole_batch` loss sees one
@@ -162,14 +164,16 @@ def make_eval_step(
             out = replicas.run(each, batch, (params, replicas.gather(model), *rest))
         else:
             out = run(options, batch, (params, model, *rest))
+        spoilt = functools.partial(_spoilt_if, jnp.isnan(out.weight))
         result = out.value, out.weight, untagged(out.aux), out.terms
+        loss, weight, aux, terms = result = jax.tree.map(spoilt, result)
         kinds = ["mean", "sum", *(x.kind for x in tagged_leaves(out.aux))]
         kinds += ["mean", "sum"] * len(out.terms or ())
         remainders = (
             jnp.zeros_like(x) if kind in ("sum", "mean") and trees.is_inexact(x) else None
             for x, kind in zip(jax.tree.leaves(result), kinds)
         )
-        return Evaluation(*result, tuple(remainders), tuple(kinds))
+        return Evaluation(loss, weight, aux, terms, tuple(remainders), tuple(kinds))
 
     return evaluate
 
@@ -180,12 +184,8 @@ def _means(loss: Loss) -> Output:
     def visit(_: None, part: Part, changing: Tree) -> tuple[None, Output]:
         out = loss(None, part, changing).output
         terms = out.terms or {"": as_term(out.value, out.weight, loss.options.reduction)}
-        valid = checks.is_valid_weight(out.weight)
-        terms = {
-            name: Term(jnp.where(valid, value, jnp.nan), jnp.where(valid, weight, 1))
-            for name, (value, weight) in terms.items()
-        }
-        return None, Output(None, total_weight(terms), out.aux, changing, terms)
+        invalid = ~checks.is_valid_weight(out.weight)
+        return None, Output(invalid, total_weight(terms), out.aux, changing, terms)
 
     def total_weight(terms: dict[str, Term]) -> jax.Array:
         return jnp.stack([term.weight for term in terms.values()]).sum()
@@ -195,7 +195,14 @@ def _means(loss: Loss) -> Output:
     terms = reductions.reduce_terms(out.terms, out.weight, axes)
     aux = reductions.reduce_aux(out.aux, out.weight, axes)
     named = terms if loss.form is Form.TERMS else None
-    return Output(reductions.sum_of(terms), total_weight(terms), aux, terms=named)
+    weight = jnp.where(devices.anywhere(out.value.any(), axes), jnp.nan, total_weight(terms))
+    return Output(reductions.sum_of(terms), weight, aux, terms=named)
+
+
+def _spoilt_if(rejected: jax.Array, x: jax.Array) -> jax.Array:
+    if trees.is_inexact(x):
+        return jnp.where(rejected, jnp.nan, x)
+    return jnp.where(rejected, np.array(x.dtype != bool and jnp.iinfo(x.dtype).min, x.dtype), x)
 
 
 def _merge(
@@ -226,7 +233,7 @@ def _merge(
     merged = _add(a, (b - a) * share, a_rest + (b_rest - a_rest) * share)
     # The mean of a batch without weight is NaN, and takes no part.
     return optax.tree.where(
-        a_weight > 0, optax.tree.where(b_weight > 0, merged, (a, a_rest)), (b, b_rest)
+        a_weight != 0, optax.tree.where(b_weight != 0, merged, (a, a_rest)), (b, b_rest)
     )
 
 

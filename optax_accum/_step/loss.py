@@ -10,12 +10,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optax_accum._core import boxes, devices, partition, trees
+from optax_accum._core import boxes, checks, devices, keys, partition, trees
 from optax_accum._core.backward import Backward
 from optax_accum._core.trees import Tree
 from optax_accum._gradients import NO_GRADIENT, warn_of_float16
 from optax_accum._step import results
-from optax_accum._step.batching.lanes import size_in_bytes
 from optax_accum._step.batching.plan import Packed, Part, Plan, is_per_row, tagged_leaves
 from optax_accum._step.look import COSTLY, REPEATED, Inputs, Look, Results
 from optax_accum._step.options import Options
@@ -86,10 +85,11 @@ class Loss:
         changed = {i for look in looks if floats is not None for i in look.changed}
         self.changing = {i: self._state[i] for i in sorted(changed)}
         self._check(looks[0])
-        self._warn_of_mixed_rows(examples[0])
+        self._check_rows_stay_apart(examples[0])
         if not any(look.is_tied_to_device(options.axes) for look in looks):
-            per_row = [x for x in tagged_leaves(self.types) if is_per_row(x)]
-            plan = plan.balanced(size_in_bytes(per_row) / max(1, size_in_bytes(examples[0].rows)))
+            plan = plan.balanced(
+                [x.value for x in tagged_leaves(looks[-1].types.output) if is_per_row(x)]
+            )
         self.plan = self._keeping_weight(plan, floats, looks[0])
 
     def __call__(self, floats: Tree, part: Part, changing: Tree) -> Results:
@@ -111,8 +111,8 @@ class Loss:
     def _inputs(self, floats: Tree, part: Part, changing: Tree) -> Inputs:
         key, axes = self.given.key, self.options.axes
         if key is not None:
-            key = jax.random.fold_in(key, devices.position(axes)[0]) if axes else key
-            key = jax.random.fold_in(key, part.number)
+            key = keys.fold_in(key, devices.position(axes)[0]) if axes else key
+            key = keys.fold_in(key, part.number)
         return Inputs(floats, part.rows, key, devices.vary(self._state | changing, axes))
 
     def _look(self, inputs: Inputs) -> Look:
@@ -166,7 +166,7 @@ class Loss:
 
     def _check(self, look: Look) -> None:
         backward = look.types.backward
-        results.warn_of_assignment(look.origins.assigned)
+        results.check_no_assignment(look.origins.assigned)
         if self.options.packs and self.form is not Form.WHOLE_BATCH:
             _check_packed_weights(look)
         if self.form is not Form.WHOLE_BATCH and backward and backward.is_zero:
@@ -174,15 +174,15 @@ class Loss:
                 raise ValueError(f"{NO_GRADIENT} The weight does depend on them.")
             warnings.warn(NO_GRADIENT, stacklevel=4)
         if REPEATED in look.sources(lambda out: out):
-            warnings.warn(
+            raise ValueError(
                 "The loss draws random numbers from a key that every microbatch shares, so they "
-                "all get the same ones. Pass it to the step as key=, and take key= in the loss. "
-                "Turn dropout off in a module that is only read, with model.eval() or nnx.view.",
-                stacklevel=4,
+                "would all get the same ones. Pass it to the step as key=, and take key= in the "
+                "loss. If they are meant to be the same, draw them before the step. Turn dropout "
+                "off in a module that is only read, with model.eval() or nnx.view."
             )
 
-    def _warn_of_mixed_rows(self, inputs: Inputs) -> None:
-        """Warns if a per-row value would be reduced with those of unrelated rows."""
+    def _check_rows_stay_apart(self, inputs: Inputs) -> None:
+        """Refuses a per-row value that would be reduced with those of unrelated rows."""
 
         def with_rows(out: Output, count: int) -> set[str]:
             reduced = [x for x in tagged_leaves(out) if x.kind != "concat"]
@@ -197,14 +197,13 @@ class Loss:
             return
         try:  # The size may be a coincidence, so see whether it follows the rows.
             suspects &= with_rows(jax.eval_shape(doubled), 2 * count)
-        except Exception:  # A loss may take one size only, and then we cannot tell.
+        except (TypeError, ValueError):  # A loss may take one size only, and then we cannot tell.
             return
         for name in sorted(suspects):
             option = "aux_reduction" if name.startswith("aux") else "reduction"
-            warnings.warn(
+            raise ValueError(
                 f"{name} has one entry for each row, so its reduction mixes unrelated rows. Pass "
-                f"{option}='concat' to keep each row's value, or reduce it over the rows yourself.",
-                stacklevel=4,
+                f"{option}='concat' to keep each row's value, or reduce it over the rows yourself."
             )
 
 
@@ -220,11 +219,12 @@ def check_keywords(loss_fn: LossFn, extra_args: Mapping[str, object]) -> None:
                 f"`step` does not take {name}=. It passes only key= and model_state= to loss_fn, "
                 "which returns the loss and the weight. Pass anything else after the batch."
             )
+    checks.check_spelling(extra_args, ("key", "model_state"))
     if any(p.kind is p.VAR_KEYWORD for p in parameters):
-        warnings.warn(
-            f"{', '.join(extra_args)} goes to the optimizer, and not to the **keywords of loss_fn. "
-            "If it is meant for the loss, pass it by position, after the batch.",
-            stacklevel=3,
+        raise TypeError(
+            f"{', '.join(extra_args)} would go to the optimizer, and not to the **keywords of "
+            "loss_fn. If it is meant for the loss, pass it by position, after the batch. If not, "
+            "name the keywords that loss_fn takes."
         )
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from optax_accum._core import boxes
+from optax_accum._core.keys import fold_in
 from optax_accum._core.trees import Tree
 from optax_accum._step.results import check_results
 from optax_accum._step.whole_batch import LossFn, WholeBatch
@@ -119,4 +120,4 @@ def _differ(new: Tree, old: Tree) -> bool:
 def _fold_in(keys: jax.Array, word: jax.Array | int) -> jax.Array:
     """`jax.random.fold_in` for keys of any shape, as scanned layers have."""
     words = jnp.broadcast_to(word, keys.shape)
-    return jax.vmap(jax.random.fold_in)(keys.reshape(-1), words.reshape(-1)).reshape(keys.shape)
+    return jax.vmap(fold_in)(keys.reshape(-1), words.reshape(-1)).reshape(keys.shape)

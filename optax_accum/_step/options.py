@@ -30,7 +30,7 @@ class Options:
     microbatch_size: int | None = None
     buckets: Buckets | None = None
     has_aux: bool = False
-    aux_reduction: Tree = "mean"
+    aux_reduction: Tree = None
     keep_float32: Mask = False
     max_replays: int = 0
     compute_dtype: DTypeLike | None = None

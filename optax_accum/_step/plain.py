@@ -15,6 +15,10 @@ from optax_accum._transforms.accumulate.api import accumulate
 from optax_accum._transforms.accumulate.rules import Rules
 from optax_accum._transforms.pipeline import Pipeline
 
+APART = (
+    "The step runs under pmap or shard_map over {}, and each device would train by itself. Wrap "
+    "the optimizer in accumulate(optimizer, 1, axis_name=...), or use jit with data_axis."
+)
 OUTERMOST = (
     "`accumulate` must be the outermost wrapper of tx, with its own `update`, as in "
     "accumulate(dynamic_loss_scale(chain_or_partition), accumulation_steps)."
@@ -54,7 +58,4 @@ def _check(state: optax.OptState) -> None:
             "make_step accumulates by itself, so pass it the optimizer that MultiSteps wraps."
         )
     if axes := jax.sharding.get_abstract_mesh().manual_axes:
-        raise ValueError(
-            f"The step runs under pmap or shard_map over {axes}, and each device would train by "
-            "itself. Wrap tx in accumulate(tx, 1, axis_name=...), or use jit with data_axis."
-        )
+        raise ValueError(APART.format(axes))

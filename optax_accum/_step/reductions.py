@@ -46,6 +46,15 @@ def tag(name: str, tree: Tree, kinds: list[str]) -> Tree:
 
 
 def tag_aux(aux: Tree, reductions: Tree) -> Tree:
+    if reductions is None:
+        reductions = "mean"
+        for path, x in jax.tree.leaves_with_path(aux):
+            if not trees.is_inexact(x):
+                raise TypeError(
+                    f"aux{jax.tree_util.keystr(path)} is {jnp.result_type(x)}, so it may be a "
+                    "count, whose mean over microbatches means nothing. Say how to reduce it, as "
+                    "in aux_reduction='sum'. The others are 'mean', 'max', 'min' and 'concat'."
+                )
     kinds = as_reductions(boxes.per_leaf_values("aux_reduction", reductions, aux), nested=True)
     return tag("aux", aux, kinds)
 

@@ -1,6 +1,5 @@
 """Checking what the user's function returns, and giving it one form."""
 
-import warnings
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -80,14 +79,13 @@ def check_results(results: Tree, loss_fn: LossFn, has_aux: bool, stateful: bool)
         )
 
 
-def warn_of_assignment(origins: list[tuple[object, object]]) -> None:
+def check_no_assignment(origins: list[tuple[object, object]]) -> None:
     """Takes `Output.assigned`, with `jaxprs.origins` in place of its arrays."""
     if any(old != new for old, new in origins):
-        warnings.warn(
+        raise ValueError(
             "The loss assigns to an nnx.Param that is trained, or that it can only read, and that "
-            "change is lost. Make it before or after the step. Or keep the value in another kind "
-            "of variable, which optax_accum.nnx.make_step carries on.",
-            stacklevel=2,
+            "change would be lost. Make it before or after the step. Or keep the value in another "
+            "kind of variable, which optax_accum.nnx.make_step carries on."
         )
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import numbers
-import warnings
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar, cast, overload
 
@@ -12,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from optax_accum._core import checks, partition, trees
+from optax_accum._core import checks, devices, partition, trees
 from optax_accum._core.reader import States
 from optax_accum._core.states import AccumulateState, Outcome
 from optax_accum._core.trees import Tree
@@ -71,10 +70,9 @@ def make_step(
     *,
     microbatch_size: int | None = None,
     has_aux: bool = False,
-    aux_reduction: Tree = "mean",
+    aux_reduction: Tree = None,
     keep_float32: Mask = False,
     max_replays: int = 0,
-    direct_add: bool = True,
     buckets: Buckets | None = None,
     compute_dtype: DTypeLike | None = None,
     data_axis: str | tuple[str, ...] | None = None,
@@ -110,11 +108,10 @@ def make_step(
         aux_reduction: `"mean"` (weighted), `"sum"`, `"max"` or `"min"`, in which microbatches of
             zero weight take no part; `"concat"`, for one value a row, in the order of the batch; or
             a tree of these that is a prefix of `aux`. A sum of 32-bit integers is a float, so
-            cannot wrap.
+            cannot wrap. By default floats are averaged, and integers are refused.
         keep_float32: As in `value_and_grad`.
         max_replays: On overflow, how often to back off and run the window again in the same call.
             Each overflow counts in `total_skipped`, and the data counts once.
-        direct_add: Has no effect, and is accepted so that programs which pass it keep working.
         buckets: Trims the padding of the rows, or packs them, in place of `microbatch_size`.
         compute_dtype: What the parameters are cast to for the loss, once a window. By default it is
             the scaler's, and without a scaler they are not cast.
@@ -131,13 +128,14 @@ def make_step(
         >>> print(params, m.weight)
         -3.0 3.0
     """
-    return step_with(loss_fn, tx, Options.of(locals()))
+    return step_with(loss_fn, tx, Options.of(locals()), loss_fn)
 
 
 def step_with(
     loss_fn: LossFn,
     tx: optax.GradientTransformation,
     options: Options,
+    users_own: LossFn,
     as_model: Callable[[Tree], Tree] = lambda params: params,
 ) -> Step:
     check_takes_segments(loss_fn, options)
@@ -156,12 +154,14 @@ def step_with(
         model_state: Tree = None,
         **extra_args: Any,
     ) -> tuple[Any, ...]:
-        check_keywords(loss_fn, extra_args)
+        check_keywords(users_own, extra_args)
         parts, given = partition.Partition.split(params), Given(batch, args, key, model_state)
         partition.check_not_reduced(parts.floats)
         rules, state = (own_rules, state) if own_rules else plain.open_window(tx, parts, state)
         rules.check_state(state)
-        _warn_of_underflow(options, rules, state)
+        if not rules.axes and (axes := devices.unchecked_axes()):
+            raise ValueError(plain.APART.format(axes))
+        _check_scaled(options, rules, state)
         shapes = sums.of(state).shapes(parts.floats)
         like = partition.with_zeros(partition.trained(parts.floats), shapes, params)
         partition.check_gradients(like, shapes)
@@ -229,13 +229,12 @@ def _rules_of(tx: optax.GradientTransformation, options: Options) -> Rules | Non
     return pipeline.end.rules
 
 
-def _warn_of_underflow(options: Options, rules: Rules, state: AccumulateState) -> None:
+def _check_scaled(options: Options, rules: Rules, state: AccumulateState) -> None:
     is_fixed = checks.is_traced(rules.loss_scale) or rules.loss_scale != 1
     if options.compute_dtype == jnp.float16 and not (is_fixed or States(state).scalers):
-        warnings.warn(
-            "compute_dtype is float16 and the loss is not scaled, so small gradients will round "
-            "to zero. Wrap the optimizer in dynamic_loss_scale, or use bfloat16.",
-            stacklevel=3,
+        raise ValueError(
+            "compute_dtype is float16 and the loss is not scaled, so small gradients would round "
+            "to zero. Wrap the optimizer in dynamic_loss_scale, or use bfloat16."
         )
 
 

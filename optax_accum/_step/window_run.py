@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
@@ -88,15 +87,15 @@ class Runner:
     def __call__(self, window: Window, run: Run) -> Run:
         is_open = window.counts.window.total_weight > 0
         filled, added = self.add(window, for_the_loss(self.parts, run, self.options), is_open)
-        # Where losses share a backward pass, an empty one's NaN may get through. It stops here.
-        guarded = added.crosses or added.form is not Form.MEAN
+        blocked = added.form is not Form.MEAN and is_open
+        filled = filled.whole_or_nothing(window, blocked)
         keywords = self.extra_args | {"value": filled.mean_loss}
-        call = Call(None, run.params, keywords, applies=True, guarded=guarded)
+        call = Call(None, run.params, keywords, applies=True)
         # Without a collective, parameters that differ by device can only be copies.
         trained, scalar = partition.trained(run.params), run.state.window.total_weight
         split = shards.split_axes(trained, scalar, self.options.axes) if added.crosses else None
 
-        closing = filled, run.state, call, split, added.form is not Form.MEAN and is_open
+        closing = filled, run.state, call, split, blocked
         if self.replicas:
             params, state = self.replicas.left_to_compiler(Window.close, closing, run[:2])
         else:
@@ -124,10 +123,9 @@ def add_batch(
         case Form.WHOLE_BATCH:
             prepared = features.prepare(loss, window, cast, full)
     if loss.crosses and rules.noise_decay is not None:
-        warnings.warn(
+        raise ValueError(
             "The model's collectives mix the devices' gradients, so they are not the "
-            "independent samples that track_noise needs. Leave it out, or use sharded jit.",
-            stacklevel=2,
+            "independent samples that track_noise needs. Leave it out, or use sharded jit."
         )
     blocked = loss.form is not Form.MEAN and is_open
 

@@ -4,10 +4,12 @@ from typing import Any, TypeVar
 
 import optax
 
-from optax_accum._core import partition, trees
+from optax_accum._core import outcomes, partition, trees
+from optax_accum._core.reader import States
 from optax_accum._core.states import WRAPPERS
-from optax_accum._transforms import unrounded
+from optax_accum._transforms import order
 from optax_accum._transforms.call import Call
+from optax_accum._transforms.optimizer import Optimizer
 from optax_accum._transforms.pipeline import Pipeline, complete
 
 Params = TypeVar("Params")
@@ -20,11 +22,14 @@ def apply_gradients(
     params: Params,
     **extra_args: Any,
 ) -> tuple[Params, optax.OptState]:
-    """Does `tx.update` and then `optax.apply_updates`, with the same result but faster.
+    """Does `tx.update` and then `optax.apply_updates`, but only when there is an update.
 
     Between updates, `optax.apply_updates` adds zeros to every parameter, which costs as much as
     the accumulation itself. Here, if `accumulate`, `dynamic_loss_scale` or `skip_spikes` is the
     outermost wrapper of `tx`, only a call that applies an update reads or writes the parameters.
+
+    What follows `accumulate` in a chain, or an `optax.inject_hyperparams` around it, takes one step
+    for each window here. `tx.update` would step it on the zeros between updates too.
 
     Args:
         tx: Any transformation.
@@ -54,15 +59,16 @@ def apply_gradients(
             "The call is apply_gradients(tx, grads, state, params, weight=...), but it got a "
             f"{type(tx).__name__} for tx and a {type(params).__name__} for params."
         )
+    order.check(state)
     if pipeline := Pipeline.behind(tx.update):
         grads = complete(grads, state, params)
         moving = trees.on_device(partition.with_updates(params, grads))
         partition.check_gradients(grads, partition.trained(moving))
-        new, state, _ = pipeline.run(Call(grads, moving, extra_args, applies=True), state)
+        new, state, _ = pipeline.run(Call.of(grads, moving, extra_args, applies=True), state)
     else:
-        unrounded.warn_of_surroundings(state)
-        updates, state = optax.with_extra_args_support(tx).update(
-            grads, state, params, **extra_args
-        )
+        updates, new_state = Optimizer(tx).update(Call(grads, params, extra_args), state)
+        if States(state).wrappers:
+            updates, new_state, _ = outcomes.settle(updates, new_state, state)
         new = optax.apply_updates(partition.with_updates(params, updates), updates)
+        state = new_state
     return partition.merge(params, new), state

@@ -13,6 +13,20 @@ from optax_accum._core.trees import Tree
 
 # The keywords of `update`. Those that we do not know belong to the user's optimizer.
 Keywords: TypeAlias = dict[str, Any]
+HANDOVER = "optax_accum"
+OURS = ("weight", "value", "flush")
+
+
+class Handover(NamedTuple):
+    """What one of our wrappers tells another, when a foreign one stands between them.
+
+    It travels as the keyword `HANDOVER`. The first two fields are those of `Call`. `keywords` are
+    those that only our wrappers may read.
+    """
+
+    present: jax.Array | bool
+    dropped: jax.Array | bool
+    keywords: Keywords
 
 
 class Recipe(NamedTuple):
@@ -35,7 +49,8 @@ class Call(NamedTuple):
         dropped: Whether that window went on without a microbatch that overflowed.
         usable: False if this device's gradient is to be taken as zeros.
         present: False if the gradient is not to count as a microbatch, as in a flush.
-        guarded: Whether a window whose sum is not finite must be skipped.
+        guarded: Whether updates that are not finite must be skipped. It is set when a window
+            leaves the check of its gradient to a guard of the user's.
         recipe: If the gradient comes from a sum in bfloat16, how. A gate takes in the sum, and
             computes the gradient again inside.
     """
@@ -50,6 +65,14 @@ class Call(NamedTuple):
     present: jax.Array | bool = True
     guarded: bool = False
     recipe: Recipe | None = None
+
+    @classmethod
+    def of(cls, grads: Tree, params: Tree, keywords: Keywords, applies: bool = False) -> "Call":
+        """From the arguments of `update`."""
+        keywords = dict(keywords)
+        present, dropped, ours = keywords.pop(HANDOVER, (True, False, {}))
+        checks.check_spelling(keywords, OURS)
+        return cls(grads, params, keywords | ours, applies, dropped=dropped, present=present)
 
     @property
     def _own_recipe(self) -> Recipe | None:

@@ -1,7 +1,6 @@
 """Dynamic loss scaling."""
 
 import dataclasses
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,7 @@ from optax_accum._core.reader import States
 from optax_accum._core.states import AccumulateState, LastCall, LossScaleState, Outcome, choose
 from optax_accum._core.static import DType
 from optax_accum._core.trees import Tree
-from optax_accum._transforms import precision, signs, unrounded
+from optax_accum._transforms import order, precision, unrounded
 from optax_accum._transforms.call import Call
 from optax_accum._transforms.pipeline import Record, Stage, Verdict
 from optax_accum._transforms.scale_rules import LossScaleConfig, adjust_scale
@@ -65,7 +64,7 @@ def dynamic_loss_scale(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Scaler(Stage):
-    name, state_type = "dynamic_loss_scale", LossScaleState
+    name, state_type, skips_nonfinite = "dynamic_loss_scale", LossScaleState, True
 
     config: LossScaleConfig
     compute_dtype: DType
@@ -73,13 +72,13 @@ class _Scaler(Stage):
 
     def init(self, params: Tree) -> LossScaleState:
         if arithmetic.has_fp8(params) and self.config.min_scale != self.config.max_scale:
-            warnings.warn(
+            raise ValueError(
                 "FP8 layers scale their own gradients, and clip where float16 would overflow. Each "
                 "time the loss scale grows, they would clip unnoticed. Pass a scale that stays "
-                "fixed, as in LossScaleConfig(init_scale=1.0, max_scale=1.0), with bfloat16.",
-                stacklevel=2,
+                "fixed, as in LossScaleConfig(init_scale=1.0, max_scale=1.0), with bfloat16."
             )
         inner_state = precision.initial_state(self.inner, params)
+        order.check(inner_state)
         unrounded.warn_of_parameters(params, inner_state)
         if States(inner_state).scalers:
             raise ValueError("One `dynamic_loss_scale` is inside another. Keep only one of them.")
@@ -100,12 +99,10 @@ class _Scaler(Stage):
     @jax.named_scope("dynamic_loss_scale")
     def judge(self, call: Call, state: LossScaleState) -> tuple[Call, Verdict, Record]:
         scale, inside = state.current_scale, States(state.inner_state)
-        dropped = call.dropped | signs.has_dropped(state)
         if not call.is_mean:
             call.check_no_line_search()
-            factor = jnp.where(signs.is_mean(state), 1, 1 / scale)
             call = call._replace(
-                grads=arithmetic.multiply(trees.widen(call.grads, scale.dtype), factor)
+                grads=arithmetic.multiply(trees.widen(call.grads, scale.dtype), 1 / scale)
             )
         # Devices that share a window must take the same branch, or its all-reduce would hang.
         sharing = tuple(dict.fromkeys(self.axes + inside.axes))
@@ -118,16 +115,16 @@ class _Scaler(Stage):
         skip = choose((overflow, Outcome.NONFINITE), otherwise=Outcome.EMPTY)
 
         def record(state: LossScaleState, outcome: jax.Array) -> LossScaleState:
-            adjusted = adjust_scale(state, overflow, dropped, self.config)
+            adjusted = adjust_scale(state, overflow, call.dropped, self.config)
             return optax.tree.where(counts, adjusted, state)._replace(
                 skipped=overflow,
                 total_skipped=count(state.total_skipped, overflow),
                 last_call=call.describe(outcome, scale.dtype, sharing),
             )
 
-        onward = call._replace(is_mean=False)
+        onward = call._replace(is_mean=False, dropped=False)
         if inside.accumulators:  # A window also counts its empty microbatches, and any flush.
-            onward = onward._replace(usable=finite, present=call.present & ~overflow, guarded=True)
+            onward = onward._replace(usable=finite, present=call.present & ~overflow)
             return onward, Verdict(~overflow | flush, skip), record
         if call.params is not None:
             partition.check_gradients(call.grads, partition.with_gradients(call.params, call.grads))

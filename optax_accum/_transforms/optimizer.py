@@ -1,16 +1,18 @@
 """The end of a pipeline: any transformation that is not ours."""
 
 import inspect
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from optax_accum._core import arithmetic, outcomes, partition, rounding, trees
-from optax_accum._core.reader import States
+from optax_accum._core import arithmetic, jaxprs, outcomes, partition, rounding, trees
+from optax_accum._core.reader import SCALING, States, map_outermost
 from optax_accum._core.trees import Tree
-from optax_accum._transforms import signs
-from optax_accum._transforms.call import Call
+from optax_accum._transforms import order
+from optax_accum._transforms.call import HANDOVER, OURS, Call, Handover, Keywords
 
 
 class Optimizer:
@@ -21,14 +23,42 @@ class Optimizer:
         accepted = inspect.signature(self._update).parameters
         takes_any = any(p.kind is p.VAR_KEYWORD for p in accepted.values())
         # SAM, for one, raises on a keyword that it does not know.
-        self._unwanted = set() if takes_any else {"value", "weight", "flush"} - set(accepted)
+        self._unwanted = set() if takes_any else {*OURS, HANDOVER} - set(accepted)
 
     def update(self, call: Call, state: Tree) -> tuple[Tree, Tree]:
+        keywords = self._keywords(call, state)
+
+        def update(grads: Tree, state: Tree) -> tuple[Tree, Tree]:
+            return self._update(grads, state, call.params, **keywords)
+
+        try:
+            _check_paths(update, call, state)
+            return update(call.grads, state)
+        except TypeError as error:
+            if HANDOVER in keywords and keywords[HANDOVER].keywords:
+                error.add_note(
+                    "A link that follows `accumulate` gets no weight= or value=, since those are "
+                    "of one microbatch. If it needs them, put it inside `accumulate`."
+                )
+            raise
+
+    def _keywords(self, call: Call, state: Tree) -> Keywords:
         keywords = {name: x for name, x in call.extra_args.items() if name not in self._unwanted}
-        updates, state = self._update(
-            call.grads, signs.written(state, call), call.params, **keywords
-        )
-        return updates, signs.written(state, call, on=False)
+        inside = States(state)
+        hidden: Keywords = {}
+        if HANDOVER in self._unwanted:
+            if call.present is not True and inside.accumulators:
+                raise TypeError(
+                    "A wrapper around `accumulate` takes only some keywords. Give its `update` "
+                    "**extra_args, and forward them all."
+                )
+            return keywords
+        if order.has_link_after_window(state):
+            hidden = {name: keywords.pop(name) for name in ("weight", "value") if name in keywords}
+        absent = call.present is not True and inside.accumulators
+        if hidden or absent or (call.dropped is not False and inside.scalers):
+            keywords[HANDOVER] = Handover(call.present, call.dropped, hidden)
+        return keywords
 
     def run(self, call: Call, state: Tree) -> tuple[Tree, Tree, jax.Array]:
         params = trees.on_device(partition.with_updates(call.params, call.grads))
@@ -46,6 +76,28 @@ class Optimizer:
             updates = jax.tree.map(like, updates, params)
         call = call._replace(grads=None if passes_on else call.grads, params=params)
         return call.result(updates, outcome), new_state, outcome
+
+
+def _check_paths(update: Callable[..., tuple[Tree, Tree]], call: Call, state: Tree) -> None:
+    """Follows the gradients through a trace, where only that tells frozen leaves from others."""
+    params = dict(jax.tree.leaves_with_path(call.params))
+    eight_bits = {path for path, x in params.items() if trees.is_inexact(x) and trees.is_narrow(x)}
+    if not (is_partial := order.covers_a_part(state)) and not eight_bits:
+        return
+
+    def updates(grads: Tree, ours: list[Any]) -> Tree:
+        given = iter(ours)
+        return update(grads, map_outermost(lambda _: next(given), SCALING, state))[0]
+
+    sources = jaxprs.sources(updates, grads=call.grads, ours=States(state).scaling)
+    for path, found in jax.tree.leaves_with_path(sources):
+        if "grads" in found and is_partial and "ours" not in found:
+            raise ValueError(f"params{jax.tree_util.keystr(path)}: {order.NOT_COVERED}")
+        if "grads" in found and path in eight_bits:
+            raise ValueError(
+                f"params{jax.tree_util.keystr(path)} is {params[path].dtype}, in which nearly all "
+                "updates round away. Train it in float32 or bfloat16, or freeze it."
+            )
 
 
 def initial_state(tx: optax.GradientTransformation, params: Tree) -> optax.OptState:

@@ -52,6 +52,7 @@ class Stage(abc.ABC):
     name: ClassVar[str]
     state_type: ClassVar[type]
     measures: ClassVar[bool] = False
+    skips_nonfinite: ClassVar[bool] = False
 
     inner: optax.GradientTransformation
 
@@ -114,7 +115,8 @@ class Pipeline:
             params: optax.Params | None = None,
             **extra_args: Any,
         ) -> tuple[optax.Updates, optax.OptState]:
-            return self.run(Call(complete(updates, state, params), params, extra_args), state)[:2]
+            call = Call.of(complete(updates, state, params), params, extra_args)
+            return self.run(call, state)[:2]
 
         setattr(update, _ATTRIBUTE, self)
         return optax.GradientTransformationExtraArgs(init, update)

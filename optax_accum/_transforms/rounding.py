@@ -13,7 +13,7 @@ from jax.tree_util import KeyPath
 
 from optax_accum._core import boxes, checks, devices, partition, rounding, trees
 from optax_accum._core.counters import count, zero
-from optax_accum._core.hashing import Block
+from optax_accum._core.hashing import Block, Stream
 from optax_accum._core.private import is_placeholder
 from optax_accum._core.reader import States
 from optax_accum._core.states import RoundingState
@@ -70,6 +70,8 @@ class _Rounding:
         _check_no_float16(params)
         params = precision.widened_but_bfloat16(params)
         state = optimizer.initial_state(self.inner, params)
+        if States(state).roundings:
+            raise ValueError("One `stochastic_rounding` is inside another. Keep only the outer.")
         if States(state).wrappers:
             raise ValueError(
                 "`stochastic_rounding` must be the innermost of our wrappers. Nest them as "
@@ -98,16 +100,17 @@ class _Rounding:
             )
         call = Call(trees.widen(grads), rounding.widened(params), extra_args)
         updates, new = optimizer.Optimizer(self.inner).update(call, rounding.widened(old))
-        unrounded.warn_of_own_casts(new)
+        unrounded.check_no_own_casts(new)
 
-        seeds = [rounding.seed_of(self.seed, state.draws, part) for part in range(2)]
-        new = rounding.rounded(new, old, seeds[0], _blocks(old, of_state, state.draws))
+        def bits(part: int, tree: Tree, shapes: Shapes) -> list[Stream]:
+            seed = rounding.seed_of(self.seed, state.draws, part)
+            return rounding.streams(rounding.names(tree), seed, _blocks(tree, shapes, state.draws))
+
+        new = rounding.rounded(new, old, bits(0, old, of_state))
         if params is not None:
             params = trees.on_device(partition.with_updates(params, updates))
-            blocks = _blocks(params, of_params, state.draws)
-            updates = _typed_like(
-                grads, rounding.rounded_updates(updates, params, seeds[1], blocks)
-            )
+            updates = rounding.rounded_updates(updates, params, bits(1, params, of_params))
+            updates = _typed_like(grads, updates)
         return updates, RoundingState(state.shapes, count(state.draws), new)
 
 

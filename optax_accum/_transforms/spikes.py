@@ -65,7 +65,7 @@ def skip_spikes(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Guard(Stage):
-    name, state_type = "skip_spikes", SkipSpikesState
+    name, state_type, skips_nonfinite = "skip_spikes", SkipSpikesState, True
 
     threshold: float
     warmup_steps: int

@@ -17,7 +17,7 @@ from optax_accum.checkpoint._policies import Policies
 
 
 class Checkpointer:
-    """Saves and restores any tree with Orbax: asynchronously, atomically, keeping the last few.
+    """Saves and restores any tree with Orbax: asynchronously and atomically.
 
     Leaves may be arrays, PRNG keys, Python numbers, `str`, `bytes`, a `History` and Grain's
     iterators. Per-device sums are folded on save and spread on restore, so a window can finish on
@@ -27,11 +27,12 @@ class Checkpointer:
     Args:
         directory: Where the steps are kept. It is created if need be. Other files in it are left
             alone.
-        keep_last: How many of the newest steps to keep; `None` keeps all.
+        keep_last: If given, all but this many of the directory's newest steps are deleted, once a
+            new one is whole. Without it or a `preservation_policy`, nothing is deleted.
         save_decision_policy: One of Orbax's `v1.training.save_decision_policies`, which says what
             steps `save` writes. By default it writes every one.
         preservation_policy: One of Orbax's `v1.training.preservation_policies`, which says what
-            steps to keep beside the newest.
+            steps to keep beside the newest `keep_last`, which is then 3 by default.
 
     Example:
         >>> import tempfile, jax.numpy as jnp
@@ -46,7 +47,7 @@ class Checkpointer:
         self,
         directory: str | os.PathLike[str],
         *,
-        keep_last: int | None = 3,
+        keep_last: int | None = None,
         save_decision_policy: Any = None,
         preservation_policy: Any = None,
     ) -> None:
@@ -55,7 +56,7 @@ class Checkpointer:
             self._directory, keep_last, save_decision_policy, preservation_policy
         )
         self._save: _saving.Save | None = None
-        self._is_pruned = self._will_be_closed = False
+        self._will_be_closed = False
 
     @property
     def latest_step(self) -> int | None:
@@ -92,9 +93,6 @@ class Checkpointer:
             self._directory.check_free(step)
             if jax.process_index() == 0:
                 self._directory.sweep(step)
-                if not self._is_pruned:  # A run that was killed may have left a step too many.
-                    self._policies.prune()
-        self._is_pruned = True
         entries, arrays = _writing.flatten(tree)
         manifest = _manifest.seal(entries, numbers)
         self._save = _saving.Save(self._directory, step, arrays, manifest, self._policies.prune)
@@ -116,7 +114,8 @@ class Checkpointer:
             target: The tree as this run would start it. Arrays may be abstract. An iterator in it
                 is moved to the saved position.
             step: By default, the latest.
-            partial: Whether the checkpoint may have leaves that `target` lacks. They are not read.
+            partial: Whether the checkpoint may have leaves that `target` lacks, and values of
+                processes that this run lacks. They are not read.
             skip_damaged: Whether to fall back on the newest sound step, with a warning. The damaged
                 steps are renamed to `STEP.damaged`, so that the run can save them again. Nothing is
                 renamed with `partial`, if no step is sound, or in a read-only directory.

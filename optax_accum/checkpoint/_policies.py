@@ -14,6 +14,8 @@ from optax_accum.checkpoint import _manifest
 from optax_accum.checkpoint._directory import Directory
 
 _KEEP, _SAVE = ocp.training.preservation_policies, ocp.training.save_decision_policies
+# A policy alone might delete the step that a run would resume from.
+_BESIDE_A_POLICY = 3
 
 
 class Policies:
@@ -27,9 +29,7 @@ class Policies:
             if policy is not None and (isinstance(policy, type) or not hasattr(policy, method)):
                 raise TypeError(f"{name}={policy!r} is refused. Pass an instance of Orbax's.")
         if keep is not None and keep_last is None:
-            raise ValueError(
-                "keep_last=None keeps every step, whatever preservation_policy says. Pass a number."
-            )
+            keep_last = _BESIDE_A_POLICY
         self._directory, self._keep_last, self._save, self._keep = directory, keep_last, save, keep
         # A policy for saving is asked at every step of training, too often to read the directory.
         self._saved: list[Any] | None = None

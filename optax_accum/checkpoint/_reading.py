@@ -1,7 +1,6 @@
 """Filling a target from one step."""
 
 import contextvars
-import warnings
 from typing import Any
 
 import jax
@@ -41,7 +40,9 @@ def restore(folder: epath.Path, target: Tree, partial: bool) -> Tree:
         leaves = _leaves.named_leaves(folded)
         unsaved = unsaved_buffers(folded, leaves, manifest.leaves)
         wanted = {name: leaf for name, leaf in leaves.items() if name not in unsaved}
-        entries = {n: _own(n, x, wanted[n]) for n, x in manifest.leaves.items() if n in wanted}
+        entries = {
+            n: _own(n, x, wanted[n], partial) for n, x in manifest.leaves.items() if n in wanted
+        }
         if _pmap.spans_processes(sample):
             wanted = {
                 n: _pmap.as_stored(x, entries.get(n, {}).get("shape")) for n, x in wanted.items()
@@ -77,21 +78,22 @@ def restore(folder: epath.Path, target: Tree, partial: bool) -> Tree:
     return tree
 
 
-def _own(name: str, entry: Entry, target: Any) -> Entry:
+def _own(name: str, entry: Entry, target: Any, partial: bool) -> Entry:
     """This process's entry, for a leaf in which the processes differed."""
     theirs = entry.get("processes")
     if theirs is None:
         return entry
-    if len(theirs) == jax.process_count() and not _processes.is_global(target):
+    saved, count = len(theirs), jax.process_count()
+    may_leave_out = partial and entry["type"] != "iterator"
+    if (saved == count or (saved > count and may_leave_out)) and not _processes.is_global(target):
         return theirs[jax.process_index()]
-    problem = f"{name} was saved with a value for each of {len(theirs)} processes"
-    if entry["type"] == "iterator":
-        raise ValueError(
-            f"{problem}, and this run has {jax.process_count()}. Leave it out of the target, pass "
-            "partial=True, and start a new iterator."
-        )
-    warnings.warn(f"{problem}. Here every process gets the first one's.", stacklevel=2)
-    return entry
+    fix = "Leave it out of the target, pass partial=True, and make a new one for each process."
+    if saved > count and entry["type"] != "iterator":
+        fix += f" With partial=True alone, this run gets the values of the first {count}."
+    raise ValueError(
+        f"{name} was saved with a value for each of {saved} processes, and this run "
+        f"{'wants one array for all' if _processes.is_global(target) else f'has {count}'}. {fix}"
+    )
 
 
 def _check_match(

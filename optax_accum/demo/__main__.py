@@ -27,7 +27,11 @@ def parse_arguments() -> argparse.Namespace:
         help="UTF-8 text with blank lines between paragraphs (default: Python's reference manual)",
     )
     parser.add_argument("--updates", type=int, default=200, metavar="N", help="(default: 200)")
-    parser.add_argument("--checkpoint-dir", metavar="DIR", help="save here, and resume from here")
+    parser.add_argument(
+        "--checkpoint-dir",
+        metavar="DIR",
+        help="keep the last 3 steps here, and resume from the newest",
+    )
     parser.add_argument("--plot", type=pathlib.Path, metavar="FILE", help="write a plot of the run")
     parser.add_argument(
         "--bfloat16",
@@ -72,7 +76,8 @@ def main() -> None:
     first = init_params(args.bfloat16)
     with contextlib.ExitStack() as stack:
         try:
-            saver = args.checkpoint_dir and stack.enter_context(Checkpointer(args.checkpoint_dir))
+            folder = args.checkpoint_dir
+            saver = folder and stack.enter_context(Checkpointer(folder, keep_last=3))
             params, history = train(first, rows, args.updates, saver)
         except (OSError, ValueError) as error:  # The checkpointer's, which name cause and fix.
             sys.exit(f"{error}\n{_SAME_FLAG}" if "bfloat16" in str(error) else str(error))

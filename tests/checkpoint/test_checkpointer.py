@@ -115,7 +115,8 @@ def test_a_boundary_writes_a_quarter_less(ckpt, tmp_path):
     assert sizes[0] / sizes[1] == pytest.approx(0.75, abs=0.02)
 
 
-def test_what_is_saved_may_be_donated_or_changed_at_once_and_the_last_few_are_kept(ckpt, tmp_path):
+def test_what_is_saved_may_be_donated_or_changed_at_once_and_the_last_few_are_kept(tmp_path):
+    ckpt = Checkpointer(tmp_path, keep_last=3)
     tx, params, position = oa.accumulate(optax.adam(0.1), 2), make_params(), np.zeros(1)
     state, step, copies = tx.init(params), jax.jit(micro_step(tx), donate_argnums=(0, 1)), []
     for call in range(6):

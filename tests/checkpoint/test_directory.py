@@ -48,6 +48,24 @@ def test_nothing_that_is_not_ours_is_listed_or_deleted(tmp_path):
     assert ckpt.latest_step == 5000
 
 
+def test_by_default_nothing_is_deleted(tmp_path):
+    save(tmp_path, *range(1, 6))
+    save(tmp_path, 6)
+    assert names(tmp_path) == list("123456")
+
+
+def test_a_save_that_fails_deletes_nothing(tmp_path):
+    save(tmp_path, 1, 2, 3)
+    with pytest.raises(TypeError), Checkpointer(tmp_path, keep_last=1) as ckpt:
+        ckpt.save(4, [object()])
+    assert names(tmp_path) == list("123")
+
+
+def test_a_policy_alone_also_keeps_the_newest_three(tmp_path):
+    save(tmp_path, *range(1, 7), preservation_policy=KEEP.CustomSteps([1]))
+    assert names(tmp_path) == list("1456")
+
+
 def test_a_second_writer_is_refused_and_a_reader_sees_new_steps(tmp_path):
     first, second = Checkpointer(tmp_path), Checkpointer(tmp_path)
     first.save(4, ["first"])
@@ -138,8 +156,6 @@ def test_a_preemption_and_the_earlier_saves_reach_the_policy(tmp_path, monkeypat
 def test_mistakes_are_named(tmp_path):
     with pytest.raises(TypeError, match="save_decision_policy=10"):
         Checkpointer(tmp_path, save_decision_policy=10)
-    with pytest.raises(ValueError, match="keep_last=None keeps every step"):
-        Checkpointer(tmp_path, keep_last=None, preservation_policy=KEEP.LatestN(2))
     with pytest.raises(TypeError, match="dict of numbers"):
         Checkpointer(tmp_path).save(1, [1], metrics=0.5)
 

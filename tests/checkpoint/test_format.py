@@ -95,8 +95,9 @@ def test_a_format_2_checkpoint_opens_whole():
     assert write_format_2.by_tokens().update(jnp.ones(()), run["by tokens"], weight=1)[0] == -7
     for history in (run["terms"], pickle.loads((stored / "history.pickle").read_bytes())):
         assert [(row["loss/a"], row["weight/b"]) for row in history] == [(2, 4)]
-    with pytest.warns(UserWarning, match="each of 2 processes"):
-        found = Checkpointer(stored / "two_processes").restore({"own": {"name": ""}}, partial=True)
+    with pytest.raises(ValueError, match="each of 2 processes"):
+        Checkpointer(stored / "two_processes").restore({"own": {"name": ""}})
+    found = Checkpointer(stored / "two_processes").restore({"own": {"name": ""}}, partial=True)
     assert found == {"own": {"name": "host 7"}}
 
 

@@ -63,12 +63,11 @@ def test_two_processes_save_and_go_on_and_one_takes_over(tmp_path):
     target = {"run": (start, tx.init(start)), "own": {"name": ""}, "history": History()}
     for kind in ("shard_map", "fsdp", "pmap"):
         checkpointer = Checkpointer(tmp_path / kind)
-        with pytest.warns(UserWarning, match="/own/name was saved with a value for each of 2"):
-            found = checkpointer.restore(target, partial=True)
+        found = checkpointer.restore(target, partial=True)
         params, _ = jax.jit(micro_step(tx))(*found["run"], parts[3])
         assert_close(params, full_batch(momentum(), start, batches), start=start)
         assert (found["own"]["name"], len(found["history"])) == ("host 7", 1)
-    with pytest.raises(ValueError, match="start a new iterator"):
+    with pytest.raises(ValueError, match="make a new one"):
         checkpointer.restore({"own": {"data": iter(grain.MapDataset.range(9))}}, partial=True)
 
 

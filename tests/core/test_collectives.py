@@ -84,11 +84,10 @@ def test_large_weights_cost_float16_no_headroom():
     assert_close(gradient, sequence_gradient(make_params(), batch), 5e-3)
 
 
-def test_the_loop_warns_without_the_weight_and_still_runs():
-    tx, batch = oa.accumulate(MEAN, 2, axis_name=("data", "seq")), make_batch(4, lengths=[9] * 4)
-    with pytest.warns(UserWarning, match="collective.*weight=lambda"):
-        gradient, _ = on_sequence_shards(loop(tx), tx, batch)
-    assert_close(gradient, sequence_gradient(make_params(), batch), 1e-6)
+def test_the_loop_is_refused_without_the_weight():
+    tx = oa.accumulate(MEAN, 2, axis_name=("data", "seq"))
+    with pytest.raises(ValueError, match=r"collective.*weight=lambda"):
+        on_sequence_shards(loop(tx), tx, make_batch(4))
 
 
 def test_the_weight_needs_its_reduction():
@@ -96,14 +95,14 @@ def test_the_weight_needs_its_reduction():
         oa.value_and_grad(sequence_loss, (), weight=1)
 
 
-def test_the_noise_scale_warns_that_its_samples_are_mixed():
+def test_the_noise_scale_is_refused_where_its_samples_are_mixed():
     tx = oa.accumulate(MEAN, 2, axis_name=("data", "seq"), track_noise=True)
-    with pytest.warns(UserWarning, match="track_noise"):
+    with pytest.raises(ValueError, match="track_noise"):
         on_sequence_shards(oa.make_step(sequence_loss, tx), tx, make_batch(4))
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_collective_that_carries_no_gradient_gets_no_warning():
+def test_a_collective_that_carries_no_gradient_is_allowed():
     tx = oa.accumulate(MEAN, 1, axis_name="data")
 
     def gradient(x):

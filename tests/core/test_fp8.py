@@ -117,8 +117,8 @@ def test_devices_take_the_largest_and_so_does_fold(variables):
     assert history(fold(jax.jit(jax.vmap(add, axis_name="data"))(PADDED[:, None])).buffer)[0] == 8
 
 
-def test_a_scale_that_moves_gets_a_warning(variables):
-    with pytest.warns(UserWarning, match="clip unnoticed"):
+def test_a_scale_that_moves_is_refused(variables):
+    with pytest.raises(ValueError, match="clip unnoticed"):
         oa.dynamic_loss_scale(OPTIMIZER).init(variables)
 
 
@@ -171,3 +171,21 @@ def test_each_scanned_layer_keeps_its_own_history(axis):
     ours, whole = (x[FP8]["Dense_0"] for x in (state.params, grad(start, ROWS)))
     assert history({FP8: ours}) == history({FP8: whole})
     assert np.count_nonzero(history({FP8: ours})) == 3
+
+
+def test_every_microbatch_of_a_window_is_quantized_with_one_scale():
+    op = {"dot_general_cls": nn.Fp8DirectDotGeneralOp, "kernel_init": nn.initializers.ones}
+    model, rows = (
+        nn.Sequential([nn.Dense(2, **op), nn.Dense(2, **op)]),
+        np.float32([[1, 0.5], [16, 2]]),
+    )
+    start = jax.jit(model.init)(jax.random.key(0), rows)
+    gradient = jax.jit(jax.grad(lambda v, x: model.apply(v, x).sum(1).mean()))
+    state = TrainState.create(apply_fn=None, params=start, tx=oa.accumulate(optax.sgd(1.0), 2))
+    for row in rows:
+        state = state.apply_gradients(grads=gradient(state.params, row[None]), weight=1)
+    whole = train_state.TrainState.create(apply_fn=None, params=start, tx=optax.sgd(1.0))
+    whole = whole.apply_gradients(grads=gradient(start, rows)).params
+    chex.assert_trees_all_close(state.params["params"], whole["params"], rtol=1e-5)
+    ours, theirs = (x[FP8]["layers_1"] for x in (state.params, whole))
+    assert history({FP8: ours}) == history({FP8: theirs})

@@ -69,7 +69,7 @@ def test_a_frozen_leaf_of_any_type_stays_as_it_is(where, dtype):
 @pytest.mark.parametrize("tx", [oa.accumulate(SGD, 2), scaler(SGD)])
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_half_precision_parameters_get_a_warning(tx, dtype):
-    with pytest.warns(UserWarning, match=r"params\['w'\] is b?float16.*in float32"):
+    with pytest.warns(UserWarning, match=r"'w' is b?float16.*in float32"):
         tx.init({"w": jnp.ones((), dtype)})
 
 

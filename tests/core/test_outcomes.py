@@ -88,16 +88,20 @@ def test_a_link_before_a_window_still_sees_every_microbatch():
         optax.named_chain(("window", oa.accumulate(MEAN, 2)), ("adam", ADAM)),
         scaler(optax.chain(oa.accumulate(MEAN, 2), ADAM)),
         beside(oa.skip_spikes(ADAM), ADAM),
-        optax.apply_if_finite(oa.accumulate(ADAM, 2), 1),
+        optax.apply_if_finite(oa.accumulate(ADAM, 2), 9),
     ],
 )
-def test_an_optimizer_out_of_the_wrappers_reach_gets_a_warning(tx):
-    with pytest.warns(UserWarning, match="Put it inside"):
-        oa.metrics(tx.init({"a": 0.0, "b": 0.0}))
+def test_apply_gradients_holds_back_an_optimizer_outside_the_wrappers(tx):
+    start = {"a": 0.0, "b": 0.0}
+    params, state = start, tx.init(start)
+    for grad in (INF, INF, 1.0, 1.0)[: 3 + bool(optax.tree.get_all_with_path(state, "window"))]:
+        grads = {"a": grad, "b": 1.0}
+        params, state = oa.apply_gradients(tx, grads, state, params, weight=1)
+    chex.assert_trees_all_close(params, {"a": -0.1, "b": -0.1}, rtol=1e-4)
 
 
 @pytest.mark.filterwarnings("error")
-def test_what_has_no_state_and_the_users_own_tuple_get_none():
+def test_what_has_no_state_and_the_users_own_tuple_are_allowed():
     params = {"a": jnp.zeros(()), "b": jnp.zeros(())}
     tx = optax.chain(beside(oa.accumulate(ADAM, 2), optax.set_to_zero()), optax.sgd(1.0))
     chex.assert_equal(oa.metrics((tx.init(params), params)).outcome, oa.Outcome.EMPTY)

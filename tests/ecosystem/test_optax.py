@@ -155,7 +155,7 @@ def test_sam_goes_on_as_if_a_skipped_window_had_never_come():
 
 FROZEN = {"body": "frozen", "head": "trained"}
 HOSTS = {
-    "chain": lambda tx: optax.chain(optax.identity(), tx, optax.scale(2.0)),
+    "chain": lambda tx: optax.chain(tx, optax.scale(2.0)),
     "named_chain": lambda tx: optax.named_chain(("ours", tx), ("twice", optax.scale(2.0))),
     "partition": lambda tx: optax.partition({"trained": tx, "frozen": optax.set_to_zero()}, FROZEN),
     "masked": lambda tx: optax.chain(

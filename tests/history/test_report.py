@@ -163,7 +163,8 @@ def test_findings_about_what_was_lost():
     assert kinds(scripted([1.0] * 3, weights=[1.0, -1.0, 1.0]).report()) == {
         "rejected_microbatches"
     }
-    assert kinds(scripted([1.0] * 3, [1.0, NAN, 1.0]).report()) == {"nonfinite_update"}
+    spoiling = scripted([1.0] * 3, wrap=lambda tx: optax.chain(optax.scale(NAN), tx))
+    assert kinds(spoiling.report()) == {"nonfinite_update"}
     assert kinds(scripted([1.0] * 25, [NAN] * 25, wrap=oa.skip_spikes).report()) == {"stall"}
     report = scripted([1.0] * 40, [1.0, 1.0, NAN, 1.0] * 10, wrap=oa.dynamic_loss_scale).report()
     assert (kinds(report), report.skip_rate) == ({"frequent_skips"}, 0.25)

@@ -206,7 +206,7 @@ def test_a_trim_of_ones_own_never_cuts_a_row_that_is_longer_than_every_width():
         ((lambda b: lengths_of(b).astype("bfloat16"), (4,), 8), {}, "rounds"),
         ((lengths_of, (4,), 8, lambda b, w: take(b, slice(w))), {}, "all their rows"),
         ((lengths_of, (4,), 8), {"microbatch_size": 2}, "both say how to cut"),
-        ((lengths_of, (4,), 18), {"has_aux": True}, "depends on the size"),
+        ((lengths_of, (4,), 18), {"has_aux": True, "aux_reduction": "mean"}, "mixes unrelated"),
         (
             (
                 lengths_of,
@@ -219,7 +219,6 @@ def test_a_trim_of_ones_own_never_cuts_a_row_that_is_longer_than_every_width():
         ),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*mixes unrelated rows")
 def test_mistakes_are_named(buckets, options, message):
     loss_fn, batch = by_token if options.get("has_aux") else mean_loss, with_ids(make_batch(6))
     with pytest.raises((TypeError, ValueError), match=message):

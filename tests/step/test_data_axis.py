@@ -221,18 +221,13 @@ def test_a_run_turns_it_on_in_an_open_window_and_resumes_on_fewer_devices(explic
     assert m.accumulation.total_micro_batches == 7
 
 
-@pytest.mark.parametrize("fault", ["total_dropped", "total_rejected"])
-def test_a_device_leaves_out_its_own_part_of_a_bad_microbatch(fault):
-    def loss_fn(params, rows):
-        loss, count = mean_loss(params, rows)
-        return loss, jnp.where(jnp.isinf(rows["x"]).any() & (fault == "total_rejected"), -1, count)
-
+def test_a_device_drops_its_own_part_of_a_bad_microbatch():
     batch = jax.tree.map(np.copy, BATCH)
     batch["x"][0] = INF
     tx = oa.accumulate(momentum(), 3, drop_nonfinite=True)
-    params, _, m = run(False, loss_fn, tx, batch=batch)
+    params, _, m = run(False, mean_loss, tx, batch=batch)
     rest = take(BATCH, np.delete(np.arange(24), [0, 3]))
-    assert getattr(m, fault) == 1 and m.weight == int(m.lifetime_weight) == rest["mask"].sum()
+    assert m.total_dropped == 1 and m.weight == int(m.lifetime_weight) == rest["mask"].sum()
     assert_close(params, full_batch(momentum(), make_params(), [rest]), start=make_params())
 
 

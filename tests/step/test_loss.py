@@ -78,7 +78,7 @@ def test_results_in_the_wrong_order_are_loud():
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
-def test_a_key_that_all_microbatches_share_gets_a_warning(make_key):
+def test_a_key_that_all_microbatches_share_is_refused(make_key):
     def run(choose, **keywords):
         def loss_fn(p, x, shared, **given):
             return p * jax.random.uniform(choose(shared, x, **given)), len(x)
@@ -86,7 +86,7 @@ def test_a_key_that_all_microbatches_share_gets_a_warning(make_key):
         step = oa.make_step(loss_fn, MEAN)
         jax.eval_shape(step, ONE, MEAN.init(ONE), jnp.arange(8), make_key(0), **keywords)
 
-    with pytest.warns(UserWarning, match="Pass it to the step as key="):
+    with pytest.raises(ValueError, match="Pass it to the step as key="):
         run(lambda shared, x: jax.random.split(shared)[1])
     run(lambda shared, x: jax.random.fold_in(shared, x[0]))
     run(lambda shared, x, key: key, key=make_key(1))
@@ -101,7 +101,7 @@ def test_the_users_arithmetic_is_left_alone(mapped):
     step = oa.make_step(loss_fn, tx)
     step = data_parallel(step, make_mesh((2,))) if mapped else jax.jit(step)
     params, _, m = step(ONE, tx.init(ONE), jnp.zeros(4))
-    assert np.isnan(m.loss) and np.isnan(params)
+    assert m.outcome == oa.Outcome.NONFINITE and params == 1
 
 
 LOSSES = {"mean": mean, "terms": terms, "whole": oa.whole_batch(features, lambda _, y: y.var())}
@@ -127,3 +127,19 @@ def test_no_tracer_leaks(name, more):
 def test_a_jitted_update_is_named_as_the_cause():
     with pytest.raises(TypeError, match=r"has been wrapped, as by jax\.jit"):
         oa.make_step(mean, MEAN._replace(update=jax.jit(MEAN.update)))
+
+
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg", "unsafe_rbg"])
+def test_every_microbatch_of_every_step_gets_a_key_of_its_own(impl):
+    def loss_fn(p, x, key):
+        return p, 1, jax.random.key_data(key)[None]
+
+    step = oa.make_eval_step(loss_fn, microbatch_size=1, has_aux=True, aux_reduction="concat")
+    step, keys = (
+        jax.jit(step),
+        [jax.random.fold_in(jax.random.key(0, impl=impl), n) for n in range(8)],
+    )
+    found = np.concatenate([step(ONE, jnp.ones(8), key=key).aux for key in keys])
+    assert len(np.unique(found, axis=0)) == 64
+    if impl != "unsafe_rbg":  # These keep the keys that they always had.
+        np.testing.assert_array_equal(found[3], jax.random.key_data(jax.random.fold_in(keys[0], 3)))

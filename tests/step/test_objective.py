@@ -59,14 +59,14 @@ def test_a_loss_that_is_reduced_over_devices_twice_or_never_is_refused():
         trace(None, lambda loss: loss)
 
 
-def test_keywords_reach_the_optimizer_and_a_loss_that_might_want_them_gets_a_warning():
+def test_keywords_reach_the_optimizer_and_a_loss_that_might_want_them_is_refused():
     def update(grads, state, params=None, *, value, beta):
         return value * beta, state
 
     tx = oa.accumulate(optax.GradientTransformationExtraArgs(optax.init_empty_state, update), 2)
     args = 0.0, tx.init(0.0), jnp.array([2.0, 6.0])
     assert jax.jit(oa.make_step(lambda p, x: (p + x[0], 1), tx))(*args, beta=0.5)[0] == 2
-    with pytest.warns(UserWarning, match="beta goes to the optimizer"):
+    with pytest.raises(TypeError, match="beta would go to the optimizer"):
         jax.eval_shape(oa.make_step(lambda p, x, **keywords: (p + x[0], 1), tx), *args, beta=0.5)
 
 

@@ -338,7 +338,7 @@ def test_a_label_across_a_border_or_a_count_of_left_padded_rows_rejects_the_batc
             {},
             "an entry for each position",
         ),
-        (packed_loss, {"labels": np.ones((4, 11))}, "Pad them to one width"),
+        (packed_loss, {"labels": np.ones((4, 11))}, "add a column of zeros"),
     ],
 )
 def test_mistakes_are_named(loss_fn, more, message):

@@ -73,12 +73,6 @@ def test_wrappers_report_and_an_empty_or_overflowed_batch_moves_nothing():
     assert "total_updates" not in m.flat() and len(history) == 2 and str(history.report())
 
 
-def test_an_invalid_weight_shows_in_the_loss():
-    step = oa.make_step(lambda p, x: (p * x[0], x[0]), SGD, microbatch_size=1)
-    params, _, m = jax.jit(step)(0.0, SGD.init(0.0), jnp.array([2.0, -1.0]))
-    assert params == -2 and np.isnan(m.loss)
-
-
 def test_float64_parameters_are_added_up_in_float64():
     with jax.enable_x64():
         start, batch = make_params(dtype=np.float64), make_batch(6, dtype=np.float64)
@@ -124,7 +118,7 @@ def test_compute_dtype_casts_for_the_loss_and_the_sum_stays_in_float32(tx):
 
 def test_float16_needs_a_scale_and_the_scaler_must_agree():
     options = {"microbatch_size": 2, "compute_dtype": "float16"}
-    with pytest.warns(UserWarning, match="not scaled"):
+    with pytest.raises(ValueError, match="not scaled"):
         run_step(SGD, make_batch(2), **options)
     with pytest.raises(ValueError, match="has bfloat16"):
         run_step(oa.dynamic_loss_scale(SGD, compute_dtype="bfloat16"), make_batch(2), **options)
@@ -150,3 +144,10 @@ def test_nnx_casts_and_counts_only_applied_updates(nnx):
     assert step(model, optimizer, jnp.ones(2)).loss == 256
     assert step(model, optimizer, jnp.zeros(2)).outcome == oa.Outcome.EMPTY
     assert (optimizer.step[...], model.w[...]) == (1, 256)
+
+
+@pytest.mark.parametrize("tx", [SGD, oa.accumulate(SGD, 1)])
+def test_replicas_that_would_never_meet_are_refused(tx):
+    step = oa.make_step(lambda p, x: (p * x.mean(), len(x)), tx, microbatch_size=1)
+    with pytest.raises(ValueError, match="each device would train by itself"):
+        jax.pmap(lambda x: step(1.0, tx.init(1.0), x))(jnp.ones((1, 2)))

@@ -149,8 +149,8 @@ def trace_aux(aux, **options):
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_mean_over_unrelated_rows_gets_a_warning_and_a_coincidence_gets_none():
-    with pytest.warns(UserWarning, match=r"aux\['x'\] has one entry for each row"):
+def test_a_mean_over_unrelated_rows_is_refused_and_a_coincidence_is_not():
+    with pytest.raises(ValueError, match=r"aux\['x'\] has one entry for each row"):
         trace_aux(lambda x: x)
     assert trace_aux(lambda x: jnp.full(3, x.sum())) == trace_aux(lambda x: x.reshape(3)) == (3,)
 
@@ -158,3 +158,8 @@ def test_a_mean_over_unrelated_rows_gets_a_warning_and_a_coincidence_gets_none()
 def test_concat_refuses_what_is_not_per_row():
     with pytest.raises(ValueError, match=r"aux\['x'\] has shape \(\) on a microbatch of 3 rows"):
         trace_aux(jnp.sum, aux_reduction="concat")
+
+
+def test_an_integer_needs_its_reduction_named():
+    with pytest.raises(TypeError, match=r"aux\['x'\] is int32.*aux_reduction='sum'"):
+        trace_aux(lambda x: (x > 0).sum())

@@ -117,10 +117,10 @@ def test_a_term_that_is_empty_in_the_whole_window_adds_nothing():
     chex.assert_trees_all_equal(same, new)
     assert m.outcome == oa.Outcome.EMPTY
 
-    batch["rated"][5] = -100  # Rows 1, 5, 9 and 13 are one microbatch.
-    result = step(params, tx.init(params), batch)
-    check(result, take(batch, np.arange(16) % 4 != 1))
-    assert result[2].total_rejected == 1
+    batch["rated"][5] = -100
+    same, _, m = step(params, tx.init(params), batch)
+    chex.assert_trees_all_equal(same, params)
+    assert m.total_rejected == 4
 
 
 def test_float16_with_replay_and_a_rare_term_keeps_its_scale():

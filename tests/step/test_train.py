@@ -73,7 +73,7 @@ def test_scanned_layers_give_the_full_gradient_despite_nan_padding(loss_fn, wher
     batch = make_batch(12, lengths=[9, 0, 1] * 4)
     expected = params - jax.grad(layered_loss, has_aux=True)(params, batch)[0]
     tx = oa.accumulate(SGD, 3, loss_scale=4.0)
-    step = oa.make_step(loss_fn, tx, direct_add=where != "vmap of jit")
+    step = oa.make_step(loss_fn, tx)
     state = tx.init(params)._replace(buffer=params * INF)
     if "vmap" in where:
         step = jax.jit(step) if "jit" in where else step

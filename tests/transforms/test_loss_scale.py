@@ -169,7 +169,7 @@ def test_the_config_is_a_value_whose_bounds_hold_the_first_scale():
         config.init_scale = 1.0
 
 
-def test_other_links_get_only_the_callers_keywords():
+def test_other_links_get_only_the_documented_keywords():
     seen = set()
 
     def spy(grads, state, params=None, **keywords):
@@ -182,7 +182,7 @@ def test_other_links_get_only_the_callers_keywords():
         scaler(optax.chain(link, oa.accumulate(MEAN, 2))),
     ):
         jax.eval_shape(lambda tx=tx: oa.flush(tx, tx.update(1.0, tx.init(0.0), weight=1)[1]))
-    assert seen == {"weight", "value", "flush"}
+    assert seen == {"weight", "value", "flush", "optax_accum"}
 
 
 def test_a_flush_passes_through_a_conditional_of_optaxs():

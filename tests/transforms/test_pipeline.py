@@ -20,11 +20,11 @@ ORDERS = {
 
 
 def watched(tx):
-    """Requires the state that `tx.init` made, and no keyword that the user did not pass."""
+    """Requires the state that `tx.init` made, and no keyword but the documented ones."""
 
     def update(grads, state, params, **keywords):
         assert jax.tree.structure(state) == jax.tree.structure(tx.init(params))
-        assert set(keywords) <= {"weight", "value", "flush"}
+        assert set(keywords) <= {"weight", "value", "flush", "optax_accum"}
         return tx.update(grads, state, params, **keywords)
 
     return optax.GradientTransformationExtraArgs(tx.init, update)

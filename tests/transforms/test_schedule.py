@@ -64,8 +64,9 @@ def test_mistakes_are_named():
         oa.scale_by_weight_schedule(0.1)
     with pytest.raises(ValueError, match="as a float"):
         oa.scale_by_weight_schedule(optax.linear_schedule(1.0, 0.0, 10**13))
-    with pytest.warns(UserWarning, match="stands outside"):
-        oa.metrics(optax.chain(oa.accumulate(optax.sgd(1.0), 2), CLOCK).init(0.0))
+    with pytest.raises(TypeError, match="inside `accumulate`"):
+        tx = optax.chain(oa.accumulate(optax.sgd(1.0), 2), CLOCK)
+        oa.apply_gradients(tx, 1.0, tx.init(0.0), 0.0, weight=1)
 
 
 def test_target_weight_follows_a_schedule_of_the_applied_updates():

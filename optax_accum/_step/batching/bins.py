@@ -2,6 +2,7 @@
 
 That takes a step for each sequence, and each step looks at every bin. So a large batch is dealt
 into hands that are packed side by side, and the time grows only in proportion to the batch.
+What the hands have left over then shares bins.
 """
 
 from collections.abc import Sequence
@@ -63,7 +64,25 @@ def first_fit(lengths: jax.Array, widths: Sequence[int], groups: Sequence[int]) 
         return lax.scan(put, (0 * hand, 0 * hand), hand)[1]
 
     bins = jax.vmap(pack)(dealt) * hands + jnp.arange(hands, dtype=jnp.int32)[:, None]
+    bins = _merge_last(dealt, bins, widths[0]) if hands > 1 else bins
     return _table(lengths[order], order, bins.T.ravel()[:count])
+
+
+def _merge_last(lengths: jax.Array, bins: jax.Array, width: int) -> jax.Array:
+    """Pours the hands' last bins together, in order. Both arrays have a row for each hand."""
+    last = jnp.where(lengths > 0, bins, -1).max(1, keepdims=True)
+    poured = jnp.where(bins == last, lengths, 0)
+    poured = jnp.where(poured.sum(1, keepdims=True) <= width, poured, 0)
+    ends = poured.ravel().cumsum(dtype=jnp.int32)
+
+    def fill(start: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
+        end = ends[jnp.searchsorted(ends, start + width, side="right") - 1]
+        return end, end
+
+    # In this order they need no more bins than they had, so those bins' numbers suffice.
+    number = jnp.searchsorted(lax.scan(fill, 0 * ends[0], length=len(bins))[1], ends)
+    free = last[jnp.argsort(poured.sum(1) == 0), 0]
+    return jnp.where(poured > 0, free[number].reshape(bins.shape), bins)
 
 
 def one_each(lengths: jax.Array) -> Bins:

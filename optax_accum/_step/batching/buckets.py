@@ -74,6 +74,8 @@ class Buckets:
             raise ValueError(
                 f"axis={self.axis!r} is refused. Count from the rows' axis, 0: pass 1 or more."
             )
+        if not isinstance(self.pack, bool | np.bool_):
+            raise TypeError(f"pack={self.pack!r} is refused. Pass True or False.")
         if self.trim is not None and (self.pack or self.axis != 1):
             raise ValueError(
                 f"`trim` cannot be combined with {'pack' if self.pack else 'axis'}, which cuts the "
@@ -152,13 +154,17 @@ def lead_and_columns(buckets: Buckets, batch: Tree) -> tuple[tuple[int, ...], in
         fix = "Say what to cut with trim=lambda microbatch, width: ..."
         if buckets.pack:
             fix = (
-                "Pad them to one width: labels' values on the left. Make keys with jax.random.key."
+                f"If an array has a vector for each row, give it one column, as in "
+                f"jnp.expand_dims(x, {axis}). If it has a value for each label, add a column of "
+                "zeros on its left. Make keys with jax.random.key."
             )
         raise ValueError(
             f"Buckets trims axis {axis}, so all arrays need the same number of columns, but "
             f"{found or 'none has any'}. {fix}"
         )
     *lead, width = map(max, zip(*shapes.values()))
+    if not width:
+        raise ValueError(f"The batch has no positions along axis {axis}. Pad it to one or more.")
     return tuple(lead), width
 
 

@@ -18,7 +18,7 @@ from optax_accum._core.control import zeros
 from optax_accum._core.trees import Tree
 from optax_accum._step.batching import plan, spans, trips
 from optax_accum._step.batching.buckets import Buckets, Shape, count_answers, shapes_for
-from optax_accum._step.batching.lanes import Lanes
+from optax_accum._step.batching.lanes import Lanes, size_in_bytes
 from optax_accum._step.batching.plan import Carry, Part, Positions
 
 # Two sums of the same fractional weights, in different orders, differ by less than this share.
@@ -88,9 +88,11 @@ class Grouping:
         count = -(-local // unit)
         return cls(batch, lengths, starts, shapes, lanes, answers, real, count, pads)._sorted()
 
-    def balanced(self, growth: float) -> Self:
+    def balanced(self, per_row: list[Any]) -> Self:
         lanes = self.lanes
-        if self.shapes[0].width == self.shapes[-1].width or not lanes.can_move(self.batch, growth):
+        returned = size_in_bytes(per_row) // (len(lanes.blocks) * self.shapes[-1].height)
+        size = size_in_bytes(self.batch) + returned * len(self.lengths)
+        if self.shapes[0].width == self.shapes[-1].width or not lanes.can_move(size):
             return self
         dealt = jnp.argsort(lanes.everyones(self.lengths)).reshape(-1, lanes.count).T.ravel()
         moves = lanes.own(dealt), lanes.own(jnp.argsort(dealt))

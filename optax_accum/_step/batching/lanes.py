@@ -15,6 +15,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from optax_accum._core import checks, devices
+from optax_accum._core.keys import is_key
 from optax_accum._core.trees import Tree
 from optax_accum._step.batching import plan
 
@@ -55,9 +56,9 @@ class Lanes:
         """Of this program's lanes among all."""
         return self.blocks + (devices.position(self.axes)[0] * len(self.blocks) if self.axes else 0)
 
-    def can_move(self, batch: Tree, growth: float) -> bool:
-        """What the loss returns for each row is `growth` times as large, and has to move too."""
-        return self.count > 1 and size_in_bytes(batch) * (1 + growth) * self._devices <= MOST_BYTES
+    def can_move(self, size: int) -> bool:
+        """`size` is the bytes of this program's rows, and of what the loss returns for them."""
+        return self.count > 1 and size * self._devices <= MOST_BYTES
 
     def everyones(self, tree: Tree) -> Tree:
         """The rows of all lanes, whole on each device."""
@@ -113,10 +114,6 @@ def like_rows(x: jax.Array, like: jax.Array) -> jax.Array:
     """With the Explicit sharding of `like`, which has the same rank."""
     sharding = jax.typeof(like).sharding
     return jax.sharding.reshard(x, sharding) if sharding.mesh.explicit_axes else x
-
-
-def is_key(x: Any) -> bool:
-    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def size_in_bytes(tree: Tree) -> int:

@@ -7,6 +7,7 @@ each shape of microbatch, from the widest, takes them until the rest fit the nex
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -19,7 +20,7 @@ from optax_accum._core.trees import Tree
 from optax_accum._step.batching import bins, plan, sequences, spans, trips
 from optax_accum._step.batching.bins import Bins, Slots
 from optax_accum._step.batching.buckets import Buckets, Shape, lead_and_columns
-from optax_accum._step.batching.lanes import Lanes, like_rows
+from optax_accum._step.batching.lanes import Lanes, like_rows, size_in_bytes
 from optax_accum._step.batching.plan import Carry, Packed, Part, Positions
 from optax_accum._step.batching.sequences import Sequences
 
@@ -61,6 +62,7 @@ class Packing:
     ) -> Self:
         """This batch gets one of `shares` equal parts of the budget."""
         batch = jax.tree.map(jnp.asarray, batch)
+        plan.count_rows(batch)
         (lead, columns), own = lead_and_columns(buckets, batch), Sequences.of(buckets, batch)
         widths = sorted({*buckets.widths, max(columns, buckets.widths[-1])}, reverse=True)
         lanes = Lanes.of(batch, buckets.max_tokens // shares // widths[0], axes, taken)
@@ -77,8 +79,10 @@ class Packing:
     def most_microbatches(self) -> int:
         return self._places // min(x.height for x in self.shapes) + len(self.shapes)
 
-    def balanced(self, growth: float) -> Self:
-        moves = self.lanes.can_move(self.own.leaves, growth)
+    def balanced(self, per_row: list[Any]) -> Self:
+        returned = sum(size_in_bytes(x) // math.prod(x.shape[:2]) for x in per_row)
+        size = size_in_bytes(self.own.leaves) + returned * len(self.own.lengths) * self.columns
+        moves = self.lanes.can_move(size)
         return dataclasses.replace(self, moves=True)._packed() if moves else self
 
     def loop(
@@ -111,7 +115,9 @@ class Packing:
 
     def keeping_weight(self, weigh: Callable[[Part], jax.Array]) -> Self:
         table = self._each(bins.one_each)
-        apart = dataclasses.replace(self, shapes=self.shapes[:1], bins=table, is_apart=True)
+        widest = self.shapes[0]  # A much wider row would hold little but filling.
+        shape = widest if widest.width <= 4 * self.columns else widest._replace(width=self.columns)
+        apart = dataclasses.replace(self, shapes=[shape], bins=table, is_apart=True)
         packed, whole = devices.total(
             [plan.total_weight(x, weigh) for x in (self, apart)], self.lanes.axes
         )

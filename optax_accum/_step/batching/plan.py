@@ -84,8 +84,8 @@ class Plan(Protocol):
     def positions(self) -> Positions | None:
         """If it knows the rows' lengths."""
 
-    def balanced(self, growth: float) -> Self:
-        """A plan that moves rows between devices, if that pays. `growth` is as in `Lanes`."""
+    def balanced(self, per_row: list[Any]) -> Self:
+        """A plan that moves rows between devices, if that pays. `per_row` has to move too."""
 
     def without_empty_rows(self, has_weight: Callable[[Part], jax.Array]) -> Self:
         """A plan that may leave out rows which it knows to be empty, if they have no weight."""

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
+from optax_accum._core.keys import is_key
 from optax_accum._core.trees import Tree
 from optax_accum._step.batching import plan, spans
 from optax_accum._step.batching.bins import Slots
 from optax_accum._step.batching.buckets import Buckets, lead_and_columns
-from optax_accum._step.batching.lanes import is_key, take
+from optax_accum._step.batching.lanes import take
 from optax_accum._step.batching.plan import Packed
 
 

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_accum._core import trees
+from optax_accum._core.keys import is_key
 from optax_accum._core.trees import Tree
 from optax_accum._step.batching.buckets import Buckets, Shape, lead_and_columns
-from optax_accum._step.batching.lanes import is_key
 from optax_accum._step.batching.plan import count_rows
 
 
@@ -56,7 +56,8 @@ def measure(buckets: Buckets, rows: Tree) -> Spans:
     if trees.is_half(found):
         raise ValueError(f"`lengths` gave {found.dtype}, which rounds. Sum the mask as integers.")
     # A NaN is taken for the longest row, which is not trimmed.
-    found = jnp.ceil(jnp.nan_to_num(jax.lax.stop_gradient(found), nan=2**30)).astype(jnp.int32)
+    found = jnp.ceil(jnp.nan_to_num(jax.lax.stop_gradient(found), nan=2**30))
+    found = (found.clip(0, 2**30) if found.dtype.itemsize >= 4 else found).astype(jnp.int32)
     return Spans(None, jnp.broadcast_to(jnp.expand_dims(found, range(found.ndim, len(lead))), lead))
 
 

@@ -71,7 +71,7 @@ class Split:
     def positions(self) -> None:
         return None
 
-    def balanced(self, growth: float) -> Self:
+    def balanced(self, per_row: list[Any]) -> Self:
         return self
 
     def without_empty_rows(self, has_weight: Callable[[Part], jax.Array]) -> Self:

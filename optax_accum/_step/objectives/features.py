@@ -28,7 +28,7 @@ from optax_accum._step.batching.plan import (
 from optax_accum._step.loop import over_microbatches
 from optax_accum._step.loss import Loss
 from optax_accum._step.objectives.prepared import Prepared, Seed
-from optax_accum._step.results import Output, as_losses, warn_of_assignment
+from optax_accum._step.results import Output, as_losses, check_no_assignment
 from optax_accum._step.whole_batch import WholeBatch
 from optax_accum._transforms.accumulate.counts import Microbatch
 from optax_accum._transforms.accumulate.window import Window
@@ -114,7 +114,7 @@ def evaluate(loss: Loss, uncast: Tree) -> Output:
     result = _agreed(_whole_loss(loss, uncast, _join(encoded.value, axes)), axes)
     weights = encoded.weight.astype(result.loss.dtype)
     weight, valid = _weigh(weights, weights.dtype, axes)
-    weight = jnp.where(valid, weight, 1)
+    weight = jnp.where(valid, weight, jnp.nan)
 
     def as_term(value: jax.Array) -> Term:
         return Term(jnp.where(valid & (weight > 0), value, jnp.nan), weight)
@@ -163,7 +163,7 @@ def _whole_loss(loss: Loss, model: Tree, features: Tree) -> _Result:
     out, assigned = call(model, *args)
     if assigned:  # `nnx.remat`, for one, assigns the value that a parameter already has.
         found = jaxprs.origins(jax.make_jaxpr(lambda: call(model, *args)[1])())
-        warn_of_assignment([*zip(found[::2], found[1::2])])
+        check_no_assignment([*zip(found[::2], found[1::2])])
     has_aux = loss.options.has_aux
     wants_aux = has_aux and loss.types.aux is None
     if wants_aux != (isinstance(out, tuple | list) and len(out) == 2):

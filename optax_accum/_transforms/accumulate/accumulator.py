@@ -12,7 +12,7 @@ from optax_accum._core.reader import States
 from optax_accum._core.states import AccumulateState, LastCall, Totals, WeightedAccumulationState
 from optax_accum._core.static import DType, Static
 from optax_accum._core.trees import Tree
-from optax_accum._transforms import precision, signs, unrounded
+from optax_accum._transforms import order, precision, unrounded
 from optax_accum._transforms.accumulate import sums
 from optax_accum._transforms.accumulate.noise import no_estimate
 from optax_accum._transforms.accumulate.rules import Rules
@@ -40,6 +40,7 @@ class Accumulator:
         """A state that has counted nothing, and holds `inner_state`."""
         rules, dtype = self.rules, self.rules.dtype
         rules.check_inner(inner_state)
+        order.check(inner_state)
         stored, scale = DType(rules.sum_dtype), rules.next_scale(inner_state)
         state = AccumulateState(
             window=WeightedAccumulationState(stored, scale, jnp.zeros((), dtype), zero()),
@@ -60,7 +61,7 @@ class Accumulator:
         others = dict(call.extra_args)
         weight, value = others.pop("weight", None), others.pop("value", None)
         flush = checks.as_flag(others.pop("flush", False))
-        present = call.present & ~signs.is_absent(state)
+        present = jnp.asarray(call.present)
         micro = self.rules.describe(weight, value)._replace(present=present, flush=flush)
 
         window, admission = Window.open(self.rules, state, present).add(micro, call.grads)

@@ -11,11 +11,11 @@ from jax.typing import ArrayLike, DTypeLike
 from optax_accum._core import boxes, checks, devices, partition, reader, trees
 from optax_accum._core.reader import States
 from optax_accum._core.trees import Tree
+from optax_accum._transforms import order
 from optax_accum._transforms.accumulate import sums
 from optax_accum._transforms.accumulate.accumulator import Accumulator
 from optax_accum._transforms.accumulate.rules import Rules
 from optax_accum._transforms.call import Call
-from optax_accum._transforms.optimizer import Optimizer
 from optax_accum._transforms.pipeline import Pipeline
 
 # A dtype object, since `optax.inject_hyperparams` would take `jnp.float32` for a schedule.
@@ -46,6 +46,8 @@ def accumulate(
 
     A weight of zero adds nothing, even with NaN gradients. A negative or non-finite weight raises,
     or under a trace has its microbatch rejected and counted in `metrics(state).total_rejected`.
+    A window whose gradient is not finite is skipped, unless `inner` has an `optax.zero_nans` or an
+    `optax.apply_if_finite` to deal with it.
 
     Args:
         inner: The optimizer, with everything that has state or is not linear, such as clipping.
@@ -63,7 +65,7 @@ def accumulate(
             precision only inside `stochastic_rounding`.
         loss_scale: A fixed scale that you apply to the loss, removed at the close.
         drop_nonfinite: Drops a microbatch with a non-finite gradient and goes on with the rest.
-            Otherwise the whole window goes to `inner`, for a guard there to skip.
+            Otherwise the whole window is skipped.
         axis_name: The axis of `pmap` or `shard_map` over which gradients are summed, once a
             window. Pass each device's own gradients, weight and loss.
         track_noise: Estimates the gradient noise scale, as `metrics(state).noise_scale`.
@@ -137,9 +139,8 @@ def flush(
     # With no weight, the value changes no mean. It only lets the window's own reach the optimizer.
     keywords = {"value": 0.0} | extra_args | {"weight": 0, "flush": True}
     call = Call(zeros, plain_params, keywords, present=False)
-    pipeline = Pipeline.behind(tx.update)
-    run = pipeline.run if pipeline else Optimizer(tx).update
-    updates, new_state, *_ = run(call, plain_state)
+    order.check(plain_state)
+    updates, new_state, _ = Pipeline.of(tx).run(call, plain_state)
     if trees.same_structure(updates, plain_params):
         updates = boxes.rebox(updates, params)
     return updates, boxes.rebox(new_state, state)

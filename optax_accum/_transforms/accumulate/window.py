@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 
-from optax_accum._core import arithmetic, devices, rounding, shards, trees
+from optax_accum._core import arithmetic, devices, outcomes, reader, rounding, shards, trees
 from optax_accum._core.control import computed_once, part_by_part
 from optax_accum._core.counters import count
 from optax_accum._core.devices import Axes
@@ -75,6 +75,15 @@ class Window(struct.PyTreeNode):
         """With the lifetime counts of `earlier`, so that data which is run again counts once."""
         return self.replace(counts=self.counts._replace(totals=earlier.counts.totals))
 
+    def whole_or_nothing(self, start: "Window", unless: jax.Array | bool) -> Self:
+        """An empty window, if any microbatch since `start` was rejected. All then count so."""
+        now, before = self.counts, start.counts
+        spoilt = (now.totals.total_rejected > before.totals.total_rejected) & ~jnp.asarray(unless)
+        rejected = count(now.totals.total_rejected, now.window.microbatches)
+        empty = now.blank()._replace(totals=before.totals._replace(total_rejected=rejected))
+        empty = empty._replace(noise=before.noise)
+        return self.replace(counts=optax.tree.where(spoilt, empty, now))
+
     @property
     def loss_scale(self) -> jax.Array:
         return self.counts.window.loss_scale
@@ -113,9 +122,11 @@ class Window(struct.PyTreeNode):
         if not (axes and self.rules.rounds):
             return arithmetic.over_devices(total, axes, split)
 
+        names = rounding.names(total)
+
         def exchange(part: Tree, places: list[int]) -> Tree:
             summed = arithmetic.over_devices(part, axes, split and [split[i] for i in places])
-            return self._stored(summed, _Rounding.EXCHANGED)
+            return self._stored(summed, _Rounding.EXCHANGED, names=[names[i] for i in places])
 
         return part_by_part(exchange, total)
 
@@ -124,7 +135,9 @@ class Window(struct.PyTreeNode):
             grads = arithmetic.combine(rounding.widened(self.total), grads)
         return self._stored(grads, occasion, self.rules.axes)
 
-    def _stored(self, total: Tree, occasion: _Rounding, apart: Axes = ()) -> Tree:
+    def _stored(
+        self, total: Tree, occasion: _Rounding, apart: Axes = (), names: list[str] | None = None
+    ) -> Tree:
         """In the dtype of the sum. Devices round alike, except along the axes `apart`."""
         if not self.rules.rounds:
             return total
@@ -133,7 +146,7 @@ class Window(struct.PyTreeNode):
             occasion, self.counts.totals.total_micro_batches, device, *self.seed
         )
         like = jax.eval_shape(lambda: sums.cast(total, self.rules.sum_dtype))
-        return rounding.rounded(total, like, seed)
+        return rounding.rounded(total, like, rounding.streams(names or rounding.names(total), seed))
 
     @jax.named_scope("close_window")
     def close_if(
@@ -183,11 +196,9 @@ class Window(struct.PyTreeNode):
         # a temporary the size of the parameters. Dividing an open window by 1 changes no bit.
         divisors = [jnp.where(stepping, x, 1) for x in (window.total_weight, window.loss_scale)]
         weight = {"weight": window.total_weight} if inside.weight_schedules else {}
-        # Finite parts can overflow in their sum. A scaler inside checks for that itself.
-        guarded = (call.guarded or self.rules.drop_nonfinite) and not inside.scalers
         idle = choose((closing, Outcome.EMPTY), otherwise=Outcome.ACCUMULATING)
         call = Call(None, call.params, call.extra_args | weight, call.applies)
-        call = call._replace(is_mean=True, dropped=dropped, guarded=guarded)
+        call = call._replace(is_mean=True, dropped=dropped)
         if self.rules.rounds:
             # A CPU would store a quotient that is read twice, but computes a product again.
             factor = 1 / divisors[0] / divisors[1]
@@ -198,13 +209,20 @@ class Window(struct.PyTreeNode):
 
     def _step(self, call: Call, inner_state: optax.OptState, verdict: Verdict) -> tuple[Tree, Tree]:
         """Runs the pipeline inside. Returns its result, and the last arguments of `_settle`."""
-        if call.guarded:
+        stages, scaler = self.rules.inner.stages, States(inner_state).leading_scaler
+        if scaler or any(stage.skips_nonfinite for stage in stages):
+            pass
+        elif reader.outermost(inner_state, outcomes.USERS_GUARDS):
+            call = call._replace(guarded=True)
+        else:
             split = devices.shard_axes(call.grads, self.loss_scale)
             finite = ~devices.anywhere(~trees.all_finite(call.grads), split)
             verdict = verdict.then(Verdict(finite, Outcome.NONFINITE))
         grads = arithmetic.without_fp8(call.grads)
         square = self.counts.noise and trees.squared_norm(grads, self.rules.dtype)
-        result, *rest = self.rules.inner.run(call._replace(guarded=False), inner_state, verdict)
+        if scaler and not stages:  # It lies behind a foreign wrapper, and unscales what it gets.
+            call = call._replace(grads=arithmetic.multiply(call.grads, scaler.current_scale))
+        result, *rest = self.rules.inner.run(call, inner_state, verdict)
         return result, (*rest, square)
 
     def _settle(

@@ -129,9 +129,9 @@ def test_a_nan_does_not_outlive_its_window(guard, jit):
     assert oa.metrics(states[-1]).accumulation.total_updates == 1
 
 
-def test_without_a_guard_a_nan_reaches_inner_once():
+def test_a_nan_costs_one_window():
     updates, _ = feed(oa.accumulate(MEAN, 2), [(NAN, 1), (1, 1), (2, 1), (4, 1)])
-    np.testing.assert_array_equal(updates, [0, NAN, 0, 3])
+    np.testing.assert_array_equal(updates, [0, 0, 0, 3])
 
 
 def test_drop_nonfinite_drops_only_the_bad_microbatch():
@@ -223,8 +223,8 @@ def test_bad_keywords_are_refused(keywords, error, message):
         tx.update(1.0, tx.init(0.0), **keywords)
 
 
-def test_a_half_precision_weight_gets_a_warning():
-    with pytest.warns(UserWarning, match="4099"):
+def test_a_half_precision_weight_is_refused():
+    with pytest.raises(TypeError, match="4099"):
         feed(oa.accumulate(MEAN, 2), [(1, jnp.bfloat16(4099))])
 
 

@@ -66,4 +66,4 @@ def test_it_costs_no_pass_over_the_gradient_when_off():
         jaxpr = str(jax.make_jaxpr(tx.update)(grad, tx.init(grad), weight=1))
         return jaxpr.count("reduce_sum")
 
-    assert squares() == 0 < squares(track_noise=True)
+    assert squares() == 1 < squares(track_noise=True)  # That one looks for a NaN, once a window.
