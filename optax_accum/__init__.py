@@ -3,6 +3,7 @@
 from optax_accum import _serialization
 from optax_accum._carry_over import carry_over
 from optax_accum._check.api import check_loss
+from optax_accum._core.reasons import Reason
 from optax_accum._core.states import OptimizationStep, Outcome, WeightedAccumulationState
 from optax_accum._gradients import scale_loss, value_and_grad
 from optax_accum._metrics import (
@@ -15,7 +16,8 @@ from optax_accum._metrics import (
 from optax_accum._sharding import init_sharded, shard_parameters, state_shardings, state_specs
 from optax_accum._step.batching.buckets import Buckets
 from optax_accum._step.batching.budget import fit_microbatch_size
-from optax_accum._step.evaluate import Evaluation, make_eval_step
+from optax_accum._step.evaluate import make_eval_step
+from optax_accum._step.evaluation import Evaluation
 from optax_accum._step.train import make_step
 from optax_accum._step.whole_batch import whole_batch
 from optax_accum._transforms.accumulate.api import accumulate, flush
@@ -40,6 +42,7 @@ __all__ = [
     "MixedPrecisionMetrics",
     "OptimizationStep",
     "Outcome",
+    "Reason",
     "WeightedAccumulationState",
     "accumulate",
     "apply_gradients",

@@ -122,7 +122,8 @@ def value_and_grad(
         floats = parts.floats
 
         def scaled(floats: Tree) -> tuple[jax.Array, Tree]:
-            out = fun(parts.merge(to_compute_dtype(floats, state, keep_float32)), *args, **kwargs)
+            cast = cast_floats(floats, compute_dtype_of(state), keep_float32)
+            out = fun(parts.merge(cast), *args, **kwargs)
             if has_aux != (isinstance(out, tuple | list) and len(out) == 2):
                 expected = "a pair (loss, aux)" if has_aux else "the loss alone"
                 raise TypeError(
@@ -188,26 +189,28 @@ def _check_whole(floats: Tree, state: optax.OptState, axes: devices.Axes) -> Non
         )
 
 
-def to_compute_dtype(
-    floats: Tree, state: optax.OptState, keep_float32: Mask, dtype: DTypeLike | None = None
-) -> Tree:
-    """Casts to the scaler's dtype, or without a scaler to `dtype`."""
-    if scaler := only(States(state).scalers, "dynamic_loss_scale"):
-        if dtype is not None and dtype != scaler.compute_dtype.dtype:
-            raise ValueError(
-                f"compute_dtype={dtype}, but `dynamic_loss_scale` has {scaler.compute_dtype.dtype}"
-                ". Pass the dtype to the scaler alone, or for bfloat16 leave the scaler out."
-            )
-        dtype = scaler.compute_dtype.dtype
-    return floats if dtype is None else _cast(floats, dtype, keep_float32)
+def compute_dtype_of(state: optax.OptState, dtype: DTypeLike | None = None) -> DTypeLike | None:
+    """The scaler's, or without a scaler `dtype`."""
+    if not (scaler := only(States(state).scalers, "dynamic_loss_scale")):
+        return dtype
+    if dtype is not None and dtype != scaler.compute_dtype.dtype:
+        raise ValueError(
+            f"compute_dtype={dtype}, but `dynamic_loss_scale` has {scaler.compute_dtype.dtype}. "
+            "Pass the dtype to the scaler alone, or for bfloat16 leave the scaler out."
+        )
+    return scaler.compute_dtype.dtype
 
 
-def cast_parameters(params: Tree, dtype: DTypeLike, keep_float32: Mask) -> Tree:
+def cast_parameters(params: Tree, dtype: DTypeLike | None, keep_float32: Mask) -> Tree:
     """Casts a model as training would. Of an NNX module, only the float32 parameters are cast."""
-    return partition.merge(params, _cast(partition.castable(params), dtype, keep_float32))
+    if dtype is None:
+        return params
+    return partition.merge(params, cast_floats(partition.castable(params), dtype, keep_float32))
 
 
-def _cast(floats: Tree, dtype: DTypeLike, keep_float32: Mask) -> Tree:
+def cast_floats(floats: Tree, dtype: DTypeLike | None, keep_float32: Mask) -> Tree:
+    if dtype is None:
+        return floats
     flags = boxes.per_leaf_values("keep_float32", keep_float32, floats)
     if not all(isinstance(flag, bool | np.bool_) for flag in flags):
         raise ValueError("`keep_float32` must hold booleans: True for each part that is not cast.")

@@ -12,6 +12,7 @@ from optax_accum._core.counters import Tally, as_float
 from optax_accum._core.reader import States, only
 from optax_accum._core.states import (
     AccumulateState,
+    LastCall,
     OptimizationStep,
     Outcome,
     RoundingState,
@@ -106,6 +107,8 @@ class Metrics(struct.PyTreeNode):
         positions: From `make_step` with buckets: the positions that one pass over the batch
             computed on all devices, padding included.
         padding: How many of those lay outside the rows' lengths.
+        reason: From `make_step`: 0, or why the batch was rejected, or not trimmed or packed, as a
+            `Reason`.
     """
 
     outcome: jax.Array
@@ -127,11 +130,12 @@ class Metrics(struct.PyTreeNode):
     terms: dict[str, Term] | None = None
     positions: jax.Array | None = None
     padding: jax.Array | None = None
+    reason: jax.Array | None = None
 
     def flat(self) -> dict[str, jax.Array]:
         """A `{name: scalar}` view for TensorBoard or W&B, with names like `update_norm/head`."""
         names = "outcome loss weight total_rejected total_dropped noise_scale total_spikes replays"
-        flat = {name: getattr(self, name) for name in names.split()}
+        flat = {name: getattr(self, name) for name in [*names.split(), "reason"]}
         if self.accumulation is not None and self.lifetime_weight is not None:
             flat["lifetime_weight"] = as_float(self.lifetime_weight, self.weight.dtype)
             for name in ("total_micro_batches", "total_updates", "accumulation_steps"):
@@ -181,19 +185,22 @@ def metrics(state: optax.OptState) -> Metrics:
         APPLIED 3.5 4.0
     """
     state = boxes.unbox(state)
-    found = States(state)
-    accumulator = only(found.accumulators, "accumulate")
-    scaler = only(found.scalers, "dynamic_loss_scale")
-    tracker, guards = only(found.trackers, "track_norms"), found.spike_guards
-    outer = _wrappers(state)[0]
-    outcome = outcomes.outcome_of(state)
+    accumulator = only(States(state).accumulators, "accumulate")
+    scaler = only(States(state).scalers, "dynamic_loss_scale")
+    call, outcome = (accumulator or _wrappers(state)[0]).last_call, outcomes.outcome_of(state)
     order.check(state)
-
-    call = (accumulator or outer).last_call
     skipped = scaler.skipped if scaler else jnp.array(False)
     if accumulator and scaler:
         skipped, call = latest_call(scaler, accumulator, outcome)
+    return describe(state, call._replace(outcome=outcome), skipped)
 
+
+def describe(state: optax.OptState, call: LastCall, skipped: jax.Array) -> Metrics:
+    """Of the `call` that gave `state`, in which a scaler may have `skipped`."""
+    found, outcome = States(state), call.outcome
+    accumulator = only(found.accumulators, "accumulate")
+    scaler = only(found.scalers, "dynamic_loss_scale")
+    tracker, guards = only(found.trackers, "track_norms"), found.spike_guards
     # A scaler overflows now and then by design. Its finite loss tells that from bad data.
     loss = jnp.where((outcome == Outcome.NONFINITE) & (scaler is None), jnp.nan, call.mean_loss())
     result = Metrics(outcome, loss, call.covered_weight)

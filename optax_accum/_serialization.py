@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from optax_accum import _metrics
 from optax_accum._core import counters, states, static
-from optax_accum._step.evaluate import Evaluation
+from optax_accum._step.evaluation import Evaluation
 from optax_accum._transforms import scale_rules
 
 # A pickle names each class by its module, and these are the modules of format 1.

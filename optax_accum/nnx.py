@@ -15,9 +15,9 @@ from optax_accum._gradients import Mask
 from optax_accum._metrics import Metrics, metrics
 from optax_accum._step import train
 from optax_accum._step.batching.buckets import Buckets
-from optax_accum._step.loss import check_takes_segments
-from optax_accum._step.modules import Parts, functional
+from optax_accum._step.modules import ModuleParts, functional
 from optax_accum._step.options import Options
+from optax_accum._step.signatures import check_keywords, check_takes_segments
 from optax_accum._step.whole_batch import LossFn
 from optax_accum._transforms.accumulate import api
 
@@ -89,7 +89,16 @@ def make_step(
         >>> print(model.w[...], optimizer.step[...], m.weight)
         -3.0 1 3.0
     """
-    options = Options.of(locals())
+    options = Options(
+        microbatch_size=microbatch_size,
+        buckets=buckets,
+        has_aux=has_aux,
+        aux_reduction=aux_reduction,
+        keep_float32=keep_float32,
+        max_replays=max_replays,
+        compute_dtype=compute_dtype,
+        data_axis=data_axis,
+    )
     check_takes_segments(loss_fn, options)
 
     def step(
@@ -101,20 +110,15 @@ def make_step(
         **extra_args: Any,
     ) -> Metrics:
         _check_optimizer(optimizer)
-        if "model_state" in extra_args:
-            raise TypeError("An NNX module holds its own state. Leave model_state= out.")
-        parts = Parts(model, optimizer.wrt)
-        of_arrays = functional(loss_fn, parts, has_aux, keyed=key is not None)
-        fused = train.step_with(of_arrays, optimizer.tx, options, loss_fn, parts.as_variables)
-        arguments = boxes.unbox(parts.trained), boxes.unbox(optimizer.opt_state), batch
-        key = jax.random.key(0) if key is None else key
-        params, state, m, others = fused(
-            *arguments,
-            (parts.streams, parts.others),
-            *args,
-            key=key,
-            model_state=parts.others,
-            **extra_args,
+        check_keywords(loss_fn, extra_args)
+        parts = ModuleParts(model, optimizer.wrt)
+        params, state, m, others = train.train(
+            functional(loss_fn, parts, has_aux, keyed=key is not None),
+            optimizer.tx,
+            train.options_for(optimizer.tx, options),
+            parts.arguments(batch, args, key, extra_args.get("model_state")),
+            boxes.unbox(optimizer.opt_state),
+            extra_args,
         )
         params, m = refuse_to_drop(params, m, _LOST)
         parts.write_back(params, others)

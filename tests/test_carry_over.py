@@ -196,7 +196,7 @@ def test_misuse_is_named():
 def test_an_injected_setting_that_differs_is_refused_until_one_is_chosen():
     old, new = (optax.inject_hyperparams(optax.sgd)(rate) for rate in (1.0, 0.1))
     tx = oa.accumulate(new, 1)
-    with pytest.raises(ValueError, match="injected learning_rate is 1.0 in the old state"):
+    with pytest.raises(ValueError, match=r"injected learning_rate is 1.0 in the old state"):
         oa.carry_over(old.init(0.0), tx.init(0.0))
     chosen = optax.tree.set(old.init(0.0), learning_rate=jnp.float32(0.1))
     assert feed(tx, [(1, 1)], oa.carry_over(chosen, tx.init(0.0)))[0] == [pytest.approx(-0.1)]

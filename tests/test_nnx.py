@@ -257,9 +257,9 @@ def test_an_assignment_to_a_frozen_parameter_is_kept_and_any_other_is_refused():
     assert (model.w[...], model.adapter[...]) == (2, -1.5)
     whole = oa.whole_batch(lambda _, x: (x, len(x)), lambda model, x: assigning(model, x)[0])
     for loss_fn in (assigning, whole):
-        with pytest.raises(ValueError, match="assigns to an nnx.Param"):
+        with pytest.raises(ValueError, match=r"assigns to an nnx.Param"):
             nnx.jit(oa.nnx.make_step(loss_fn))(*two_kinds(nnx.Param), jnp.ones(2))
-    with pytest.raises(ValueError, match="assigns to an nnx.Param"):
+    with pytest.raises(ValueError, match=r"assigns to an nnx.Param"):
         oa.make_eval_step(assigning)(model, jnp.ones(2))
 
 
@@ -282,7 +282,7 @@ def test_frozen_layers_that_nnx_scans_are_not_taken_for_changed(axis):
 def test_plain_jit_is_refused_unless_the_changed_objects_are_returned():
     step = oa.nnx.make_step(lambda model, x: (model.adapter[...] * x.mean(), len(x)))
     for losing in (step, lambda *x: step(*x), lambda *x: step(*x).loss):
-        with pytest.raises(TypeError, match="Use nnx.jit"):
+        with pytest.raises(TypeError, match=r"Use nnx.jit"):
             jax.jit(losing)(*two_kinds(nnx.Param), jnp.ones(2))
     keeping = jax.jit(lambda model, optimizer, x: (step(model, optimizer, x), model, optimizer))
     assert keeping(*two_kinds(nnx.Param), jnp.ones(2))[1].adapter[...] == -1

@@ -24,6 +24,7 @@ from benchmarks.accelerators import (
     many_devices,
     moving_rows,
     optimizer_step,
+    real_models,
     whole_step,
 )
 from benchmarks.measure import Json
@@ -51,6 +52,7 @@ def parts() -> dict[str, Part]:
         found[f"bfloat16 alone, {title}"] = Part(
             partial(low_memory.run, devices=devices), partial(limits.low_memory, devices=devices)
         )
+    found["real models on 8 devices"] = Part(real_models.run, limits.real_models)
     found["frozen base, in units of its bytes"] = Part(frozen_base.run, limits.frozen_base)
     found["contrastive loss, in MiB"] = Part(batches.contrastive, limits.contrastive)
     found["buckets"] = Part(batches.buckets, limits.buckets)

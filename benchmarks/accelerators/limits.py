@@ -72,6 +72,10 @@ def low_memory(rows: Json, devices: int) -> Limits:
     yield f"{OURS}, FSDP", "memory", 1.05 * peer["memory"]
 
 
+def real_models(rows: Json) -> Limits:
+    yield from ((name, "sent", 1.75) for name in rows)  # One all-reduce of the gradient.
+
+
 def growth(rows: Json) -> Limits:
     yield from ((name, "growth", 3.3) for name in rows if name != "MultiSteps")
 

@@ -11,7 +11,7 @@ from optax_accum._core.trees import Tree
 from optax_accum._step.batching import plan, sequences
 from optax_accum._step.batching.buckets import Buckets, lead_and_columns
 from optax_accum._step.batching.lanes import is_key
-from optax_accum._step.batching.plan import Packed
+from optax_accum._step.batching.plan import PackedRows
 from optax_accum._step.whole_batch import LossFn, WholeBatch
 
 Before = Literal["nothing", "zeros", "a copy"]
@@ -46,9 +46,9 @@ def apart(loss_fn: LossFn, buckets: Buckets, before: Before = "nothing") -> Loss
     return dataclasses.replace(whole, encode=microbatch) if whole else microbatch
 
 
-def _moved_right(alone: Packed, before: Before) -> Packed:
+def _moved_right(alone: PackedRows, before: Before) -> PackedRows:
     def after(x: jax.Array, copied: bool) -> jax.Array:
         return jnp.concatenate([x if copied or is_key(x) else jnp.zeros_like(x), x], axis=1)
 
     rows = jax.tree.map(lambda x: after(x, before == "a copy"), alone.rows)
-    return Packed(rows, after(alone.segment_ids, False), after(alone.positions, False))
+    return PackedRows(rows, after(alone.segment_ids, False), after(alone.positions, False))

@@ -14,8 +14,9 @@ from optax_accum._core import checks
 from optax_accum._core.trees import Tree
 from optax_accum._gradients import Mask
 from optax_accum._step.batching.buckets import Buckets
-from optax_accum._step.loss import Given, check_takes_segments
+from optax_accum._step.loss import Arguments
 from optax_accum._step.options import Options
+from optax_accum._step.signatures import check_takes_segments
 from optax_accum._step.whole_batch import LossFn
 
 __tracebackhide__ = True  # pytest then shows the message alone.
@@ -75,12 +76,14 @@ def check_loss(
         AssertionError: The gradient is 15% off the whole batch's, ...
         Cause: the weight counts something other than what the loss averages over. ...
     """
-    options = Options.of(locals(), buckets=None, aux_reduction="mean", data_axis=None)
+    options = Options(
+        has_aux=has_aux, reduction=reduction, compute_dtype=compute_dtype, keep_float32=keep_float32
+    )
     check_takes_segments(loss_fn, Options(buckets=buckets))
     leaves = jax.tree.leaves((params, batch, args))
     if any(checks.is_traced(x) or isinstance(x, jax.ShapeDtypeStruct) for x in leaves):
         raise TypeError("check_loss reads its arguments' values. Pass real arrays, outside jit.")
-    subject = Subject.of(loss_fn, options, params, Given(None, args, key, model_state), wrt)
+    subject = Subject.of(loss_fn, options, Arguments(params, None, args, key, model_state), wrt)
     subject = subject.for_packing(buckets) if buckets and buckets.pack else subject
     check = Checker(subject, jax.tree.map(jnp.asarray, batch), buckets)
     lines = tuple(Line(trial.name, trial.error) for trial in check.trials())

@@ -14,7 +14,7 @@ from optax_accum._check.anatomy import Anatomy
 from optax_accum._check.padding import Padding
 from optax_accum._check.probe import Probe
 from optax_accum._check.report import Cause, nothing_shown
-from optax_accum._check.subject import Subject, Trace, with_rows
+from optax_accum._check.subject import REFUSALS, Subject, Trace, with_rows
 from optax_accum._check.trial import LEAST_NOISE, Trial, take
 from optax_accum._core import jaxprs
 from optax_accum._core.trees import Tree
@@ -43,7 +43,7 @@ class Checker:
             )
         self.height, self.small = self._smallest_microbatch()
 
-        if plan.count_shards(batch, ())[0] == 1 and not subject.trace_if_taken(with_rows(batch, 1)):
+        if plan.count_shards(batch)[0] == 1 and not subject.trace_if_taken(with_rows(batch, 1)):
             self.gaps.append("The loss fails on one row, which a batch may leave as a microbatch.")
 
         traces = [whole, self.small]
@@ -188,7 +188,7 @@ class Checker:
 
     def _smallest_microbatch(self) -> tuple[int, Trace]:
         """Two rows if possible, since they can be grouped in more than one way."""
-        shards = plan.count_shards(self.like, ())[0]
+        shards = plan.count_shards(self.like)[0]
         sizes = itertools.chain([2] * (self.rows > 3), range(1, self.rows))
         for size in (size for size in sizes if size % shards == 0):
             needed = [size, *[self.rows % size] * (self.rows % size > 0)]
@@ -199,7 +199,7 @@ class Checker:
             raise nothing_shown("each device has one row", "pass at least two rows a device.")
         try:
             return shards, self.subject.trace(with_rows(self.like, shards))
-        except Exception as error:
+        except REFUSALS as error:
             raise Cause(
                 "the loss does not take every number of rows",
                 f"With {shards}, it fails with {type(error).__name__}: {error}",

@@ -5,6 +5,7 @@ each draw is replaced by fixed bits. They differ along an array's axes, but not 
 size depends on how the batch is cut.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -41,17 +42,15 @@ def shared_axes(traces: Sequence[Any]) -> Shared:
 def fixed(closed: Any, shared: Shared) -> Any:
     """The same function, which reads no key."""
 
+    def draw(equation: Any, *operands: jax.Array) -> list[jax.Array]:
+        x = _REPLACEMENTS[equation.primitive.name](equation, shared, *operands)
+        sharding = equation.outvars[0].aval.sharding
+        return [jax.sharding.reshard(x, sharding) if sharding.mesh.explicit_axes else x]
+
     def replace(equation: Any) -> Any:
-        if (replacement := _REPLACEMENTS.get(equation.primitive.name)) is None:
-            return equation
-        kind = equation.outvars[0].aval
-
-        def draw(*operands: jax.Array) -> jax.Array:
-            x = replacement(equation, shared, *operands)
-            return jax.sharding.reshard(x, kind.sharding) if kind.sharding.mesh.explicit_axes else x
-
-        (call,) = jax.make_jaxpr(jax.jit(draw))(*(x.aval for x in equation.invars)).eqns
-        return equation.replace(primitive=call.primitive, params=call.params)
+        if equation.primitive.name in _REPLACEMENTS:
+            return jaxprs.replaced(equation, functools.partial(draw, equation))
+        return equation
 
     return jaxprs.map_equations(replace, closed)
 

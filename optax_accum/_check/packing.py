@@ -55,12 +55,12 @@ def dropped_tokens(buckets: Buckets, batch: Tree) -> tuple[list[str], list[str]]
 
 
 def check(trial: Trial, subject: Subject) -> None:
-    if any(run.rejected for run in trial.runs):
+    if any(run.reason for run in trial.runs):
         raise Cause(
             "a label crosses a border between rows, or the weight counts packed rows",
             "The weight of packed rows is not the sum of their own weights.",
             f"{_LABELS}. Padding is all zeros there, so tell it by its segment of 0. {_MEANS}",
-        ).error("The step rejects this batch, because packing changes its weight.")
+        ).error("The step does not pack this batch, because that would change its weight.")
     if trial.gradient_differs():
         raise _cause(trial, subject).error(causes.finding(trial))
 

@@ -9,29 +9,26 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from optax_accum._check import draws
 from optax_accum._check.subject import Subject
-from optax_accum._core import arithmetic, hashing, partition, trees
+from optax_accum._core import arithmetic, hashing, jaxprs, reasons, trees
+from optax_accum._core.summing import Summing
 from optax_accum._core.trees import Tree
+from optax_accum._gradients import cast_parameters
 from optax_accum._step.batching.buckets import Buckets
-from optax_accum._step.batching.plan import Part, Tagged, count_rows
+from optax_accum._step.batching.plan import Microbatch, Tagged, count_rows
+from optax_accum._step.gradient import Start, batch_gradient
 from optax_accum._step.loss import Loss
-from optax_accum._step.window_run import Run, add_batch, for_the_loss
-from optax_accum._transforms.accumulate.accumulator import Accumulator
-from optax_accum._transforms.accumulate.api import accumulate
-from optax_accum._transforms.accumulate.counts import Admission, Microbatch
-from optax_accum._transforms.accumulate.window import Window
-from optax_accum._transforms.pipeline import Pipeline
 
 _KEPT_WHOLE = 4096  # A leaf of up to this many entries is its own sketch.
 _NUDGED_BYTES = 2**26
+_ARRAYS = jax.Array | np.ndarray
 
 
 class Measured(NamedTuple):
@@ -42,7 +39,7 @@ class Measured(NamedTuple):
         loss: The mean loss.
         weight: The total weight.
         terms: Each term's mean loss and weight.
-        rejected: How many microbatches had no valid weight.
+        reason: The `Reason` of the step.
         microbatch: For each row, the number of its microbatch.
         size: For each row, how many entries of the batch the loss got for it.
         changes_state: Whether the loss changes the model's state.
@@ -52,10 +49,14 @@ class Measured(NamedTuple):
     loss: float
     weight: float
     terms: dict[str, Any]
-    rejected: int
+    reason: int
     microbatch: np.ndarray
     size: np.ndarray
     changes_state: bool
+
+    @property
+    def rejected(self) -> bool:
+        return bool(reasons.rejects(self.reason))
 
     @property
     def is_finite(self) -> bool:
@@ -86,14 +87,14 @@ class Probe:
         If `again`, the backward pass runs at another scale, which changes only how it rounds. To
         do that to the forward pass, `nudge` moves some of the parameters by this share.
         """
-        subject, given = self._subject, self._subject.given
-        params = _nudged(subject.params, nudge) if nudge else subject.params
+        given = self._subject.arguments
+        given = given._replace(params=_nudged(given.params, nudge)) if nudge else given
         if again and given.key is not None:  # Any draw that was not fixed then counts as noise.
             given = given._replace(key=jax.random.fold_in(given.key, 1))
         given = given._replace(batch=jax.tree.map(_placed, batch, self._like))
         if cut not in self._programs:
             self._programs[cut] = jax.jit(functools.partial(self._without_draws, cut))
-        arrays = [x for x in jax.tree.leaves((params, given)) if _is_array(x)]
+        arrays = trees.arrays(given, _ARRAYS)
         for scale in self._scales:
             scale *= 1.37 if again else 1
             measured = _on_host(self._programs[cut](arrays, np.float32(scale)))
@@ -103,66 +104,50 @@ class Probe:
 
     def _without_draws(self, cut: int | Buckets, arrays: list[Any], scale: jax.Array) -> Measured:
         def window(arrays: list[Any], scale: jax.Array) -> Measured:
-            # Equinox's functions and Python's numbers stay as they are.
-            like, new = (subject.params, subject.given._replace(batch=self._like)), iter(arrays)
-            leaves = (next(new) if _is_array(x) else x for x in jax.tree.leaves(like))
-            params, given = trees.with_leaves(like, leaves)
-            return _window(dataclasses.replace(subject, params=params, given=given), cut, scale)
+            given = trees.with_arrays(subject.arguments._replace(batch=self._like), arrays, _ARRAYS)
+            return _window(dataclasses.replace(subject, arguments=given), cut, scale)
 
         subject = self._subject
         closed, types = jax.make_jaxpr(window, return_shape=True)(arrays, scale)
-        closed = draws.fixed(closed, self._shared)
-        results = jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *arrays, scale)
-        return trees.with_leaves(types, results)
+        return trees.with_leaves(
+            types, jaxprs.run(draws.fixed(closed, self._shared), (arrays, scale))
+        )
 
 
-class _WindowOfSketches(Window):
-    def for_loop(self, like: Tree) -> Self:
-        return super().for_loop(_sketch(like))
+class _SummingSketches(Summing):
+    def zeros(self, like: Tree) -> Tree:
+        return super().zeros(_sketch(like))
 
-    def add(self, micro: Microbatch, grads: Tree) -> tuple[Self, Admission]:
-        return super().add(micro, _sketch(grads))
-
-    def add_shared(self, grads: Tree) -> Self:
-        return super().add_shared(_sketch(grads))
+    def widened(self, grads: Tree) -> Tree:
+        return super().widened(_sketch(grads))
 
 
 def _window(subject: Subject, cut: int | Buckets, scale: jax.Array) -> Any:
     how: Any = {"buckets" if isinstance(cut, Buckets) else "microbatch_size": cut}
-    options = dataclasses.replace(subject.options, **how)
-    parts, reduction = partition.Partition.split(subject.params), options.reduction
-    dtype = trees.working_dtype(parts.floats)
-    tx = accumulate(optax.identity(), 1, reduction=reduction, dtype=dtype)  # type: ignore[arg-type]
-    accumulator = Pipeline.of(tx).end
-    assert isinstance(accumulator, Accumulator)
-    state = accumulator.around(optax.EmptyState(), parts.floats)
-    state = state._replace(window=state.window._replace(loss_scale=scale.astype(dtype)))
-
-    weights = for_the_loss(parts, Run(trees.on_device(parts.floats), state), options)
-    loss = Loss(
-        subject.packed if subject.packed and options.packs else subject.function,
-        options,
-        subject.given,
-        lambda floats: subject.as_model(parts.merge(floats)),
-        weights.cast,
-    )
-    empty = _WindowOfSketches.open(accumulator.rules, state)
-    window, added = add_batch(loss, empty, weights, jnp.array(False))
-    weight, total = window.counts.window.total_weight, arithmetic.without_fp8(window.total)
-    gradient = [x / scale / jnp.where(weight > 0, weight, 1) for x in jax.tree.leaves(total)]
-    rejected, terms = window.counts.totals.total_rejected, added.terms or {}
-    return gradient, window.mean_loss, weight, terms, rejected, *_layout(loss), bool(added.changing)
+    options, arguments = dataclasses.replace(subject.options, **how), subject.arguments
+    function = subject.packed if subject.packed and options.packs else subject.function
+    summing = _SummingSketches(trees.working_dtype(arguments.params), options.reduction)
+    start = Start(scale.astype(summing.dtype))
+    total, summary, _ = batch_gradient(function, options, summing, arguments, start)
+    sums, total = summary.counts.sums, arithmetic.without_fp8(total)
+    gradient = [
+        x / scale / jnp.where(sums.weight > 0, sums.weight, 1) for x in jax.tree.leaves(total)
+    ]
+    scalars = sums.loss_sum / sums.weight, sums.weight, summary.terms or {}, summary.reason
+    model = cast_parameters(arguments.params, options.compute_dtype, options.keep_float32)
+    layout = _layout(Loss(function, options, arguments._replace(params=model)))
+    return gradient, *scalars, *layout, bool(summary.model_state)
 
 
 def _layout(loss: Loss) -> Iterator[jax.Array]:
-    def describe(_: None, part: Part) -> tuple[None, list[Tagged]]:
+    def describe(_: None, part: Microbatch) -> tuple[None, list[Tagged]]:
         leaves = jax.tree.leaves(part.rows)
         rows = jnp.zeros_like(leaves[0][(slice(None), *[0] * (leaves[0].ndim - 1))], jnp.int32)
         size = sum(x.size for x in leaves) // len(rows)
         return None, [Tagged(rows + x, "", "concat") for x in (part.number, size)]
 
     if loss.options.packs:  # There a row is no unit of a microbatch.
-        return iter([jnp.zeros(count_rows(loss.given.batch), jnp.int32)] * 2)
+        return iter([jnp.zeros(count_rows(loss.arguments.batch), jnp.int32)] * 2)
     return (x.value for x in loss.plan.loop(describe, None)[1])
 
 
@@ -187,7 +172,7 @@ def _sketch(grads: Tree) -> Tree:
 def _nudged(params: Tree, share: float) -> Tree:
     """Only the smallest leaves are moved, so that a large model is not copied."""
     leaves, room = jax.tree.leaves(params), _NUDGED_BYTES
-    floats = [i for i, x in enumerate(leaves) if _is_array(x) and trees.is_inexact(x)]
+    floats = [i for i, x in enumerate(leaves) if isinstance(x, _ARRAYS) and trees.is_inexact(x)]
     rng = np.random.default_rng(0)
     for index in sorted(floats, key=lambda i: leaves[i].nbytes):
         if (room := room - (x := leaves[index]).nbytes) >= 0:
@@ -201,7 +186,3 @@ def _nudged(params: Tree, share: float) -> Tree:
 def _placed(x: Any, like: Any) -> Any:
     """Typed and placed alike, so that the same program serves."""
     return jax.device_put(x, like.sharding) if getattr(like, "committed", False) else x
-
-
-def _is_array(x: object) -> bool:
-    return isinstance(x, jax.Array | np.ndarray)

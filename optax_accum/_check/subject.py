@@ -1,23 +1,25 @@
 """The loss that is checked, with all that it is called with but the batch."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 
 from optax_accum._check.apart import apart
-from optax_accum._core import boxes, partition
+from optax_accum._core import boxes
 from optax_accum._core.partition import Partition
 from optax_accum._core.trees import Tree
-from optax_accum._gradients import cast_parameters
+from optax_accum._gradients import cast_floats
 from optax_accum._step.batching.buckets import Buckets
-from optax_accum._step.batching.plan import Part
-from optax_accum._step.loss import Given, Loss
+from optax_accum._step.batching.plan import Microbatch
+from optax_accum._step.loss import Arguments, Loss
 from optax_accum._step.options import Options
 from optax_accum._step.results import Output, check_results
 from optax_accum._step.whole_batch import LossFn, WholeBatch
+
+# What JAX, a library or an assertion raises at a shape that it does not take.
+REFUSALS = TypeError, ValueError, IndexError, AssertionError, NotImplementedError, ZeroDivisionError
 
 
 class Trace(NamedTuple):
@@ -36,34 +38,29 @@ class Trace(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Subject:
-    """`as_model(params)` is what `function` takes. `given` has no batch.
+    """`arguments` has no batch.
 
     If the user's loss is for `packed` rows, `function` gives it one sequence in each.
     """
 
     function: LossFn
     options: Options
-    params: Tree
-    given: Given
-    as_model: Callable[[Tree], Tree] = lambda params: params
+    arguments: Arguments
     packed: LossFn | None = None
 
     @classmethod
-    def of(cls, loss_fn: LossFn, options: Options, params: Tree, given: Given, wrt: Any) -> Self:
-        loss_fn = _without_aux(loss_fn, options.has_aux, given.model_state is not None)
+    def of(cls, loss_fn: LossFn, options: Options, arguments: Arguments, wrt: Any) -> Self:
+        params, _, args, key, model_state, _ = arguments
+        loss_fn = _without_aux(loss_fn, options.has_aux, model_state is not None)
         if not boxes.is_nnx(params, "Module"):
             if wrt is not None:
                 raise TypeError("wrt= is for an NNX module. Pass frozen weights after the batch.")
-            return cls(loss_fn, options, params, given)
-        if given.model_state is not None:
-            raise TypeError("An NNX module holds its own state. Leave model_state= out.")
+            return cls(loss_fn, options, arguments)
         from optax_accum._step import modules
 
-        parts = modules.Parts(params, modules.nnx.Param if wrt is None else wrt)
-        function = modules.functional(loss_fn, parts, options.has_aux, given.key is not None)
-        key = jax.random.key(0) if given.key is None else given.key
-        given = Given(None, ((parts.streams, parts.others), *given.args), key, parts.others)
-        return cls(function, options, boxes.unbox(parts.trained), given, parts.as_variables)
+        parts = modules.ModuleParts(params, modules.nnx.Param if wrt is None else wrt)
+        function = modules.functional(loss_fn, parts, options.has_aux, key is not None)
+        return cls(function, options, parts.arguments(None, args, key, model_state))
 
     def for_packing(self, buckets: Buckets) -> Self:
         function = apart(self.function, buckets)
@@ -75,7 +72,7 @@ class Subject:
 
     def trace(self, rows: Tree) -> Trace:
         """Nothing is compiled or run, so `rows` may be abstract."""
-        parts, options = Partition.split(self.params), self.options
+        parts, options = Partition.split(self.arguments.params), self.options
 
         def pick(out: Output) -> Tree:
             if out.terms is None:
@@ -83,11 +80,9 @@ class Subject:
             return out.value, {name: term.weight for name, term in out.terms.items()}
 
         def forward(floats: Tree, rows: Tree) -> Tree:
-            if options.compute_dtype is not None:
-                floats = cast_parameters(floats, options.compute_dtype, options.keep_float32)
-            model = self.as_model(partition.merge(self.params, floats))
-            loss = Loss(self.function, options, self.given._replace(batch=rows), lambda _: model)
-            return loss.only(pick, None, Part(rows, jnp.int32(0)), {})
+            model = parts.merge(cast_floats(floats, options.compute_dtype, options.keep_float32))
+            loss = Loss(self.function, options, self.arguments._replace(params=model, batch=rows))
+            return loss.only(pick, Microbatch(rows, jnp.int32(0)), {})
 
         closed, results = jax.make_jaxpr(forward, return_shape=True)(parts.floats, rows)
         return Trace(closed, len(jax.tree.leaves(parts.floats)), jax.tree.structure(results))
@@ -96,7 +91,7 @@ class Subject:
         """For a loss that is known to run on the whole batch, `None` if it refuses this shape."""
         try:
             return self.trace(rows)
-        except Exception:
+        except REFUSALS:
             return None
 
 

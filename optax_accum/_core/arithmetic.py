@@ -46,6 +46,12 @@ def multiply(grads: Tree, factor: jax.Array) -> Tree:
     return map_by_kind(grads, trained=lambda x: x * factor.astype(jnp.result_type(x)))
 
 
+def divide(total: Tree, weight: jax.Array, scale: jax.Array) -> Tree:
+    # XLA would rewrite x / weight / scale as x / (weight * scale), whose product can overflow. The
+    # division comes last, since on a CPU it would otherwise be a kernel of its own.
+    return map_by_kind(multiply(total, 1 / scale), trained=lambda x: x / weight.astype(x.dtype))
+
+
 def combine(total: Tree, grads: Tree) -> Tree:
     """Adds gradients. FP8 state is never negative, so a sum of zeros starts its maximum too."""
     return map_by_kind(total, grads, trained=jnp.add, overwritten=jnp.maximum)

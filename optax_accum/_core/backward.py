@@ -35,8 +35,7 @@ class Backward(struct.PyTreeNode):
         return self.replace(jaxpr=wide_sums.widened(self.jaxpr, self._from_cotangents))
 
     def __call__(self, cotangents: Tree) -> Tree:
-        arguments = *self.residuals, *jax.tree.leaves(cotangents)
-        return self.structure.unflatten(jax.core.eval_jaxpr(self.jaxpr, [], *arguments))
+        return self.structure.unflatten(jaxprs.run(self.jaxpr, (self.residuals, cotangents)))
 
     def crosses(self, axes: Axes) -> bool:
         """Whether it has a collective over any of `axes`."""

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from optax_accum._core import trees
 
@@ -68,7 +68,10 @@ def check_spelling(given: Collection[str], known: Collection[str]) -> None:
     """Optax ignores a keyword that nothing reads, so a slip in one of ours would go unnoticed."""
     for name in set(given) - set(known):
         for meant in difflib.get_close_matches(name, set(known) - set(given), 1, cutoff=0.8):
-            raise TypeError(f"{name}= would be ignored. Pass {meant}=, if that is what you meant.")
+            raise TypeError(
+                f"{name}= would be ignored. Pass {meant}=, if that is what you meant. If your "
+                "optimizer takes it, give it a name that is less like that one."
+            )
 
 
 def as_dtype(name: str, value: Any, allowed: tuple[str, ...]) -> np.dtype:
@@ -100,6 +103,10 @@ def as_scalar(name: str, value: Any, fix: str) -> jax.Array:
 
 def as_flag(flush: ArrayLike) -> jax.Array:
     return as_scalar("flush", flush, "Pass one boolean.").astype(bool)
+
+
+def as_loss(value: ArrayLike, dtype: DTypeLike) -> jax.Array:
+    return as_scalar("value", value, "Pass the unscaled loss.").astype(dtype)
 
 
 def as_weight(weight: Any, name: str = "weight") -> jax.Array:

@@ -26,7 +26,11 @@ def shares(factor: jax.Array, axes: devices.Axes) -> tuple[jax.Array, jax.Array]
 
 
 def communicates(equation: JaxprEqn, axes: devices.Axes) -> bool:
-    return equation.primitive.name not in _LOCAL and not _named(equation).isdisjoint(axes)
+    return equation.primitive.name not in _LOCAL and names(equation, axes)
+
+
+def names(equation: JaxprEqn, axes: devices.Axes) -> bool:
+    return not _named(equation).isdisjoint(axes)
 
 
 def covers(equation: JaxprEqn, axes: devices.Axes) -> bool:

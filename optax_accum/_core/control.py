@@ -34,8 +34,7 @@ def run_if(
     jaxpr, constants = jaxprs.without_constants(closed), list(closed.consts)
 
     def run(carry: Tree, constants: list[jax.Array]) -> Tree:
-        leaves = jax.core.eval_jaxpr(jaxpr, [], *constants, *jax.tree.leaves(carry))
-        return trees.with_leaves(carry, leaves)
+        return trees.with_leaves(carry, jaxprs.run(jaxpr, (constants, carry)))
 
     def branch(condition: jax.Array, carry: Tree, constants: list[jax.Array]) -> Tree:
         if jaxpr.effects:

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from optax_accum._core import devices
 from optax_accum._core.checks import INT32_MAX
 
 _WORD = 2**32
@@ -48,10 +47,8 @@ def add_to_tally(tally: Tally, weight: jax.Array) -> Tally:
     if weight.dtype == jnp.int32:
         high, low, fraction = jnp.uint32(0), weight.astype(jnp.uint32), tally.fraction
     else:
-        whole = jnp.floor(weight)
-        words = jnp.floor(whole / float(_WORD))
-        high, low = words.astype(jnp.uint32), (whole - words * float(_WORD)).astype(jnp.uint32)
-        fraction = tally.fraction + (weight - whole)
+        high, low, fraction = _words(weight)
+        high, fraction = high.astype(jnp.uint32), tally.fraction + fraction
     unit = fraction >= 1
     partial = tally.low + low
     low = partial + unit.astype(jnp.uint32)
@@ -65,23 +62,40 @@ def add_to_tally(tally: Tally, weight: jax.Array) -> Tally:
     )
 
 
-def halves(weights: jax.Array) -> jax.Array:
-    """The sums of the upper and of the lower 16 bits of some int32. Sums of these do not wrap."""
-    return jnp.stack(
-        [(weights >> 16).sum(dtype=jnp.int32), (weights & 0xFFFF).sum(dtype=jnp.int32)]
-    )
+class Digits(NamedTuple):
+    """A sum of weights in parts that are too small to round or wrap when more are added.
+
+    The sum is `high * 2**32 + middle * 2**16 + low + fraction`.
+    """
+
+    high: jax.Array
+    middle: jax.Array
+    low: jax.Array
+    fraction: jax.Array
+
+    @classmethod
+    def of(cls, weights: jax.Array, dtype: DTypeLike) -> "Digits":
+        """The weights must be finite, and not negative."""
+        if weights.dtype == jnp.int32:
+            high, low, fraction = jnp.zeros((), dtype), weights, jnp.zeros((), dtype)
+        else:
+            high, low, fraction = _words(weights.astype(dtype))
+        middle, low = (x.sum(dtype=jnp.int32) for x in (low >> 16, low & 0xFFFF))
+        return cls(high.sum(), middle, low, fraction.sum())
 
 
-def add_halves(tally: Tally, parts: jax.Array) -> Tally:
-    upper = parts[0].astype(tally.fraction.dtype) * 2**16
-    return add_to_tally(add_to_tally(tally, upper), parts[1])
+def add_digits(tally: Tally, digits: Digits) -> Tally:
+    high, middle, low, fraction = digits
+    for part in (high * float(_WORD), middle.astype(high.dtype) * 2**16, low, fraction):
+        tally = add_to_tally(tally, part)
+    return tally
 
 
-def add_tallies(tally: Tally, own: Tally, axes: devices.Axes) -> Tally:
-    """Adds every device's `own`."""
-    high, low, fraction = devices.total((own.high, halves(own.low), own.fraction), axes)
-    tally = add_to_tally(tally, high.astype(fraction.dtype) * float(_WORD))
-    return add_to_tally(add_halves(tally, low), fraction)
+def _words(weight: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """A float's multiples of 2**32, the rest of its whole part, and its fraction."""
+    whole = jnp.floor(weight)
+    high = jnp.floor(whole / float(_WORD))
+    return high, (whole - high * float(_WORD)).astype(jnp.uint32), weight - whole
 
 
 def as_float(tally: Tally, dtype: DTypeLike) -> jax.Array:

@@ -1,18 +1,15 @@
 """Helpers for the named axes of `pmap`, `shard_map` and `vmap`."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_accum._core.trees import Tree, with_leaves
+from optax_accum._core.trees import Tree, keep_if, with_leaves
 
 Axes: TypeAlias = tuple[Hashable, ...]
-
-# The axis of the `vmap` that `data_axis` runs.
-REPLICAS: Axes = ("replicas of data_axis",)
 
 
 def as_axes(axis_name: Hashable | Sequence[Hashable] | None) -> Axes:
@@ -25,23 +22,23 @@ def total(tree: Tree, axes: Axes) -> Tree:
     """Sums over the devices, if there are any."""
     if not axes:
         return tree
-    if axes == REPLICAS:
-        return _over_replicas(lambda x: x.sum(0, x.dtype), tree)
     _check_bound(axes)
     return lax.psum(vary(tree, axes), axes)
 
 
 def largest(tree: Tree, axes: Axes) -> Tree:
     """The maximum over the devices, if there are any."""
-    if axes == REPLICAS:
-        return _over_replicas(lambda x: x.max(0), tree)
     return lax.pmax(vary(tree, axes), axes) if axes else tree
 
 
-def _over_replicas(reduce: Callable[[jax.Array], jax.Array], tree: Tree) -> Tree:
-    # Under `vmap`, JAX cannot lower the `psum` of an array that is split over an Explicit axis.
-    # This `all_gather` sends nothing: it only shows the axis that `vmap` hides.
-    return jax.tree.map(lambda x: reduce(lax.all_gather(x, REPLICAS[0])), tree)
+def gather(x: jax.Array, axes: Axes) -> jax.Array:
+    """Every device's rows, in order. As a sum, `shard_map` knows that all devices have the same."""
+    if not axes:
+        return x
+    mine = jnp.arange(lax.axis_size(axes)) == position(axes)[0]
+    spread = keep_if(mine.reshape(-1, *[1] * x.ndim), x[None])
+    summed = total(spread.astype(jnp.int32) if x.dtype == bool else spread, axes)
+    return summed.astype(x.dtype).reshape(-1, *x.shape[1:])
 
 
 def anywhere(flags: Tree, axes: Axes) -> Tree:

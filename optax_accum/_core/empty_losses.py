@@ -69,24 +69,22 @@ class _Pass:
         return jnp.where(drop, jnp.full_like(x, -0.0), x)
 
     def function(self, closed: Any, arguments: Any, labels: Any) -> list[tuple[Any, Labels]]:
-        jaxpr = getattr(closed, "jaxpr", closed)
-        values, known = jaxprs.bound(closed, arguments), dict(zip(jaxpr.invars, labels))
+        known = dict(zip(getattr(closed, "jaxpr", closed).invars, labels))
 
-        def read(atoms: Any) -> tuple[list[Any], list[Labels]]:
-            found = [None if jaxprs.is_literal(x) else x for x in atoms]
-            return (
-                [atom.val if x is None else values[x] for atom, x in zip(atoms, found)],
-                [known.get(x, frozenset()) for x in found],
-            )
+        def read(atoms: Any) -> list[Labels]:
+            return [
+                frozenset() if jaxprs.is_literal(x) else known.get(x, frozenset()) for x in atoms
+            ]
 
-        for equation in jaxpr.eqns:
-            for variable, (x, own) in zip(
-                equation.outvars, self._equation(jaxpr, equation, *read(equation.invars))
-            ):
-                values[variable], known[variable] = x, own
-        return list(zip(*read(jaxpr.outvars)))
+        def step(equation: Any, operands: list[Any]) -> list[Any]:
+            found = list(self._equation(equation, operands, read(equation.invars)))
+            known.update(zip(equation.outvars, (own for _, own in found)))
+            return [x for x, _ in found]
 
-    def _equation(self, jaxpr: Any, equation: Any, operands: Any, labels: list[Labels]) -> Any:
+        results = jaxprs.interpret(closed, arguments, step)
+        return list(zip(results, read(getattr(closed, "jaxpr", closed).outvars)))
+
+    def _equation(self, equation: Any, operands: Any, labels: list[Labels]) -> Any:
         name, joined = equation.primitive.name, self.rule(equation, labels)
         if all(own in (joined, frozenset()) or _REMOTE in own for own in labels):
             pass  # Nothing meets here that could be empty by itself.
@@ -101,8 +99,7 @@ class _Pass:
             run = self._branches if name == "cond" else self._scan
             return zip(run(equation, operands, labels, results), results)
         masked = map(functools.partial(self.mask, joined=joined), operands, labels)
-        values = {x: value for x, value in zip(equation.invars, masked) if not jaxprs.is_literal(x)}
-        return [(x, joined) for x in jaxprs.evaluate(jaxpr, values, [equation], equation.outvars)]
+        return [(x, joined) for x in jaxprs.bind(equation, list(masked))]
 
     def _branches(self, equation: Any, operands: Any, labels: Any, results: Any) -> list[Any]:
         def branch(closed: Any) -> list[Any]:

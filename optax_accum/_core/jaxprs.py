@@ -1,12 +1,16 @@
-"""Reading a traced function, and running parts of it. Its arithmetic is never changed."""
+"""Walking, labelling and running traced functions. No other module evaluates one."""
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
-from jax.extend import core
+from jax.extend import core, source_info_util
+from jax.sharding import AbstractMesh, use_abstract_mesh
+
+from optax_accum._core.trees import Tree
 
 Labels: TypeAlias = frozenset[Hashable]
 # The labels of an equation's results, from those of its operands.
@@ -51,19 +55,11 @@ def equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:
 
 def map_equations(change: Callable[[Any], Any], function: Any) -> Any:
     """`function` with `change` applied to every equation, however nested."""
-
-    def inside(param: Any) -> Any:
-        if type(param) is tuple:
-            return tuple(map(inside, param))
-        is_function = isinstance(param, core.Jaxpr | core.ClosedJaxpr)
-        return map_equations(change, param) if is_function else param
-
     if not isinstance(function, core.Jaxpr):
-        return function.replace(jaxpr=map_equations(change, function.jaxpr))
-    if all(change(equation) is equation for equation in equations(function)):
-        return function  # JAX's caches know it by its identity.
-    changed = (x.replace(params={k: inside(v) for k, v in x.params.items()}) for x in function.eqns)
-    return function.replace(eqns=[*map(change, changed)])
+        jaxpr = map_equations(change, function.jaxpr)
+        return function if jaxpr is function.jaxpr else function.replace(jaxpr=jaxpr)
+    eqns = [change(with_inner(x, functools.partial(map_equations, change))) for x in function.eqns]
+    return function if all(map(operator.is_, eqns, function.eqns)) else function.replace(eqns=eqns)
 
 
 def union(labels: Sequence[Labels]) -> Labels:
@@ -228,13 +224,54 @@ def is_literal(atom: object) -> bool:
     return isinstance(atom, core.Literal)
 
 
+def run(function: Any, arguments: Tree) -> list[Any]:
+    """The flat results of a traced function."""
+    jaxpr, constants = getattr(function, "jaxpr", function), getattr(function, "consts", [])
+    return jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(arguments))
+
+
+def interpret(
+    function: Any, arguments: Sequence[Any], step: Callable[[Any, list[Any]], list[Any]]
+) -> list[Any]:
+    """As `run`, with `step(equation, operands)` in the place of each equation."""
+    jaxpr, values = getattr(function, "jaxpr", function), bound(function, arguments)
+
+    def read(atoms: Sequence[Any]) -> list[Any]:
+        return [x.val if is_literal(x) else values[x] for x in atoms]
+
+    for equation in jaxpr.eqns:
+        values.update(zip(equation.outvars, step(equation, read(equation.invars))))
+    return read(jaxpr.outvars)
+
+
+def bind(equation: Any, operands: Sequence[Any], params: Any = None, mesh: Any = None) -> list[Any]:
+    """Runs one equation, with other `params` or on another abstract `mesh` if given."""
+    primitive, source = equation.primitive, equation.source_info
+    names = source_info_util.current_name_stack() + source.name_stack
+    params = primitive.get_bind_params(equation.params if params is None else params)
+    with (
+        source_info_util.user_context(source.traceback, name_stack=names),
+        equation.ctx.manager,
+        contextlib.nullcontext() if mesh is None else on_mesh(mesh),
+    ):
+        results = primitive.bind(*operands, **params)
+    return list(results) if primitive.multiple_results else [results]
+
+
+@contextlib.contextmanager
+def on_mesh(mesh: AbstractMesh) -> Iterator[None]:
+    """Traces on an abstract mesh of any size. JAX allows another size only after an empty one."""
+    with use_abstract_mesh(AbstractMesh((), ())), use_abstract_mesh(mesh):
+        yield
+
+
 def evaluate(jaxpr: Any, values: dict[Any, Any], eqns: Sequence[Any], results: Any) -> list[Any]:
     """Runs `eqns` of `jaxpr` on the `values` of its variables, and returns the `results`."""
     atoms = [*(x for equation in eqns for x in equation.invars), *results]
     needed = list(dict.fromkeys(x for x in atoms if not is_literal(x) and x in values))
     effects = frozenset().union(*(equation.effects for equation in eqns))
     part = core.Jaxpr([], needed, list(results), list(eqns), effects, _unnamed(jaxpr))
-    return jax.core.eval_jaxpr(part, [], *(values[x] for x in needed))
+    return run(part, [values[x] for x in needed])
 
 
 def call(closed: Any, arguments: Sequence[Any], results: Sequence[int]) -> list[Any]:

@@ -1,13 +1,6 @@
 """The private names of other libraries that we need. Each has a test that fails if it moves."""
 
-import threading
-from collections.abc import Callable
 from typing import Any
-
-
-def before_thread_pools_close(function: Callable[[], None]) -> None:
-    """Calls `function` at exit, while Orbax can still work. `atexit` comes too late for that."""
-    threading._register_atexit(function)  # type: ignore[attr-defined]
 
 
 def forget_listings(path: Any) -> None:

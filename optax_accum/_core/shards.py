@@ -82,7 +82,7 @@ def _follow(equation: Any, operands: list[Labels], axes: Axes) -> Labels:
         if _SHARD in labels and not name.startswith("all_gather"):  # It would mix different shards.
             return labels | {_WRONG, cause}
         return frozenset() if collectives.covers(equation, axes) else labels
-    if name == "axis_index":  # Who asks for it knows about the shards.
+    if name == "axis_index":  # An optimizer that asks where it runs was written for shards.
         return frozenset([_SHARD])
     if name in _ENTRY_BY_ENTRY | _REARRANGING or (
         name == "broadcast_in_dim" and sizes[0] == sizes[1]

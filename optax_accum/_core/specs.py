@@ -1,10 +1,10 @@
-"""Which mesh axes split an array, as a `PartitionSpec` or a traced constraint says it."""
+"""Which mesh axes split an array, as a `PartitionSpec` says it."""
 
 from typing import Any
 
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
-from optax_accum._core import devices, jaxprs
+from optax_accum._core import devices
 from optax_accum._core.devices import Axes
 
 
@@ -26,17 +26,4 @@ def without(spec: PartitionSpec, axes: Axes) -> PartitionSpec:
         kept = tuple(axis for axis in axes_of(entry) if axis not in axes)
         return entry if kept == axes_of(entry) else kept or None
 
-    return PartitionSpec(*map(rest, spec))
-
-
-def unconstrained(jaxpr: Any, axes: Axes) -> Any:
-    """The same function, whose sharding constraints do not name `axes`. No value changes."""
-
-    def loosen(equation: Any) -> Any:
-        sharding = equation.params.get("sharding")
-        if equation.primitive.name != "sharding_constraint" or type(sharding) is not NamedSharding:
-            return equation
-        sharding = sharding.update(spec=without(sharding.spec, axes))
-        return equation.replace(params=equation.params | {"sharding": sharding})
-
-    return jaxprs.map_equations(loosen, jaxpr) if axes else jaxpr
+    return spec.update(partitions=tuple(map(rest, spec)))

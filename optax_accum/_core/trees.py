@@ -115,6 +115,16 @@ def with_leaves(like: Tree, leaves: Iterable[object]) -> Tree:
     return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
+def arrays(tree: Tree, kind: Any = jax.Array) -> list[Any]:
+    return [x for x in jax.tree.leaves(tree) if isinstance(x, kind)]
+
+
+def with_arrays(tree: Tree, new: Iterable[Any], kind: Any = jax.Array) -> Tree:
+    """Undoes `arrays`. Functions, settings and other leaves stay as they are."""
+    given = iter(new)
+    return jax.tree.map(lambda x: next(given) if isinstance(x, kind) else x, tree)
+
+
 def children(node: Tree) -> list[Tree]:
     return jax.tree.leaves(node, is_leaf=lambda x: x is not node)
 

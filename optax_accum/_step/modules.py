@@ -9,13 +9,14 @@ from flax import nnx
 from optax_accum._core import boxes
 from optax_accum._core.keys import fold_in
 from optax_accum._core.trees import Tree
+from optax_accum._step.loss import Arguments
 from optax_accum._step.results import check_results
 from optax_accum._step.whole_batch import LossFn, WholeBatch
 
 _Path: TypeAlias = tuple[Any, ...]
 
 
-class Parts:
+class ModuleParts:
     """A module's variables: the trained ones, the random streams, and all `others`."""
 
     def __init__(self, model: nnx.Module, wrt: nnx.filterlib.Filter) -> None:
@@ -33,8 +34,20 @@ class Parts:
         self.others = [boxes.unbox(self._rest[path]) for path in self._others]
         self.streams = [boxes.unbox(self._rest[path]) for path in self._paths(nnx.RngState)]
 
-    def as_variables(self, params: Tree) -> Tree:
-        return boxes.rebox(params, self.trained)
+    def arguments(
+        self, batch: Tree, args: tuple[Tree, ...], key: jax.Array | None, model_state: Tree
+    ) -> Arguments:
+        """Those of the `functional` loss, from those that the user gave."""
+        if model_state is not None:
+            raise TypeError("An NNX module holds its own state. Leave model_state= out.")
+        return Arguments(
+            params=boxes.unbox(self.trained),
+            batch=batch,
+            args=((self.streams, self.others), *args),
+            key=jax.random.key(0) if key is None else key,
+            model_state=self.others,
+            as_model=lambda params: boxes.rebox(params, self.trained),
+        )
 
     def merge(self, params: Tree, streams: Tree, others: Tree, key: jax.Array) -> nnx.Module:
         """The module for one microbatch, whose `key` differs from every other's."""
@@ -71,11 +84,11 @@ class Parts:
         return [path for path, x in self._rest.items() if isinstance(x, kind)]
 
 
-def functional(loss_fn: LossFn, parts: Parts, has_aux: bool, keyed: bool) -> LossFn:
+def functional(loss_fn: LossFn, parts: ModuleParts, has_aux: bool, keyed: bool) -> LossFn:
     """`loss_fn` as a function of the trained arrays, with the others for its model state.
 
     `fixed` has the streams and the others as the step got them. They come as an argument, since
-    `data_axis` may move them to another mesh.
+    under `data_axis` the loss cannot close over arrays.
     """
     whole = loss_fn if isinstance(loss_fn, WholeBatch) else None
 

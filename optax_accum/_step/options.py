@@ -1,30 +1,39 @@
 """The options of a step, checked once for training, evaluation and NNX."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple
 
+import jax
+from jax.sharding import AbstractMesh
 from jax.typing import DTypeLike
 
 from optax_accum._core import checks, devices
 from optax_accum._core.devices import Axes
 from optax_accum._core.trees import Tree
 from optax_accum._gradients import Mask
+from optax_accum._step.batching import leftover
 from optax_accum._step.batching.buckets import Buckets
 from optax_accum._step.batching.grouping import Grouping
 from optax_accum._step.batching.packing import Packing
 from optax_accum._step.batching.plan import Plan
 from optax_accum._step.batching.split import Split
 from optax_accum._step.reductions import as_reductions
-from optax_accum._step.replicas import Replicas
+
+
+class Spread(NamedTuple):
+    """A batch of this many `rows`, on this many `devices` of a `mesh`."""
+
+    mesh: AbstractMesh
+    devices: int
+    rows: int
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Options:
     """The arguments of `make_step` and `make_eval_step`, which describe them.
 
-    In training, `reduction`, `axes` and `steps` are those of `accumulate`. The batch is one of
-    `shares` equal parts of that which the sizes are meant for.
+    In training, `reduction`, `axes` and `steps` are those of `accumulate`. Inside the map of
+    `data_axis`, `axes` are that map's, and `spread` says how the batch was dealt to its devices.
     """
 
     microbatch_size: int | None = None
@@ -34,24 +43,18 @@ class Options:
     keep_float32: Mask = False
     max_replays: int = 0
     compute_dtype: DTypeLike | None = None
-    data_axis: Axes = ()
+    data_axis: Any = None
     reduction: str = "mean"
     axes: Axes = ()
     steps: int | None = 1
-    shares: int = 1
-
-    @classmethod
-    def of(cls, arguments: Mapping[str, Any], **more: Any) -> Self:
-        """From the `locals()` of a function that takes any of the options by their names."""
-        names = {field.name for field in dataclasses.fields(cls)} & set(arguments)
-        given = {name: arguments[name] for name in names} | more
-        given["aux_reduction"] = as_reductions(given["aux_reduction"])
-        given["data_axis"] = devices.as_axes(given["data_axis"])
-        if (dtype := given.get("compute_dtype")) is not None:
-            given["compute_dtype"] = checks.as_dtype("compute_dtype", dtype, checks.FLOATS)
-        return cls(**given)
+    spread: Spread | None = None
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "aux_reduction", as_reductions(self.aux_reduction))
+        object.__setattr__(self, "data_axis", devices.as_axes(self.data_axis))
+        if self.compute_dtype is not None:
+            dtype = checks.as_dtype("compute_dtype", self.compute_dtype, checks.FLOATS)
+            object.__setattr__(self, "compute_dtype", dtype)
         size, buckets = self.microbatch_size, self.buckets
         checks.check_reduction(self.reduction)
         checks.check_count("max_replays", self.max_replays, minimum=0)
@@ -71,7 +74,7 @@ class Options:
                 f"data_axis={self.data_axis[0]!r} is refused. Pass the name of a mesh axis, such "
                 "as 'data', or a tuple of names."
             )
-        if self.data_axis and self.axes not in ((), devices.REPLICAS):
+        if self.data_axis and self.axes:
             raise ValueError(
                 "data_axis and axis_name both say how devices exchange their sums. Keep data_axis "
                 "under plain jit, or axis_name under pmap or shard_map."
@@ -86,20 +89,24 @@ class Options:
     def packs(self) -> bool:
         return self.buckets is not None and self.buckets.pack
 
-    def of_a_replica(self, replicas: Replicas) -> Self:
-        count = replicas.count
-        if self.microbatch_size and self.microbatch_size % count:
-            raise ValueError(
-                f"microbatch_size={self.microbatch_size} counts the rows of all {count} devices of "
-                f"data_axis={self.data_axis}. Pass a multiple of {count}."
-            )
-        return dataclasses.replace(
-            self, axes=devices.REPLICAS, data_axis=replicas.outer_axes, shares=count
+    def cut(self, batch: Tree) -> Plan:
+        """The plan for this device's rows."""
+        _, count, rows = self.spread or (None, 1, 0)
+
+        def evenly(batch: Tree) -> Plan:
+            if self.buckets is None:
+                size = self.microbatch_size and self.microbatch_size // count
+                return Split.of(batch, self.steps, size)
+            return (Packing if self.packs else Grouping).of(batch, self.buckets, self.axes, count)
+
+        if rows % count == 0:
+            return evenly(batch)
+        return leftover.WithLeftover.of(
+            evenly, batch, devices.position(self.axes)[0] < rows % count
         )
 
-    def cut(self, batch: Tree) -> Plan:
-        if self.buckets is None:
-            size = self.microbatch_size and self.microbatch_size // self.shares
-            return Split.of(batch, self.steps, size, self.data_axis)
-        kind = Packing if self.buckets.pack else Grouping
-        return kind.of(batch, self.buckets, self.axes, self.shares, self.data_axis)
+    def gather(self, x: jax.Array) -> jax.Array:
+        """A value for each of this device's rows, as one for each row of the batch."""
+        _, count, rows = self.spread or (None, 1, 0)
+        x = devices.gather(x, self.axes)
+        return x[leftover.places(rows, count)] if rows % count else x

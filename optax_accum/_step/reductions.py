@@ -1,14 +1,13 @@
 """Reducing what a loss returns besides its value, over microbatches and devices."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from optax_accum._core import boxes, devices, trees
+from optax_accum._core import boxes, devices, keys, trees
 from optax_accum._core.trees import Tree
 from optax_accum._metrics import Term
 from optax_accum._step.batching.plan import Tagged, map_tagged
@@ -59,12 +58,14 @@ def tag_aux(aux: Tree, reductions: Tree) -> Tree:
     return tag("aux", aux, kinds)
 
 
-def reduce_aux(aux: Tree, weights: jax.Array, axes: devices.Axes) -> Tree:
+def reduce_aux(
+    aux: Tree, weights: jax.Array, axes: devices.Axes, gather: Callable[[jax.Array], jax.Array]
+) -> Tree:
     """Reduces over the microbatches and devices. But for "concat", padding takes no part."""
 
     def reduce(x: Tagged) -> Tagged:
         if x.kind == "concat":
-            return x.replace(value=gather(x.value, axes))
+            return x.replace(value=gather(x.value))
         return x.replace(value=_reduce(x.value, weights, x.kind, axes))
 
     return map_tagged(reduce, aux)
@@ -93,7 +94,7 @@ def merge_model_state(model_state: Tree, weights: jax.Array, axes: devices.Axes)
     weight = weights.sum()
 
     def merge(x: Any) -> jax.Array:
-        if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):  # The first device's serves all.
+        if keys.is_key(x):  # The first device's serves all.
             first = trees.keep_if(devices.position(axes)[0] == 0, jax.random.key_data(x))
             return jax.random.wrap_key_data(devices.total(first, axes), dtype=x.dtype)
         kind = "mean" if trees.is_inexact(x) else "max"
@@ -102,14 +103,15 @@ def merge_model_state(model_state: Tree, weights: jax.Array, axes: devices.Axes)
     return jax.tree.map(merge, model_state)
 
 
-def gather(x: jax.Array, axes: devices.Axes) -> jax.Array:
-    """Every device's rows, in order. As a sum, `shard_map` knows that all devices have the same."""
-    if not axes:
-        return x
-    mine = jnp.arange(lax.axis_size(axes)) == devices.position(axes)[0]
-    spread = trees.keep_if(mine.reshape(-1, *[1] * x.ndim), x[None])
-    total = devices.total(spread.astype(jnp.int32) if x.dtype == bool else spread, axes)
-    return total.astype(x.dtype).reshape(-1, *x.shape[1:])
+def spoilt_if(rejected: jax.Array, tree: Tree) -> Tree:
+    """If so, NaN throughout, and the lowest of its type for an integer."""
+
+    def spoilt(x: jax.Array) -> jax.Array:
+        if trees.is_inexact(x):
+            return jnp.where(rejected, jnp.nan, x)
+        return jnp.where(rejected, np.array(x.dtype != bool and jnp.iinfo(x.dtype).min, x.dtype), x)
+
+    return jax.tree.map(spoilt, tree)
 
 
 def _reduce(x: jax.Array, weights: jax.Array, kind: str, axes: devices.Axes) -> jax.Array:

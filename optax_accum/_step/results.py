@@ -25,7 +25,7 @@ class Output(NamedTuple):
         model_state: The leaves of the model's new state, by their numbers.
         terms: Each term's mean loss and weight, if the loss has terms.
         counts: Their weights in the order of their names, as integers if they all are.
-        assigned: As `boxes.lend` returns it.
+        assigned: The old and the new array of each `nnx.Param` that the loss may have changed.
     """
 
     value: Tree
@@ -35,6 +35,14 @@ class Output(NamedTuple):
     terms: dict[str, Term] | None = None
     counts: jax.Array | None = None
     assigned: Tree = None
+
+    @property
+    def exact_weight(self) -> jax.Array:
+        return self.weight if self.counts is None else self.counts
+
+    @property
+    def is_valid(self) -> jax.Array:
+        return checks.is_valid_weight(self.exact_weight).all()
 
 
 def read(results: Tree, loss_fn: LossFn, options: Options, model_state: Tree) -> Output:
@@ -114,9 +122,8 @@ def _terms(value: Tree, weight: Tree, options: Options) -> Output:
     # A count stays an integer, so that the lifetime total is exact. Their sum might not fit one.
     whole = all(jnp.can_cast(x.dtype, jnp.int32) for x in weights.values())
     counts = jnp.stack([x.astype(jnp.int32 if whole else float) for x in weights.values()])
-    total = jnp.where(checks.is_valid_weight(counts).all(), counts.astype(float).sum(), -1)
     terms = {name: as_term(losses[name], weights[name], options.reduction) for name in losses}
-    return Output(losses, total, terms=terms, counts=counts)
+    return Output(losses, counts.astype(float).sum(), terms=terms, counts=counts)
 
 
 def _features(value: Tree, weight: Tree, reduction: Tree, options: Options) -> Output:

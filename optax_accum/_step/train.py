@@ -3,34 +3,38 @@
 import dataclasses
 import functools
 import numbers
-from collections.abc import Callable
 from typing import Any, Protocol, TypeVar, cast, overload
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax import lax
 from jax.typing import DTypeLike
 
-from optax_accum._core import checks, devices, partition, trees
+from optax_accum._core import checks, devices, partition, reader, trees
+from optax_accum._core.control import conform
 from optax_accum._core.reader import States
-from optax_accum._core.states import AccumulateState, Outcome
+from optax_accum._core.states import Outcome
 from optax_accum._core.trees import Tree
-from optax_accum._gradients import Mask
-from optax_accum._metrics import Metrics, metrics
-from optax_accum._step import plain
+from optax_accum._gradients import Mask, compute_dtype_of
+from optax_accum._metrics import Metrics
 from optax_accum._step.batching.buckets import Buckets
-from optax_accum._step.data_parallel import add_on_replicas
-from optax_accum._step.loss import Form, Given, Loss, check_keywords, check_takes_segments
+from optax_accum._step.loss import Arguments
 from optax_accum._step.options import Options
-from optax_accum._step.replay import check_can_replay, replay
-from optax_accum._step.replicas import Replicas
+from optax_accum._step.signatures import check_keywords, check_takes_segments
+from optax_accum._step.updates import Updater, with_replays
 from optax_accum._step.whole_batch import LossFn
-from optax_accum._step.window_run import Run, Runner, add_batch, for_the_loss
+from optax_accum._transforms import mean, unrounded
 from optax_accum._transforms.accumulate import sums
 from optax_accum._transforms.accumulate.accumulator import Accumulator
 from optax_accum._transforms.accumulate.rules import Rules
-from optax_accum._transforms.accumulate.window import Window
+from optax_accum._transforms.call import Keywords
 from optax_accum._transforms.pipeline import Pipeline
+
+_OUTERMOST = (
+    "`accumulate` must be the outermost wrapper of tx, with its own `update`, as in "
+    "accumulate(dynamic_loss_scale(chain_or_partition), accumulation_steps)."
+)
 
 Params = TypeVar("Params")
 ModelState = TypeVar("ModelState")
@@ -82,8 +86,8 @@ def make_step(
     One call cuts `batch` into microbatches and always closes the window: `accumulation_steps` only
     says how to cut, and `target_weight` is not read. It uses the state of `tx.update`, so a run can
     move between the two. A window that is open when the call begins is finished by it, unless
-    the loss has terms or is a `whole_batch`. That is an error, and under jit the batch is rejected:
-    nothing moves, the outcome is `ACCUMULATING` and the loss is NaN.
+    the loss has terms or is a `whole_batch`. That is an error, and under jit the batch is rejected.
+    A rejected batch moves nothing and has a NaN loss, and `metrics.reason` says why.
 
     `args` reach `loss_fn` as they are. They are not cut, differentiated or cast, and keep their
     shardings, so they suit a frozen base, a reference model or a coefficient.
@@ -116,8 +120,9 @@ def make_step(
         compute_dtype: What the parameters are cast to for the loss, once a window. By default it is
             the scaler's, and without a scaler they are not cast.
         data_axis: Under plain `jit`, the mesh axis or axes that split the rows. Each device then
-            adds up its own gradients, and they are exchanged once a window. Parameters that are
-            split over it are gathered once. A layer that mixes rows sees those of one device.
+            adds up its own gradients, and they are exchanged once a window. Any number of rows
+            will do. Parameters and `args` that are split over it are gathered once. A layer that
+            mixes rows sees those of one device.
 
     Example:
         >>> import jax, jax.numpy as jnp, optax, optax_accum as oa
@@ -128,22 +133,18 @@ def make_step(
         >>> print(params, m.weight)
         -3.0 3.0
     """
-    return step_with(loss_fn, tx, Options.of(locals()), loss_fn)
-
-
-def step_with(
-    loss_fn: LossFn,
-    tx: optax.GradientTransformation,
-    options: Options,
-    users_own: LossFn,
-    as_model: Callable[[Tree], Tree] = lambda params: params,
-) -> Step:
+    options = Options(
+        microbatch_size=microbatch_size,
+        buckets=buckets,
+        has_aux=has_aux,
+        aux_reduction=aux_reduction,
+        keep_float32=keep_float32,
+        max_replays=max_replays,
+        compute_dtype=compute_dtype,
+        data_axis=data_axis,
+    )
     check_takes_segments(loss_fn, options)
-    own_rules = _rules_of(tx, options)
-    if own_rules:
-        steps = int(own_rules.steps) if isinstance(own_rules.steps, numbers.Integral) else None
-        shared: Any = {"reduction": own_rules.reduction, "axes": own_rules.axes, "steps": steps}
-        options = dataclasses.replace(options, **shared)
+    options = options_for(tx, options)
 
     def step(
         params: Tree,
@@ -154,58 +155,60 @@ def step_with(
         model_state: Tree = None,
         **extra_args: Any,
     ) -> tuple[Any, ...]:
-        check_keywords(users_own, extra_args)
-        parts, given = partition.Partition.split(params), Given(batch, args, key, model_state)
-        partition.check_not_reduced(parts.floats)
-        rules, state = (own_rules, state) if own_rules else plain.open_window(tx, parts, state)
-        rules.check_state(state)
-        if not rules.axes and (axes := devices.unchecked_axes()):
-            raise ValueError(plain.APART.format(axes))
-        _check_scaled(options, rules, state)
-        shapes = sums.of(state).shapes(parts.floats)
-        like = partition.with_zeros(partition.trained(parts.floats), shapes, params)
-        partition.check_gradients(like, shapes)
-        start = Run(trees.on_device(partition.with_updates(params, like)), state)
-
-        def look(options: Options, given: Given, model: Tree, floats: Tree) -> Loss:
-            loss = Loss(
-                loss_fn, options, given, lambda x: as_model(partition.merge(model, x)), floats
-            )
-            _check_window(loss.form, rules, state)
-            return loss
-
-        if replicas := Replicas.find(options.data_axis, (params, batch)):
-            add = functools.partial(add_on_replicas, replicas, look, options, given, params)
-        else:
-            loss = look(options, given, params, for_the_loss(parts, start, options).cast)
-            add = functools.partial(add_batch, loss)
-        once = Runner(add, parts, options, given, extra_args, replicas)
-        if options.max_replays:
-            check_can_replay(rules, state)
-            run, replays = replay(once, rules, start, options.max_replays)
-        else:
-            run, replays = once(Window.open(rules, state), start), None
-
-        state, m = (
-            run.state,
-            metrics(run.state).replace(aux=run.aux, replays=replays, terms=run.terms),
-        )
-        if run.positions:
-            m = m.replace(positions=run.positions.computed, padding=run.positions.padding)
-        assert run.form
-        if run.form.content is not Form.MEAN:
-            # Under jit, this NaN has to stand in for the error of an open window.
-            m = m.replace(loss=jnp.where(m.outcome == Outcome.ACCUMULATING, jnp.nan, m.loss))
-        if not own_rules:
-            state, m = state.inner_state, plain.without_window(m)
-        result = parts.merge(run.params), state, m
-        return result if model_state is None else (*result, given.state_with(run.changing))
+        check_keywords(loss_fn, extra_args)
+        arguments = Arguments(params, batch, args, key, model_state)
+        results = train(loss_fn, tx, options, arguments, state, extra_args)
+        return results[:3] if model_state is None else results
 
     return cast(Step, step)
 
 
-def _rules_of(tx: optax.GradientTransformation, options: Options) -> Rules | None:
-    """Those of `accumulate`, if it is the outermost wrapper."""
+def train(
+    loss_fn: LossFn,
+    tx: optax.GradientTransformation,
+    options: Options,
+    arguments: Arguments,
+    state: Any,
+    keywords: Keywords,
+) -> tuple[Tree, optax.OptState, Metrics, Tree]:
+    """One call of a step: the new parameters, state, metrics and model state."""
+    pipeline, floats = Pipeline.of(tx), partition.Partition.split(arguments.params).floats
+    rules = pipeline.end.rules if isinstance(pipeline.end, Accumulator) else None
+    partition.check_not_reduced(floats)
+    _check_state(state, rules, options, floats)
+    dtype = compute_dtype_of(state, options.compute_dtype)
+    updater = Updater(
+        loss_fn, dataclasses.replace(options, compute_dtype=dtype), arguments, keywords
+    )
+    like = partition.trained(floats)
+    if rules:
+        attempt = functools.partial(updater.with_window, rules, state)
+        shapes = sums.of(state).shapes(floats)
+        partition.check_gradients(
+            like := partition.with_zeros(like, shapes, arguments.params), shapes
+        )
+    else:
+        attempt = functools.partial(updater.with_optimizer, pipeline)
+
+    moving = trees.on_device(partition.with_updates(arguments.params, like))
+    if options.max_replays:
+        moved, state, m, summary = with_replays(attempt, moving, state, options.max_replays)
+    else:
+        moved, state, m, summary = attempt(moving, state)
+
+    m = m.replace(aux=summary.aux, terms=summary.terms, reason=summary.reason)
+    if summary.positions:
+        computed, real = summary.positions
+        m = m.replace(positions=computed, padding=jnp.maximum(computed - real, 0))
+    old, applied = arguments.state_leaves(), m.outcome == Outcome.APPLIED
+    changed = {
+        i: lax.select(applied, conform(x, old[i]), old[i]) for i, x in summary.model_state.items()
+    }
+    return partition.merge(arguments.params, moved), state, m, arguments.state_with(changed)
+
+
+def options_for(tx: optax.GradientTransformation, options: Options) -> Options:
+    """With those of `accumulate`, if it is the outermost wrapper."""
     if Pipeline.behind(getattr(getattr(tx, "update", None), "__wrapped__", None)):
         raise TypeError(
             "The `update` of tx has been wrapped, as by jax.jit, but make_step does its work and "
@@ -216,45 +219,57 @@ def _rules_of(tx: optax.GradientTransformation, options: Options) -> Rules | Non
         if options.microbatch_size is options.buckets is None:
             raise TypeError(
                 "Nothing says how to cut a batch. Pass microbatch_size or buckets. To cut it by "
-                f"accumulation_steps, {plain.OUTERMOST}"
+                f"accumulation_steps, {_OUTERMOST}"
             )
-        return None
+        return options
     if pipeline.stages:
-        raise TypeError(f"For make_step, {plain.OUTERMOST} Move the rest inside it.")
-    if options.data_axis and not pipeline.end.rules.weighted:
+        raise TypeError(f"For make_step, {_OUTERMOST} Move the rest inside it.")
+    rules = pipeline.end.rules
+    steps = int(rules.steps) if isinstance(rules.steps, numbers.Integral) else None
+    return dataclasses.replace(
+        options, reduction=rules.summing.reduction, axes=rules.axes, steps=steps
+    )
+
+
+def _check_state(state: Any, rules: Rules | None, options: Options, floats: Tree) -> None:
+    if rules:
+        rules.check_state(state)
+    else:
+        _check_optimizer(state, floats)
+    apart = devices.unchecked_axes() if rules else jax.sharding.get_abstract_mesh().manual_axes
+    if apart and not options.axes:
         raise ValueError(
-            "With weighted=False and data_axis, each device's part of a microbatch would count as "
-            "1, and not the microbatch. Leave one of them out."
+            "The step runs under pmap or shard_map, and each device would train by itself. Name "
+            "that axis there, and in accumulate(optimizer, 1, axis_name=...). Or use jit with "
+            "data_axis."
         )
-    return pipeline.end.rules
-
-
-def _check_scaled(options: Options, rules: Rules, state: AccumulateState) -> None:
-    is_fixed = checks.is_traced(rules.loss_scale) or rules.loss_scale != 1
-    if options.compute_dtype == jnp.float16 and not (is_fixed or States(state).scalers):
+    has_scaler = bool(States(state).scalers)
+    is_fixed = rules and (checks.is_traced(rules.loss_scale) or rules.loss_scale != 1)
+    if options.compute_dtype == jnp.float16 and not (has_scaler or is_fixed):
         raise ValueError(
             "compute_dtype is float16 and the loss is not scaled, so small gradients would round "
             "to zero. Wrap the optimizer in dynamic_loss_scale, or use bfloat16."
         )
-
-
-def _check_window(form: Form, rules: Rules, state: AccumulateState) -> None:
-    """Refuses what would change the window behind the back of a loss that has seen all of it."""
-    if form is Form.MEAN:
-        return
-    name = form.value
-    for option, given in [
-        ("drop_nonfinite", rules.drop_nonfinite),
-        ("weighted=False", not rules.weighted),
-    ]:
-        if given:
-            raise ValueError(
-                f"`accumulate` has {option}, but {name} needs every microbatch at its true "
-                "weight. Leave it out. To survive an overflow, pass max_replays to make_step."
-            )
-    weight = state.window.total_weight
-    if not checks.is_traced(weight) and float(weight) > 0:
+    if options.max_replays and not has_scaler:
+        raise ValueError("max_replays has no scale to lower. Put `dynamic_loss_scale` inside tx.")
+    if options.max_replays and rules and rules.summing.drop_nonfinite:
         raise ValueError(
-            f"The state has an open window, but {name} needs its batch to be the whole window. "
-            "Close the window first, with optax_accum.flush."
+            "max_replays runs an overflowed microbatch again, and drop_nonfinite goes on without "
+            "it. Choose one."
         )
+
+
+def _check_optimizer(state: optax.OptState, floats: Tree) -> None:
+    """For a `tx` that does not begin with `accumulate`."""
+    if States(state).accumulators:
+        raise TypeError(
+            f"The state holds an `accumulate`, but tx does not begin with one. {_OUTERMOST} To go "
+            "on without it, move the run with optax_accum.carry_over(state, tx.init(params))."
+        )
+    if reader.outermost(state, optax.MultiStepsState):
+        raise TypeError(
+            "tx holds optax.MultiSteps, which would average whole batches without their weights. "
+            "make_step accumulates by itself, so pass it the optimizer that MultiSteps wraps."
+        )
+    mean.check_optimizer(state)
+    unrounded.warn_of_parameters(floats, state)

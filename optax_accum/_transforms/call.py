@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
 from optax_accum._core import arithmetic, checks, devices
 from optax_accum._core.states import LastCall, Outcome
@@ -51,6 +51,8 @@ class Call(NamedTuple):
         present: False if the gradient is not to count as a microbatch, as in a flush.
         guarded: Whether updates that are not finite must be skipped. It is set when a window
             leaves the check of its gradient to a guard of the user's.
+        is_masked_later: Whether the caller replaces the updates of a skip by zeros, which then
+            costs no pass of its own.
         recipe: If the gradient comes from a sum in bfloat16, how. A gate takes in the sum, and
             computes the gradient again inside.
     """
@@ -64,6 +66,7 @@ class Call(NamedTuple):
     usable: jax.Array | bool = True
     present: jax.Array | bool = True
     guarded: bool = False
+    is_masked_later: bool = False
     recipe: Recipe | None = None
 
     @classmethod
@@ -105,7 +108,7 @@ class Call(NamedTuple):
     def describe(self, outcome: jax.Array, dtype: DTypeLike, axes: devices.Axes = ()) -> LastCall:
         """The `LastCall` of a wrapper that sees one gradient at a time."""
         weight, value = self.weight(dtype), self.extra_args.get("value")
-        loss = 0 if value is None else as_loss(value, dtype)
+        loss = 0 if value is None else checks.as_loss(value, dtype)
         own = jnp.where(weight > 0, jnp.stack([loss * weight, weight]), 0)
         loss_sum, weight = devices.total(own, axes)
         return LastCall(outcome, loss_sum, jnp.where(value is None, 0, weight), weight)
@@ -119,7 +122,3 @@ class Call(NamedTuple):
                 "gradient and the `value_fn` of the whole batch. Pass those, or turn the search "
                 "off, as in optax.lbfgs(learning_rate, linesearch=None)."
             )
-
-
-def as_loss(value: ArrayLike, dtype: DTypeLike) -> jax.Array:
-    return checks.as_scalar("value", value, "Pass the unscaled loss.").astype(dtype)

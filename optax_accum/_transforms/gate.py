@@ -52,7 +52,8 @@ def step_if(condition: jax.Array, step: Step, call: Call, state: Tree) -> tuple[
             lambda c: traced(overwritten(c[0], grads), c[1], None),
             (overwritten(grads, zeros(types[0])), state),
         )
-        return trees.keep_if(condition, updates), overwritten(updates, grads), state
+        masked = updates if call.is_masked_later else trees.keep_if(condition, updates)
+        return masked, overwritten(updates, grads), state
     # Updates of another structure, such as lookahead's, need a buffer of their own.
     _, (updates, state) = run_if(
         condition, lambda c: traced(grads, c[1], None), (zeros(types[0]), state)

@@ -60,7 +60,7 @@ def scale_by_weight_schedule(
         if extra_args.get("weight") is None:
             raise TypeError(
                 "scale_by_weight_schedule has no weight to count. Put it inside `accumulate`, or "
-                "pass weight= to `update`."
+                "if there is none, pass weight= to `update`."
             )
         weight = checks.as_weight(extra_args["weight"])
         weight = weight if weight.dtype == jnp.int32 else weight.astype(float)

@@ -17,7 +17,7 @@ from optax_accum.checkpoint._policies import Policies
 
 
 class Checkpointer:
-    """Saves and restores any tree with Orbax: asynchronously and atomically.
+    """Saves and restores any tree with Orbax: atomically, and in a `with` block asynchronously.
 
     Leaves may be arrays, PRNG keys, Python numbers, `str`, `bytes`, a `History` and Grain's
     iterators. Per-device sums are folded on save and spread on restore, so a window can finish on
@@ -72,7 +72,10 @@ class Checkpointer:
         metrics: Mapping[str, ArrayLike] | None = None,
         force: bool = False,
     ) -> None:
-        """Starts to write `tree`, which you may then donate. It first waits for an earlier save.
+        """Writes `tree`, which you may then donate. It first waits for an earlier save.
+
+        In a `with` block the writing goes on in the background, and an error is raised by the next
+        call or at the end of the block. Outside one, it waits.
 
         Args:
             step: Its number.
@@ -97,7 +100,7 @@ class Checkpointer:
         manifest = _manifest.seal(entries, numbers)
         self._save = _saving.Save(self._directory, step, arrays, manifest, self._policies.prune)
         self._policies.note_save(step, numbers)
-        if not (self._will_be_closed or _saving.FINISHES_AT_EXIT):
+        if not self._will_be_closed:  # Nothing else would be sure to see its error.
             self.wait()
 
     def restore(
@@ -181,8 +184,10 @@ class Checkpointer:
         _saving.wait_for_others(self._directory)
         if save := self._save:
             error, self._save = save.future.exception(), None
-            save.settle()
             if error is not None:
+                error.add_note(
+                    f"Step {save.step} was not saved, and the call that raises this did nothing."
+                )
                 raise error
 
     def close(self) -> None:

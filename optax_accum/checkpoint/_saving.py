@@ -4,23 +4,18 @@ import concurrent.futures
 import concurrent.futures.thread
 import contextlib
 import secrets
-import sys
 from collections.abc import Callable
-from typing import Any, TextIO
+from typing import Any
 
 import jax
 import orbax.checkpoint as orbax
 from orbax.checkpoint import v1 as ocp
 
-from optax_accum._core import private
 from optax_accum.checkpoint import _paths, _processes
 from optax_accum.checkpoint._directory import Directory
 
 _BARRIER_MILLISECONDS = 600_000
-# These releases of Python start no thread once the main one has ended, and Orbax needs to.
-FINISHES_AT_EXIT = not (3, 12) <= sys.version_info < (3, 12, 3)
-# The saves that are still being written, or whose failure nobody has been told of.
-_UNSETTLED: list["Save"] = []
+_UNFINISHED: list["Save"] = []
 
 
 class Save:
@@ -45,12 +40,8 @@ class Save:
             thread = concurrent.futures.ThreadPoolExecutor(1, "optax_accum_save")
             self.future = thread.submit(self._finish, response, afterwards, cleanup.pop_all())
         thread.shutdown(wait=False)
-        _UNSETTLED.append(self)
-        self.future.add_done_callback(lambda done: None if done.exception() else self.settle())
-
-    def settle(self) -> None:
-        with contextlib.suppress(ValueError):
-            _UNSETTLED.remove(self)
+        _UNFINISHED.append(self)
+        self.future.add_done_callback(lambda _: _UNFINISHED.remove(self))
 
     def _finish(
         self, response: Any, afterwards: Callable[[], None], cleanup: contextlib.ExitStack
@@ -75,39 +66,5 @@ class Save:
 
 def wait_for_others(directory: Directory) -> None:
     """Lets another Checkpointer of this process finish its save, so that its step is seen."""
-    others = [x.future for x in list(_UNSETTLED) if x.directory.path == directory.path]
+    others = [x.future for x in list(_UNFINISHED) if x.directory.path == directory.path]
     concurrent.futures.wait(others)
-
-
-class _FailingAtExit:
-    """An output stream that fails Python's very last flush, which makes the exit status 120.
-
-    No hook can set the status but by `os._exit`, and that would lose what users have yet to flush.
-    """
-
-    def __init__(self, stream: TextIO | None) -> None:
-        self._stream = stream
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
-
-    def flush(self) -> None:
-        if self._stream:
-            self._stream.flush()
-        if sys.is_finalizing():
-            raise OSError("A checkpoint was not saved.")
-
-
-def _finish_all() -> None:
-    """A program that ends without `close` keeps its last save, or fails."""
-    for save in list(_UNSETTLED):
-        if error := save.future.exception():
-            print(
-                f"Step {save.step} was NOT saved in {save.directory.path}: {error!r}. Use the "
-                "Checkpointer in a `with` block to get this as an exception.",
-                file=sys.stderr,
-            )
-            sys.stderr = _FailingAtExit(sys.stderr)
-
-
-private.before_thread_pools_close(_finish_all)

@@ -33,6 +33,7 @@ class Call(NamedTuple):
     vectors: Any
     terms: Any
     others: Any
+    reason: Any
 
 
 class Packed(NamedTuple):
@@ -61,6 +62,7 @@ def pack(m: Metrics) -> Packed:
         m.step and m.step[1:5],
         m.terms,
         extras(m),
+        m.reason,
     )
     if not getattr(m.outcome, "is_fully_addressable", True):
         # Metrics are the same on every device, so one of this process's will do.

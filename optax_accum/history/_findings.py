@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from optax_accum._core.reasons import Reason
 from optax_accum._core.states import Outcome
 from optax_accum.history._report import (
     Finding,
@@ -101,6 +102,10 @@ def _stall(run: Run, thresholds: Thresholds) -> Iterator[Finding]:
 
 
 def _lost_microbatches(run: Run) -> Iterator[Finding]:
+    for name, calls in (run.reasons or {}).items():
+        cause, _, fix = str(Reason[name]).partition(": ")
+        evidence = f"In {calls} call{'s' * (calls > 1)}: {cause}."
+        yield Finding(name.lower(), "warning", evidence, fix)
     if run.total_rejected:
         yield Finding(
             "rejected_microbatches",

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from itertools import repeat
 from typing import TYPE_CHECKING, Any, Self
+from zipfile import BadZipFile
 
 import numpy as np
 
@@ -134,6 +135,7 @@ class History:
             "groups": run.group_names,
             "terms": run.term_names(),
             "others": run.other_names(),
+            "reasons": run.reasons,
         }
         vectors = [run.by_group(field) for field in GROUP_COLUMNS.values()]
         np.savez(
@@ -154,7 +156,7 @@ class History:
             with np.load(io.BytesIO(data)) as archive:
                 header = json.loads(str(archive["header"]))
                 arrays = dict(archive)
-        except Exception as error:
+        except (EOFError, KeyError, OSError, ValueError, NotImplementedError, BadZipFile) as error:
             raise ValueError("These bytes are damaged, or not from History.to_bytes.") from error
         if header["format"] > _FORMAT:
             raise ValueError(f"This history has format {header['format']}. Upgrade optax_accum.")
@@ -171,6 +173,7 @@ class History:
         run.group_names = tuple(header["groups"])
         for name in STATUS:
             setattr(run, name, header[name])
+        run.reasons = header.get("reasons")
         terms, others = by_name("terms"), by_name("others")
         run.updates.extend(map(Update, updates, arrays["vectors"], terms, others))
         run.skips.extend(events(arrays["skips"]))

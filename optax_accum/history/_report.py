@@ -9,6 +9,7 @@ import numpy as np
 from scipy import ndimage
 
 from optax_accum._core import checks
+from optax_accum._core.reasons import Reason
 from optax_accum._core.states import Outcome
 from optax_accum.history._run import Event, Run
 
@@ -109,6 +110,7 @@ class Report:
         enough_data: Whether there are `Thresholds.min_steps` updates.
         findings: Each `Finding`, the gravest first.
         padding: With buckets, the share of the computed positions that were padding.
+        reasons: For each `Reason` but `NONE` that the run has had, how many calls had it.
     """
 
     updates: int
@@ -126,6 +128,7 @@ class Report:
     enough_data: bool
     findings: tuple[Finding, ...] = ()
     padding: float | None = None
+    reasons: dict[Reason, int] = dataclasses.field(default_factory=dict)
 
     def __repr__(self) -> str:
         best = self.best_loss is not None and f"{self.best_loss:.4g} at step {self.best_step}"
@@ -239,6 +242,7 @@ def summarize(run: Run, thresholds: Thresholds) -> Report:
         groups={name: _group(g, r, thresholds) for name, g, r in columns if run.updates},
         enough_data=len(run.updates) >= thresholds.min_steps,
         padding=float(padding / positions) if positions else None,
+        reasons={Reason[name]: count for name, count in (run.reasons or {}).items()},
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 
+from optax_accum._core.reasons import Reason
 from optax_accum._core.states import OptimizationStep, Outcome
 from optax_accum._metrics import GROUP_COLUMNS
 from optax_accum.history._calls import Call
@@ -67,7 +68,10 @@ class Update(NamedTuple):
 
 @dataclasses.dataclass
 class Run:
-    """The most recent applied updates, and the most recent skips."""
+    """The most recent applied updates, and the most recent skips.
+
+    `reasons` counts the calls of the whole run by the name of their `Reason`, if any had one.
+    """
 
     updates: collections.deque[Update]
     skips: collections.deque[Event]
@@ -77,6 +81,7 @@ class Run:
     total_dropped: int = 0
     empty_streak: int = 0
     initial_norms: list[float] | None = None
+    reasons: dict[str, int] | None = None
 
     @property
     def last_step(self) -> int:
@@ -136,6 +141,9 @@ def add(run: Run, call: Call, group_names: tuple[str, ...], timestamp: float) ->
         run.stalled = bool(call.stalled)
     if call.total_rejected is not None:
         run.total_rejected, run.total_dropped = call.total_rejected, call.total_dropped
+    if call.reason:
+        name, earlier = Reason(call.reason).name, run.reasons or {}
+        run.reasons = earlier | {name: earlier.get(name, 0) + 1}
 
     outcome = Outcome(call.outcome)
     applied = outcome == Outcome.APPLIED

@@ -21,7 +21,6 @@ from helpers import (
 import optax_accum as oa
 from benchmarks.loopback import free_port
 from optax_accum.checkpoint import Checkpointer
-from optax_accum.checkpoint._saving import FINISHES_AT_EXIT
 from optax_accum.history import History
 
 pytestmark = pytest.mark.slow
@@ -98,10 +97,7 @@ def test_a_save_that_fails_unheard_fails_the_program_and_loses_no_output(tmp_pat
     script = f'"$2" -c "{code}" "$1" 2>&1; echo "status $? left [$(ls "$1")]"'
     output = finish(on_a_disk_of_10_mib(tmp_path, script))
     assert "No space left" in output and "42" in output
-    if FINISHES_AT_EXIT:
-        assert "Step 1 was NOT saved" in output and output.endswith("42status 120 left []\n")
-    else:
-        assert output.endswith("status 1 left []\n")
+    assert "Step 1 was not saved" in output and output.endswith("status 1 left []\n")
 
 
 def test_a_real_preemption_is_saved_though_steps_rise_by_more_than_one(tmp_path):

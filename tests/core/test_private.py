@@ -5,20 +5,9 @@ import re
 import fsspec
 import optax
 from etils import epath
-from helpers import ROOT, finish, start_python
+from helpers import ROOT
 
 from optax_accum._core import private
-
-
-def test_a_function_runs_at_exit_while_thread_pools_still_take_work():
-    code = f"""
-import concurrent.futures, runpy
-pool = concurrent.futures.ThreadPoolExecutor(1)
-pool.submit(int).result()  # Its thread starts here, as Python 3.12.0 to 3.12.2 require.
-private = runpy.run_path({private.__file__!r})
-private["before_thread_pools_close"](lambda: pool.submit(print, "ran").result())
-"""
-    assert finish(start_python("-c", code)) == "ran\n"
 
 
 def test_listings_are_forgotten(monkeypatch):

@@ -346,7 +346,7 @@ def with_shard_map(params, rows):
         ({"tx": oa.accumulate(momentum(), 2, weighted=False)}, "weighted=False and data_axis"),
         (
             {"loss_fn": with_shard_map, "microbatch_size": 24 * 4, "batch": make_batch(96)},
-            "cannot hold a shard_map",
+            "has a psum.* over data_axis",
         ),
     ],
 )
@@ -362,7 +362,6 @@ def test_what_it_cannot_serve_is_refused(options, message):
         (("data", "data"), 4, 8, "each once"),
         (0, 4, 8, "the name of a mesh axis"),
         ("data", 0, 8, "no argument is on a mesh"),
-        ("data", 4, 9, "Add rows of padding"),
     ],
 )
 def test_a_bad_axis_or_batch_is_refused(axis, devices, rows, message):

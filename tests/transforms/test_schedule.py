@@ -58,7 +58,7 @@ def test_the_fused_step_counts_all_devices():
 
 
 def test_mistakes_are_named():
-    with pytest.raises(TypeError, match="inside `accumulate`, or pass weight="):
+    with pytest.raises(TypeError, match="inside `accumulate`, or if there is none, pass weight="):
         feed(CLOCK, [1])
     with pytest.raises(TypeError, match="no function"):
         oa.scale_by_weight_schedule(0.1)

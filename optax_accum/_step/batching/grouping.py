@@ -13,13 +13,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_accum._core import devices, trees
+from optax_accum._core import devices, reasons, trees
 from optax_accum._core.control import zeros
+from optax_accum._core.reasons import Reason
 from optax_accum._core.trees import Tree
 from optax_accum._step.batching import plan, spans, trips
 from optax_accum._step.batching.buckets import Buckets, Shape, count_answers, shapes_for
 from optax_accum._step.batching.lanes import Lanes, size_in_bytes
-from optax_accum._step.batching.plan import Carry, Part, Positions
+from optax_accum._step.batching.plan import Carry, Microbatch, Positions
 
 # Two sums of the same fractional weights, in different orders, differ by less than this share.
 _ROUNDING = 2.0**-19
@@ -39,6 +40,7 @@ class Grouping:
         real: How many positions of this device's rows matter.
         most_microbatches: How many there are if every row is long.
         pads: Whether per-row values may have an axis of positions, which is then filled with zeros.
+        reason: Why rows are trimmed less than their lengths allow.
         order: For each lane, its rows from the shortest to the longest.
         needed: For each place in that order, the longest row that any lane has there. So all of
             them take the same trips, and stay in step.
@@ -55,24 +57,23 @@ class Grouping:
     real: jax.Array
     most_microbatches: int
     pads: bool
+    reason: jax.Array
     order: Any = None
     needed: Any = None
     skipped: jax.Array | int = 0
     moves: tuple[jax.Array, jax.Array] | None = None
 
     @classmethod
-    def of(
-        cls, batch: Tree, buckets: Buckets, axes: devices.Axes, shares: int, taken: devices.Axes
-    ) -> Self:
+    def of(cls, batch: Tree, buckets: Buckets, axes: devices.Axes, shares: int) -> Self:
         """This batch gets one of `shares` equal parts of the budget."""
         batch = jax.tree.map(jnp.asarray, batch)
         rows, shapes = plan.count_rows(batch), shapes_for(buckets, batch)
-        lanes = Lanes.of(batch, shapes[-1].height // shares, axes, taken)
+        lanes = Lanes.of(batch, shapes[-1].height // shares, axes)
         found = spans.measure(buckets, batch)
         real = jnp.clip(found.lengths, 0, shapes[-1].width).sum(dtype=jnp.int32)
         starts, lengths, _ = found.of_rows()
-        if starts is None:
-            lengths = spans.safe_lengths(buckets, batch, shapes)
+        safe = spans.safe_lengths(buckets, batch, shapes) if starts is None else lengths
+        reason = reasons.because(devices.anywhere((safe > lengths).any(), axes), Reason.UNTRIMMED)
 
         local, parts = rows // len(lanes.blocks), shares * len(lanes.blocks)
         unit = min(max(1, shapes[-1].height // parts), local)
@@ -86,7 +87,7 @@ class Grouping:
             shapes.append(shapes[-1]._replace(height=local % unit))
         answers, pads = count_answers(buckets, batch), buckets.trim is None
         count = -(-local // unit)
-        return cls(batch, lengths, starts, shapes, lanes, answers, real, count, pads)._sorted()
+        return cls(batch, safe, starts, shapes, lanes, answers, real, count, pads, reason)._sorted()
 
     def balanced(self, per_row: list[Any]) -> Self:
         lanes = self.lanes
@@ -101,7 +102,10 @@ class Grouping:
         return moved._sorted()
 
     def loop(
-        self, body: Callable[[Carry, Part], tuple[Carry, Tree]], carry: Carry, beside: Tree = None
+        self,
+        body: Callable[[Carry, Microbatch], tuple[Carry, Tree]],
+        carry: Carry,
+        extras: Tree = None,
     ) -> tuple[Carry, Tree]:
         def unsort(x: Any) -> Any:
             if not plan.is_per_row(x):
@@ -109,23 +113,23 @@ class Grouping:
             rows = plan.from_blocks(_pick(x.value, jax.vmap(jnp.argsort)(self.order)))
             return x.replace(value=self.lanes.moved(rows, self.moves[1]) if self.moves else rows)
 
-        beside = self.lanes.moved(beside, self.moves[0]) if self.moves else beside
-        carry, kept = trips.loop(self, self.skipped, self._trips(), body, carry, beside)
+        extras = self.lanes.moved(extras, self.moves[0]) if self.moves else extras
+        carry, kept = trips.loop(self, self.skipped, self._trips(), body, carry, extras)
         return carry, plan.map_tagged(unsort, kept)
 
-    def examples(self) -> list[Part]:
-        return [self.part(shape, jnp.int32(0), jnp.int32(0), None) for shape in self.shapes]
+    def examples(self) -> list[Microbatch]:
+        return [self.microbatch(shape, jnp.int32(0), jnp.int32(0), None) for shape in self.shapes]
 
     def positions(self) -> Positions:
-        computed = trips.positions(self.shapes, self._trips()) * self.lanes.count * self.answers
-        return Positions.of(computed, devices.total(self.real, self.lanes.axes))
+        computed = trips.positions(self.shapes, self._trips()) * len(self.order) * self.answers
+        return Positions(computed, self.real)
 
-    def without_empty_rows(self, has_weight: Callable[[Part], jax.Array]) -> Self:
+    def without_empty_rows(self, has_weight: Callable[[Microbatch], jax.Array]) -> Self:
         shape = self.shapes[0]
         empty = (self.needed <= 0).sum(dtype=jnp.int32) // shape.height
 
         def weigh(number: jax.Array, found: jax.Array) -> jax.Array:
-            part = self.part(shape, number * shape.height, number, None)
+            part = self.microbatch(shape, number * shape.height, number, None)
             return found | has_weight(part)
 
         axes = self.lanes.axes
@@ -133,7 +137,7 @@ class Grouping:
         matter = devices.anywhere(matter, axes)
         return dataclasses.replace(self, skipped=jnp.where(matter, 0, empty * shape.height))
 
-    def keeping_weight(self, weigh: Callable[[Part], jax.Array]) -> Self:
+    def keeping_weight(self, weigh: Callable[[Microbatch], jax.Array]) -> Self:
         widest = self.shapes[-1].width
         if self.shapes[0].width == widest:
             return self
@@ -146,15 +150,18 @@ class Grouping:
             self,
             needed=jnp.where(lost, widest, self.needed),
             skipped=jnp.where(lost, 0, self.skipped),
+            reason=reasons.first(self.reason, reasons.because(lost, Reason.UNTRIMMED)),
         )
 
-    def part(self, shape: Shape, place: jax.Array, number: jax.Array, beside: Tree) -> Part:
-        rows, others = self._picked(shape, place, (self.batch, beside))
+    def microbatch(
+        self, shape: Shape, place: jax.Array, number: jax.Array, extras: Tree
+    ) -> Microbatch:
+        rows, others = self._picked(shape, place, (self.batch, extras))
         if (offsets := self._offsets(shape, place)) is None:
-            return Part(shape.trim(rows), number, others)
+            return Microbatch(shape.trim(rows), number, others)
         sizes = jax.eval_shape(shape.trim, rows)
         rows = jax.tree.map(lambda x, size: plan.window(x, size.shape, offsets), rows, sizes)
-        return Part(rows, number, others, offsets)
+        return Microbatch(rows, number, others, offsets)
 
     def room(self, name: str, types: list[Any]) -> jax.Array:
         for shape, x in zip(self.shapes, types):

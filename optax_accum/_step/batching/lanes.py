@@ -1,7 +1,7 @@
 """The lanes that a microbatch's rows are dealt to, and how rows get from one to another.
 
 A lane is a block of rows on one device, as in `plan.py`. To move rows, every device gets a copy of
-the whole batch, and picks its own from it. For tokens and masks that is small beside a gradient.
+the whole batch, and picks its own from it. For tokens and masks that is small extras a gradient.
 """
 
 import dataclasses
@@ -34,9 +34,9 @@ class Lanes:
     axes: devices.Axes
 
     @classmethod
-    def of(cls, batch: Tree, height: int, axes: devices.Axes, taken: devices.Axes) -> Self:
+    def of(cls, batch: Tree, height: int, axes: devices.Axes) -> Self:
         """As fine as Auto axes may split the rows, but no finer than `height` or one axis asks."""
-        known, auto = plan.count_shards(batch, taken)
+        known, auto = plan.count_shards(batch)
         limit = max(1, height // known, *auto)
         options = plan.divisors(math.gcd(plan.count_rows(batch) // known, math.prod(auto)))
         count = known * max(n for n in options if n <= limit)

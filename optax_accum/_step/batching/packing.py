@@ -13,15 +13,17 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import optax
 
-from optax_accum._core import devices, trees
+from optax_accum._core import devices, reasons, trees
 from optax_accum._core.control import zeros
+from optax_accum._core.reasons import Reason
 from optax_accum._core.trees import Tree
 from optax_accum._step.batching import bins, plan, sequences, spans, trips
 from optax_accum._step.batching.bins import Bins, Slots
 from optax_accum._step.batching.buckets import Buckets, Shape, lead_and_columns
 from optax_accum._step.batching.lanes import Lanes, like_rows, size_in_bytes
-from optax_accum._step.batching.plan import Carry, Packed, Part, Positions
+from optax_accum._step.batching.plan import Carry, Microbatch, PackedRows, Positions
 from optax_accum._step.batching.sequences import Sequences
 
 # Fractional weights are added up in other groups when they are packed.
@@ -38,7 +40,7 @@ class Packing:
         columns: The batch's width.
         shapes: The microbatches, from the widest.
         lanes: Where they run.
-        refused: Whether the batch must be rejected, because packing would change it.
+        reason: Why the batch must be rejected, or no two sequences share a bin.
         moves: Whether all lanes share one pool of sequences. If not, each has its own.
         pool: Those sequences, with a leading axis of lanes unless they are shared.
         bins: Their bins, likewise.
@@ -50,30 +52,29 @@ class Packing:
     columns: int
     shapes: list[Shape]
     lanes: Lanes
-    refused: jax.Array
+    reason: jax.Array
     moves: bool = False
     pool: Any = None
     bins: Any = None
     is_apart: bool = False
 
     @classmethod
-    def of(
-        cls, batch: Tree, buckets: Buckets, axes: devices.Axes, shares: int, taken: devices.Axes
-    ) -> Self:
+    def of(cls, batch: Tree, buckets: Buckets, axes: devices.Axes, shares: int) -> Self:
         """This batch gets one of `shares` equal parts of the budget."""
         batch = jax.tree.map(jnp.asarray, batch)
         plan.count_rows(batch)
         (lead, columns), own = lead_and_columns(buckets, batch), Sequences.of(buckets, batch)
         widths = sorted({*buckets.widths, max(columns, buckets.widths[-1])}, reverse=True)
-        lanes = Lanes.of(batch, buckets.max_tokens // shares // widths[0], axes, taken)
+        lanes = Lanes.of(batch, buckets.max_tokens // shares // widths[0], axes)
         local, budget = (n // len(lanes.blocks) for n in (len(own.lengths), buckets.max_tokens))
 
         def shape(width: int) -> Shape:
             most = -(-local // max(1, width // columns))
             return Shape(width, max(1, min(budget // shares // width, most)), lambda rows: rows)
 
-        refused = devices.anywhere(spans.leaves_out_content(buckets, batch), axes)
-        return cls(own, lead, columns, [*map(shape, widths)], lanes, refused)._packed()
+        cuts = devices.anywhere(spans.leaves_out_content(buckets, batch), axes)
+        reason = reasons.because(cuts, Reason.WRONG_LENGTHS)
+        return cls(own, lead, columns, [*map(shape, widths)], lanes, reason)._packed()
 
     @property
     def most_microbatches(self) -> int:
@@ -86,7 +87,10 @@ class Packing:
         return dataclasses.replace(self, moves=True)._packed() if moves else self
 
     def loop(
-        self, body: Callable[[Carry, Part], tuple[Carry, Tree]], carry: Carry, beside: Tree = None
+        self,
+        body: Callable[[Carry, Microbatch], tuple[Carry, Tree]],
+        carry: Carry,
+        extras: Tree = None,
     ) -> tuple[Carry, Tree]:
         def in_rows(x: Any) -> Any:
             if not plan.is_per_row(x):
@@ -99,21 +103,21 @@ class Packing:
             rows = jax.typeof(value).sharding.spec[0], *[None] * (len(self.lead) - 1)
             return x.replace(value=plan.reshape(value, 1, self.lead, rows))
 
-        beside = self._pooled(jax.tree.map(lambda x: sequences.flattened(x, self.lead), beside))
-        carry, kept = trips.loop(self, 0, self._trips(), body, carry, beside)
+        extras = self._pooled(jax.tree.map(lambda x: sequences.flattened(x, self.lead), extras))
+        carry, kept = trips.loop(self, 0, self._trips(), body, carry, extras)
         return carry, plan.map_tagged(in_rows, kept)
 
-    def examples(self) -> list[Part]:
-        return [self.part(shape, jnp.int32(0), jnp.int32(0), None) for shape in self.shapes]
+    def examples(self) -> list[Microbatch]:
+        return [self.microbatch(shape, jnp.int32(0), jnp.int32(0), None) for shape in self.shapes]
 
     def positions(self) -> Positions:
-        computed = trips.positions(self.shapes, self._trips()) * self.lanes.count
-        return Positions.of(computed, devices.total(self.own.real, self.lanes.axes))
+        computed = trips.positions(self.shapes, self._trips()) * len(self.lanes.blocks)
+        return Positions(computed, self.own.real)
 
-    def without_empty_rows(self, has_weight: Callable[[Part], jax.Array]) -> Self:
+    def without_empty_rows(self, has_weight: Callable[[Microbatch], jax.Array]) -> Self:
         return self
 
-    def keeping_weight(self, weigh: Callable[[Part], jax.Array]) -> Self:
+    def keeping_weight(self, weigh: Callable[[Microbatch], jax.Array]) -> Self:
         table = self._each(bins.one_each)
         widest = self.shapes[0]  # A much wider row would hold little but filling.
         shape = widest if widest.width <= 4 * self.columns else widest._replace(width=self.columns)
@@ -124,10 +128,14 @@ class Packing:
         lost = (
             abs(packed - whole) > _ROUNDING * whole if trees.is_inexact(whole) else packed != whole
         )
-        return dataclasses.replace(self, refused=self.refused | lost.any())
+        reason = reasons.first(self.reason, reasons.because(lost.any(), Reason.UNPACKED))
+        table = optax.tree.where(lost.any(), table, self.bins)
+        return dataclasses.replace(self, bins=table, reason=reason)
 
-    def part(self, shape: Shape, place: jax.Array, number: jax.Array, beside: Tree) -> Part:
-        def pick(slots: Slots, pool: Sequences, beside: Tree) -> tuple[Packed, Tree]:
+    def microbatch(
+        self, shape: Shape, place: jax.Array, number: jax.Array, extras: Tree
+    ) -> Microbatch:
+        def pick(slots: Slots, pool: Sequences, extras: Tree) -> tuple[PackedRows, Tree]:
             slots, column = pool.located(slots)
             real = slots.segment > 0
             where = slots.sequence, column, real
@@ -137,12 +145,12 @@ class Packing:
                 return found[:, : shape.width - self.columns + x.shape[1]]
 
             rows = jax.tree.map(lambda x: sequences.picked(x, *where), pool.leaves)
-            return Packed(rows, slots.segment, slots.position), jax.tree.map(shorter, beside)
+            return PackedRows(rows, slots.segment, slots.position), jax.tree.map(shorter, extras)
 
-        found = self._in_lanes(shape, place, pick, beside)
+        found = self._in_lanes(shape, place, pick, extras)
         packed, others = jax.tree.map(plan.from_blocks, found)
         packed = packed._replace(rows=jax.tree.map(like_rows, packed.rows, self.own.leaves))
-        return Part(packed, number, others, refused=self.refused)
+        return Microbatch(packed, number, others)
 
     def room(self, name: str, types: list[Any]) -> jax.Array:
         blocks, sizes = len(self.lanes.blocks), set()

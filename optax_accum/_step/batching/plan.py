@@ -15,13 +15,12 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from optax_accum._core import trees
-from optax_accum._core.devices import Axes
 from optax_accum._core.trees import Tree
 
 Carry = TypeVar("Carry")
 
 
-class Packed(NamedTuple):
+class PackedRows(NamedTuple):
     """The rows of a packed microbatch, and the keywords that the loss gets with them."""
 
     rows: Tree
@@ -29,33 +28,29 @@ class Packed(NamedTuple):
     positions: jax.Array
 
 
-class Part(NamedTuple):
+class Microbatch(NamedTuple):
     """One microbatch.
 
     Attributes:
-        rows: What the loss gets, or a `Packed`.
+        rows: What the loss gets, or a `PackedRows`.
         number: Its place among the microbatches.
-        beside: Its rows of any values that are dealt out beside the batch.
+        extras: Its rows of the other arrays that `Plan.loop` was given.
         offsets: The column of the batch at which each row begins, unless that is 0.
-        refused: If it may be: whether the batch is rejected.
+        is_real: False if it only repeats the row of another device, and must not count.
     """
 
     rows: Tree
     number: jax.Array
-    beside: Tree = None
+    extras: Tree = None
     offsets: jax.Array | None = None
-    refused: jax.Array | None = None
+    is_real: jax.Array | bool = True
 
 
 class Positions(NamedTuple):
-    """How many all devices compute, and how many of those lie past the rows' lengths."""
+    """How many positions one device computes, and how many of its own rows' are not padding."""
 
     computed: jax.Array
-    padding: jax.Array
-
-    @classmethod
-    def of(cls, computed: jax.Array, real: jax.Array) -> Self:
-        return cls(computed, jnp.maximum(computed - real, 0).astype(computed.dtype))
+    real: jax.Array
 
 
 class Tagged(struct.PyTreeNode):
@@ -69,8 +64,15 @@ class Tagged(struct.PyTreeNode):
 class Plan(Protocol):
     """One batch, and how it is cut."""
 
+    @property
+    def reason(self) -> jax.Array | int:
+        """Why the batch must be rejected, or is not cut as asked."""
+
     def loop(
-        self, body: Callable[[Carry, Part], tuple[Carry, Tree]], carry: Carry, beside: Tree = None
+        self,
+        body: Callable[[Carry, Microbatch], tuple[Carry, Tree]],
+        carry: Carry,
+        extras: Tree = None,
     ) -> tuple[Carry, Tree]:
         """Like `lax.scan` over the microbatches, but with no promise of their number.
 
@@ -78,7 +80,7 @@ class Plan(Protocol):
         stacked, and there may be more entries than microbatches. Those are zeros.
         """
 
-    def examples(self) -> list[Part]:
+    def examples(self) -> list[Microbatch]:
         """A microbatch of each shape."""
 
     def positions(self) -> Positions | None:
@@ -87,14 +89,14 @@ class Plan(Protocol):
     def balanced(self, per_row: list[Any]) -> Self:
         """A plan that moves rows between devices, if that pays. `per_row` has to move too."""
 
-    def without_empty_rows(self, has_weight: Callable[[Part], jax.Array]) -> Self:
+    def without_empty_rows(self, has_weight: Callable[[Microbatch], jax.Array]) -> Self:
         """A plan that may leave out rows which it knows to be empty, if they have no weight."""
 
-    def keeping_weight(self, weigh: Callable[[Part], jax.Array]) -> Self:
-        """A plan that trims nothing or rejects the batch, if its cut would change the weight."""
+    def keeping_weight(self, weigh: Callable[[Microbatch], jax.Array]) -> Self:
+        """A plan that trims or packs nothing, if its cut would change the weight."""
 
 
-def total_weight(cut: Plan, weigh: Callable[[Part], jax.Array]) -> jax.Array:
+def total_weight(cut: Plan, weigh: Callable[[Microbatch], jax.Array]) -> jax.Array:
     """This device's."""
     _, weights = cut.loop(lambda _, part: (None, trees.widen(weigh(part))), None)
     return lax.stop_gradient(weights).sum(0)
@@ -190,16 +192,15 @@ def count_rows(batch: Tree) -> int:
     return sizes.pop()[0]
 
 
-def count_shards(batch: Tree, taken: Axes) -> tuple[int, list[int]]:
+def count_shards(batch: Tree) -> tuple[int, list[int]]:
     """The shards that the rows are known to be in, and the sizes of the Auto axes.
 
-    An Auto axis does not tell how an array is split, so any of them may split the rows further,
-    but for those that are `taken` by the replicas of `data_axis`.
+    An Auto axis does not tell how an array is split, so any of them may split the rows further.
     """
     shardings = [jax.typeof(leaf).sharding for leaf in jax.tree.leaves(batch)]
     known = math.lcm(*(_shards(s.mesh, s.spec[0]) for s in shardings))
     auto = {name: s.mesh.shape[name] for s in shardings for name in s.mesh.auto_axes}
-    return known, [size for name, size in auto.items() if name not in taken]
+    return known, list(auto.values())
 
 
 def divisors(number: int) -> list[int]:

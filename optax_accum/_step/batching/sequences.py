@@ -12,7 +12,7 @@ from optax_accum._step.batching import plan, spans
 from optax_accum._step.batching.bins import Slots
 from optax_accum._step.batching.buckets import Buckets, lead_and_columns
 from optax_accum._step.batching.lanes import take
-from optax_accum._step.batching.plan import Packed
+from optax_accum._step.batching.plan import PackedRows
 
 
 class Sequences(NamedTuple):
@@ -56,13 +56,15 @@ class Sequences(NamedTuple):
         position = before - jnp.take_along_axis(before, first, axis=1)
         return Slots(slots.sequence, slots.segment * real, position * real), column
 
-    def apart(self, columns: int) -> Packed:
+    def apart(self, columns: int) -> PackedRows:
         """Each sequence in a row of its own, at the columns where it is, and with its padding."""
         real = jnp.arange(columns) < self.lengths[:, None] if self.mask is None else self.mask
         rows = jax.tree.map(
             lambda x: jnp.broadcast_to(x, (len(x), columns, *x.shape[2:])), self.leaves
         )
-        return Packed(rows, real.astype(jnp.int32), (real.cumsum(1, dtype=jnp.int32) - 1) * real)
+        return PackedRows(
+            rows, real.astype(jnp.int32), (real.cumsum(1, dtype=jnp.int32) - 1) * real
+        )
 
 
 def flattened(x: jax.Array, lead: tuple[int, ...], name: str = "") -> jax.Array:

@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_accum._core.devices import Axes
+from optax_accum._core.reasons import Reason
 from optax_accum._core.trees import Tree
 from optax_accum._step.batching import plan
-from optax_accum._step.batching.plan import Carry, Part, Tagged, reshape
+from optax_accum._step.batching.plan import Carry, Microbatch, Tagged, reshape
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,13 +32,14 @@ class Split:
     batch: Tree
     blocks: int
     stacks: tuple[tuple[int, int], ...]
+    reason = Reason.NONE
 
     @classmethod
-    def of(cls, batch: Tree, steps: int | None, size: int | None, taken: Axes = ()) -> Self:
+    def of(cls, batch: Tree, steps: int | None, size: int | None) -> Self:
         """Microbatches of `size` rows or, without a size, `steps` of them."""
         batch = jax.tree.map(jnp.asarray, batch)
         rows = plan.count_rows(batch)
-        blocks = _count_blocks(batch, rows, steps, size, taken)
+        blocks = _count_blocks(batch, rows, steps, size)
         local = rows // blocks
         if size is not None:
             full, rest = divmod(local, size // blocks)
@@ -50,23 +51,28 @@ class Split:
         return cls(batch, blocks, tuple(stack for stack in stacks if all(stack)))
 
     def loop(
-        self, body: Callable[[Carry, Part], tuple[Carry, Tree]], carry: Carry, beside: Tree = None
+        self,
+        body: Callable[[Carry, Microbatch], tuple[Carry, Tree]],
+        carry: Carry,
+        extras: Tree = None,
     ) -> tuple[Carry, Tree]:
         outputs, row, number = [], 0, 0
         for count, height in self.stacks:
             deal = functools.partial(self._deal, row, count, height)
-            rows, others = jax.tree.map(deal, (self.batch, beside))
+            rows, others = jax.tree.map(deal, (self.batch, extras))
             numbers = jnp.arange(number, number + count, dtype=jnp.int32)
-            carry, output = lax.scan(body, carry, Part(rows, numbers, others))
+            carry, output = lax.scan(
+                lambda carry, x: body(carry, Microbatch(*x)), carry, (rows, numbers, others)
+            )
             outputs.append(output)
             row, number = row + count * height, number + count
         return carry, plan.map_tagged(self._collect, *outputs)
 
-    def examples(self) -> list[Part]:
+    def examples(self) -> list[Microbatch]:
         def first(height: int) -> Tree:
             return jax.tree.map(lambda x: self._deal(0, 1, height, x)[0], self.batch)
 
-        return [Part(first(height), jnp.int32(0)) for _, height in self.stacks]
+        return [Microbatch(first(height), jnp.int32(0)) for _, height in self.stacks]
 
     def positions(self) -> None:
         return None
@@ -74,10 +80,10 @@ class Split:
     def balanced(self, per_row: list[Any]) -> Self:
         return self
 
-    def without_empty_rows(self, has_weight: Callable[[Part], jax.Array]) -> Self:
+    def without_empty_rows(self, has_weight: Callable[[Microbatch], jax.Array]) -> Self:
         return self
 
-    def keeping_weight(self, weigh: Callable[[Part], jax.Array]) -> Self:
+    def keeping_weight(self, weigh: Callable[[Microbatch], jax.Array]) -> Self:
         return self
 
     def _deal(self, start: int, count: int, height: int, x: jax.Array) -> jax.Array:
@@ -106,8 +112,8 @@ class Split:
         return plan.from_blocks(jnp.concatenate(pieces, axis=1))
 
 
-def _count_blocks(batch: Tree, rows: int, steps: int | None, size: int | None, taken: Axes) -> int:
-    known, auto = plan.count_shards(batch, taken)
+def _count_blocks(batch: Tree, rows: int, steps: int | None, size: int | None) -> int:
+    known, auto = plan.count_shards(batch)
     if size is not None and size % known:
         raise ValueError(
             f"microbatch_size={size} does not divide over the {known} shards of the batch. "

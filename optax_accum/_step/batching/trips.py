@@ -12,7 +12,7 @@ from optax_accum._core.control import zeros
 from optax_accum._core.trees import Tree
 from optax_accum._step.batching import plan
 from optax_accum._step.batching.buckets import Shape
-from optax_accum._step.batching.plan import Carry, Part, Tagged
+from optax_accum._step.batching.plan import Carry, Microbatch, Tagged
 
 
 class Cuts(Protocol):
@@ -24,7 +24,9 @@ class Cuts(Protocol):
     @property
     def most_microbatches(self) -> int: ...
 
-    def part(self, shape: Shape, place: jax.Array, number: jax.Array, beside: Tree) -> Part: ...
+    def microbatch(
+        self, shape: Shape, place: jax.Array, number: jax.Array, extras: Tree
+    ) -> Microbatch: ...
 
     def room(self, name: str, types: list[Any]) -> jax.Array:
         """Zeros to hold a "concat" value of all microbatches, from its type for each shape."""
@@ -36,14 +38,14 @@ def loop(
     cuts: Cuts,
     start: jax.Array | int,
     trips: Sequence[jax.Array | int],
-    body: Callable[[Carry, Part], tuple[Carry, Tree]],
+    body: Callable[[Carry, Microbatch], tuple[Carry, Tree]],
     carry: Carry,
-    beside: Tree,
+    extras: Tree,
 ) -> tuple[Carry, Tree]:
     """As `Plan.loop`, but a "concat" value comes back in its room."""
 
     def visit(shape: Shape, carry: Carry, place: jax.Array, number: jax.Array) -> Tree:
-        return body(carry, cuts.part(shape, place, number, beside))
+        return body(carry, cuts.microbatch(shape, place, number, extras))
 
     def trip(visit: Callable[..., Tree], shape: Shape, _: jax.Array, state: Tree) -> Tree:
         def keep(room: Any, x: Any) -> Any:

@@ -12,7 +12,7 @@ from optax_accum._core.reader import States
 from optax_accum._core.states import AccumulateState, LastCall, Totals, WeightedAccumulationState
 from optax_accum._core.static import DType, Static
 from optax_accum._core.trees import Tree
-from optax_accum._transforms import order, precision, unrounded
+from optax_accum._transforms import precision, unrounded
 from optax_accum._transforms.accumulate import sums
 from optax_accum._transforms.accumulate.noise import no_estimate
 from optax_accum._transforms.accumulate.rules import Rules
@@ -28,20 +28,14 @@ class Accumulator:
     rules: Rules
 
     def init(self, params: optax.Params) -> AccumulateState:
-        dtype = self.rules.dtype
+        rules, dtype = self.rules, self.rules.dtype
         params = trees.on_device(params)
         inner_state = States(precision.initial_state(self.inner, params, dtype)).map_scalers(
             lambda x: x._replace(current_scale=x.current_scale.astype(dtype))
         )
         unrounded.warn_of_parameters(params, inner_state)
-        return self.around(inner_state, params)
-
-    def around(self, inner_state: optax.OptState, params: optax.Params) -> AccumulateState:
-        """A state that has counted nothing, and holds `inner_state`."""
-        rules, dtype = self.rules, self.rules.dtype
         rules.check_inner(inner_state)
-        order.check(inner_state)
-        stored, scale = DType(rules.sum_dtype), rules.next_scale(inner_state)
+        stored, scale = DType(rules.summing.sum_dtype), rules.next_scale(inner_state)
         state = AccumulateState(
             window=WeightedAccumulationState(stored, scale, jnp.zeros((), dtype), zero()),
             buffer=None,
@@ -50,7 +44,7 @@ class Accumulator:
             dropped_in_window=jnp.array(False),
             accumulation_steps=rules.steps_in_force(zero()),
             totals=Totals(zero(), zero(), zero(), zero(), empty_tally(dtype)),
-            noise=None if rules.noise_decay is None else no_estimate(dtype),
+            noise=no_estimate(dtype) if rules.summing.track_noise else None,
             last_call=LastCall.empty(dtype),
             inner_state=inner_state,
         )
@@ -61,13 +55,24 @@ class Accumulator:
         others = dict(call.extra_args)
         weight, value = others.pop("weight", None), others.pop("value", None)
         flush = checks.as_flag(others.pop("flush", False))
-        present = jnp.asarray(call.present)
-        micro = self.rules.describe(weight, value)._replace(present=present, flush=flush)
-
-        window, admission = Window.open(self.rules, state, present).add(micro, call.grads)
+        rules, present = self.rules, jnp.asarray(call.present)
+        weighting = rules.summing.weighting(weight, value)
+        invalid = ~checks.is_valid_weight(weighting.weight.astype(rules.dtype))
+        invalid, flush = devices.anywhere((invalid, flush), rules.axes)
+        window = Window.open(rules, state, present).rejecting(present & invalid)
+        total, counts = rules.summing.add(
+            window.total,
+            call.grads,
+            weighting,
+            accepted=present & ~invalid,
+            loss_scale=state.window.loss_scale,
+            number=state.totals.total_micro_batches + 1,
+            axes=rules.axes,
+        )
+        window = window.adding(counts._replace(sums=devices.total(counts.sums, rules.axes)), total)
         others |= {} if value is None else {"value": window.mean_loss}
-        closing = window.is_full | admission.flush
-        result, state = window.close_if(closing, state, call._replace(extra_args=others))
+        closing = rules.is_full(window.state.window, state.totals.total_updates) | flush
+        result, state = window.close_if(closing, call._replace(extra_args=others))
         return result, state, state.last_call.outcome
 
     def _check(self, call: Call, state: AccumulateState) -> None:
@@ -76,6 +81,12 @@ class Accumulator:
             raise ValueError(
                 "This state was made for accumulation_steps=1 and has no gradient buffer. Call "
                 "`init` again, and move the run to it with optax_accum.carry_over."
+            )
+        if self.rules.summing.weighted and call.extra_args.get("weight") is None:
+            raise TypeError(
+                "`update` needs weight=, the number of tokens or samples in this microbatch. With "
+                "Flax's TrainState, use optax_accum.linen.TrainState, which forwards it. To count "
+                "each microbatch as 1, or inside another `accumulate`, pass weighted=False."
             )
         partition.check_gradients(call.grads, sums.of(state).shapes(call.grads))
         call.check_no_line_search()

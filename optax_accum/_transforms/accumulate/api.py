@@ -10,6 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from optax_accum._core import boxes, checks, devices, partition, reader, trees
 from optax_accum._core.reader import States
+from optax_accum._core.summing import Summing
 from optax_accum._core.trees import Tree
 from optax_accum._transforms import order
 from optax_accum._transforms.accumulate import sums
@@ -93,17 +94,15 @@ def accumulate(
     checks.check_reduction(reduction)
     checks.check_scale("loss_scale", loss_scale)
     checks.check_number("noise_decay", noise_decay, below=1)
+    sum_dtype = checks.as_dtype("dtype", dtype, ("float32", "float64", "bfloat16"))
     rules = Rules(
         inner=wrapped,
         steps=accumulation_steps,
         target_weight=target_weight,
-        reduction=reduction,
-        weighted=weighted,
-        sum_dtype=checks.as_dtype("dtype", dtype, ("float32", "float64", "bfloat16")),
+        summing=Summing(sum_dtype, reduction, weighted, drop_nonfinite, track_noise),
         loss_scale=loss_scale,
-        drop_nonfinite=drop_nonfinite,
         axes=devices.as_axes(axis_name),
-        noise_decay=noise_decay if track_noise else None,
+        noise_decay=noise_decay,
     )
     accumulator = Accumulator(inner, rules)
     return Pipeline((), accumulator).as_transformation(accumulator.init)

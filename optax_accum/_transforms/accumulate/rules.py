@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +9,13 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from optax_accum._core import checks, reader, trees
+from optax_accum._core import checks, trees
 from optax_accum._core.counters import zero
 from optax_accum._core.devices import Axes
 from optax_accum._core.reader import States
 from optax_accum._core.states import AccumulateState, WeightedAccumulationState
-from optax_accum._transforms.accumulate.counts import Microbatch
-from optax_accum._transforms.call import as_loss
+from optax_accum._core.summing import Summing
+from optax_accum._transforms import mean
 from optax_accum._transforms.pipeline import Pipeline, check_state
 
 
@@ -27,43 +26,18 @@ class Rules:
     inner: Pipeline
     steps: int | Callable[[jax.Array], ArrayLike] | None
     target_weight: float | Callable[[jax.Array], ArrayLike] | None
-    reduction: Literal["mean", "sum"]
-    weighted: bool
-    sum_dtype: np.dtype
+    summing: Summing
     loss_scale: float
-    drop_nonfinite: bool
     axes: Axes
-    noise_decay: float | None
+    noise_decay: float
 
     @property
     def dtype(self) -> np.dtype:
-        """That of the arithmetic."""
-        return trees.at_least_float32(self.sum_dtype)
-
-    @property
-    def rounds(self) -> bool:
-        return self.sum_dtype != self.dtype
+        return self.summing.dtype
 
     @property
     def needs_buffer(self) -> bool:
         return callable(self.steps) or isinstance(self.steps, jax.Array) or self.steps != 1
-
-    def describe(self, weight: ArrayLike | None, value: ArrayLike | None) -> Microbatch:
-        """Checks a microbatch's weight and loss."""
-        if self.weighted and weight is None:
-            raise TypeError(
-                "`update` needs weight=, the number of tokens or samples in this microbatch. With "
-                "Flax's TrainState, use optax_accum.linen.TrainState, which forwards it. To count "
-                "each microbatch as 1, or inside another `accumulate`, pass weighted=False."
-            )
-        weight = checks.as_weight(weight if self.weighted else 1)
-        if value is None:
-            return Microbatch(weight, None)
-        return Microbatch(weight, as_loss(value, self.dtype) * self.factor(weight))
-
-    def factor(self, weight: jax.Array) -> jax.Array:
-        """What turns the caller's loss into a sum over the microbatch."""
-        return jnp.asarray(weight if self.reduction == "mean" else 1).astype(self.dtype)
 
     def is_full(self, window: WeightedAccumulationState, total_updates: jax.Array) -> jax.Array:
         full = jnp.array(False)
@@ -92,7 +66,7 @@ class Rules:
     def check_state(self, state: AccumulateState) -> None:
         check_state("accumulate", state, AccumulateState)
         made = (state.window.dtype.dtype, state.axes.content, state.noise is not None)
-        if made != (self.sum_dtype, self.axes, self.noise_decay is not None):
+        if made != (self.summing.sum_dtype, self.axes, self.summing.track_noise):
             raise ValueError(
                 "This state was made with another dtype, axis_name or track_noise. Call `init` "
                 "again, and move the run to it with optax_accum.carry_over. To move between "
@@ -110,20 +84,10 @@ class Rules:
             )
 
     def check_inner(self, inner_state: optax.OptState) -> None:
+        mean.check_optimizer(inner_state)
         scalers = States(inner_state).scalers
-        if any(scaler is not States(inner_state).leading_scaler for scaler in scalers):
-            raise ValueError(
-                "`dynamic_loss_scale` must come first inside `accumulate`, or what precedes it "
-                "could hide an overflow. Write accumulate(dynamic_loss_scale(everything_else))."
-            )
         if scalers and not checks.is_traced(self.loss_scale) and self.loss_scale != 1:
             raise ValueError(
                 f"loss_scale={self.loss_scale} and `dynamic_loss_scale` both set the scale. Leave "
                 "loss_scale out, and pass LossScaleConfig(init_scale=...) to the scaler."
-            )
-        if reader.has_private_aggregate(inner_state):
-            raise ValueError(
-                "DP-SGD clips per-example gradients, which a window no longer has. Chain "
-                "differentially_private_aggregate(clip, 0.0, key) before `accumulate` to clip "
-                "them, and put optax.add_noise inside it, so that noise is added once an update."
             )

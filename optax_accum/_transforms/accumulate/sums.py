@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
-from jax.typing import DTypeLike
 
 from optax_accum._core import arithmetic, boxes, checks, devices, partition, trees
 from optax_accum._core.control import conform, run_if, zeros
@@ -16,6 +15,7 @@ from optax_accum._core.counters import zero
 from optax_accum._core.private import is_placeholder
 from optax_accum._core.states import AccumulateState
 from optax_accum._core.static import NoBuffer, Static
+from optax_accum._core.summing import stored_as
 from optax_accum._core.trees import Tree
 
 _WHOLE = (0, 1)
@@ -215,15 +215,6 @@ def is_stored(state: AccumulateState) -> bool:
     return not isinstance(of(state), NotStored)
 
 
-def cast(tree: Tree, dtype: DTypeLike) -> Tree:
-    """With the dtypes of a sum in `dtype`. FP8 state holds scales, and is never half precision."""
-    return arithmetic.map_by_kind(
-        tree,
-        trained=lambda x: trees.cast(x, dtype),
-        overwritten=lambda x: trees.cast(x, trees.at_least_float32(dtype)),
-    )
-
-
 def allocate(state: AccumulateState, params: Tree, needed: bool) -> AccumulateState:
     """Gives a new state its buffer. If none is `needed`, only the shapes are remembered."""
 
@@ -235,7 +226,7 @@ def allocate(state: AccumulateState, params: Tree, needed: bool) -> AccumulateSt
         return buffer
 
     def empty() -> Tree:
-        buffer = cast(jax.tree.map(jnp.zeros_like, params), state.window.dtype.dtype)
+        buffer = stored_as(jax.tree.map(jnp.zeros_like, params), state.window.dtype.dtype)
         return jax.tree.map(placed_like, buffer, params)
 
     if not needed:

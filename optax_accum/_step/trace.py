@@ -3,23 +3,21 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from optax_accum._core import checks, collectives, devices, jaxprs, specs, trees
+from optax_accum._core import checks, collectives, devices, jaxprs, replica, trees
 from optax_accum._core.backward import Backward
 from optax_accum._core.devices import Axes
 from optax_accum._core.jaxprs import Labels
 from optax_accum._core.trees import Tree
+from optax_accum._step.options import Options
 from optax_accum._step.results import Output
 
-# Besides the names of `Inputs`, a value may have these labels.
-FIXED = "fixed"  # It comes from what all microbatches share, such as the arguments after the batch.
-REPEATED = "repeated"  # It comes from random numbers that every microbatch draws alike.
+# A value has the names of the `Inputs` that it depends on as its labels, and may have these.
 COSTLY = "costly"  # It comes from a layer of a model, or from the host.
-
 _TIED = "tied"
 _COSTLY = ("dot_general", "conv_general_dilated", "pallas_call", "ffi_call", "pure_callback")
 
@@ -41,9 +39,11 @@ class Results(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Look:
-    """The forward and the backward pass are traced together, so a custom derivative that closes
-    over the microbatch works as it does under `jax.grad`.
+class Trace:
+    """The loss on one shape of microbatch.
+
+    Both passes are traced together, so a custom derivative that closes over the microbatch works as
+    it does under `jax.grad`.
 
     Attributes:
         closed: The forward pass.
@@ -55,23 +55,8 @@ class Look:
     types: Results
     given: Any
 
-    @classmethod
-    def at(cls, function: Callable[[Inputs], Results], inputs: Inputs) -> Self:
-        # A new function, or JAX's own cache would keep this step's tracers alive.
-        closed, types = jax.make_jaxpr(lambda x: function(x), return_shape=True)(inputs)
-        return cls(closed, types, jax.tree.structure(inputs))
-
-    def unconstrained(self, axes: Axes) -> Self:
-        """With no sharding constraint along `axes`, in either pass."""
-        back = self.types.backward
-        back = back and back.replace(jaxpr=specs.unconstrained(back.jaxpr, axes))
-        closed = specs.unconstrained(self.closed, axes)
-        return dataclasses.replace(self, closed=closed, types=self.types._replace(backward=back))
-
     def run(self, inputs: Inputs) -> Results:
-        closed = self.closed
-        results = jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *jax.tree.leaves(inputs))
-        out, backward = trees.with_leaves(self.types, results)
+        out, backward = trees.with_leaves(self.types, jaxprs.run(self.closed, inputs))
         return Results(jax.tree.map(jnp.asarray, out), backward)
 
     def run_for(self, pick: Callable[[Output], Tree], inputs: Inputs) -> Tree:
@@ -90,8 +75,6 @@ class Look:
         It might if the loss asks where it runs, sends values of its rows to other devices, or has
         an argument that is not known to be the same on all of them.
         """
-        if axes in ((), devices.REPLICAS):
-            return False
 
         def follow(equation: Any, operands: list[Labels]) -> Labels:
             labels, asks = jaxprs.union(operands), equation.primitive.name == "axis_index"
@@ -103,6 +86,23 @@ class Look:
             for x in self.closed.consts
         ]
         return _TIED in jaxprs.union(jaxprs.propagate(self.closed, self._inputs, follow, constants))
+
+    @property
+    def shared_draws(self) -> list[Any]:
+        """The sizes of the random arrays that every microbatch draws alike, and of any loops."""
+        draws, loops = {}, {}
+
+        def follow(equation: Any, operands: list[Labels]) -> Labels:
+            name, labels = equation.primitive.name, jaxprs.union(operands)
+            if name in ("random_bits", "random_gamma"):  # A loop's last visit has all its labels.
+                draws[id(equation)] = equation.outvars[0].aval.shape, labels
+            if name == "scan":
+                loops[id(equation)] = equation.params["length"]
+            return labels
+
+        jaxprs.propagate(self.closed, self._inputs, follow)
+        shared = [shape for shape, labels in draws.values() if labels <= {"params"}]
+        return shared and [*shared, *loops.values()]
 
     @functools.cached_property
     def origins(self) -> Output:
@@ -127,12 +127,18 @@ class Look:
 
     @functools.cached_property
     def _labels(self) -> list[Labels]:
-        constants = [frozenset([FIXED])] * len(self.closed.consts)
-        return jaxprs.propagate(self.closed, self._inputs, _follow, constants)
+        return jaxprs.propagate(self.closed, self._inputs, _follow)
 
 
 def _follow(equation: Any, operands: list[Labels]) -> Labels:
     name, labels = equation.primitive.name, jaxprs.union(operands)
-    if name == "random_bits" and labels and labels.isdisjoint(["rows", "key", "model_state"]):
-        return labels | {REPEATED}
     return labels | {COSTLY} if name in _COSTLY else labels
+
+
+def traced(
+    function: Callable[[Tree, Tree], Tree], inputs: Tree, fixed: Tree, options: Options
+) -> tuple[Any, Tree]:
+    """The user's `function(inputs, fixed)` as a function of `inputs`, and its results' types."""
+    if options.spread:
+        return replica.trace(function, inputs, fixed, options.spread.mesh, options.axes)
+    return jax.make_jaxpr(lambda x: function(x, fixed), return_shape=True)(inputs)

@@ -1,0 +1,199 @@
+"""Adding weighted gradients to a sum, and counting them. `accumulate` and the step share this."""
+
+import dataclasses
+import enum
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.typing import ArrayLike, DTypeLike
+
+from optax_accum._core import arithmetic, checks, devices, rounding, trees
+from optax_accum._core.control import computed_once, part_by_part
+from optax_accum._core.counters import Digits, zero
+from optax_accum._core.devices import Axes
+from optax_accum._core.trees import Tree
+
+
+class Weighting(NamedTuple):
+    """How one device's microbatch enters the sum.
+
+    Attributes:
+        weight: Its weight, in the caller's dtype.
+        factor: What its gradient is multiplied by. With 0, the gradient is left out.
+        loss_sum: Its loss times its weight, if a loss was given.
+        parts: If the weight is a sum of several counts, those. Their sum may not fit an int32.
+    """
+
+    weight: jax.Array
+    factor: jax.Array
+    loss_sum: jax.Array | None
+    parts: jax.Array | None = None
+
+
+class Sums(NamedTuple):
+    """The scalars that add up over microbatches and devices.
+
+    Attributes:
+        weight: The weight.
+        exact_weight: The same, without rounding.
+        loss_sum: Each loss times its weight.
+        loss_weight: The weight that came with a loss.
+        squares: For the noise scale: each gradient's squared norm times its weight.
+        samples: How many gradients that were.
+    """
+
+    weight: jax.Array
+    exact_weight: Digits
+    loss_sum: jax.Array
+    loss_weight: jax.Array
+    squares: jax.Array
+    samples: jax.Array
+
+
+class Counts(NamedTuple):
+    """Of some microbatches. One spans the devices, so only its `sums` are added over them."""
+
+    sums: Sums
+    microbatches: jax.Array
+    dropped: jax.Array
+
+    @classmethod
+    def none(cls, dtype: DTypeLike) -> "Counts":
+        number = jnp.zeros((), dtype)
+        sums = Sums(number, Digits.of(zero(), dtype), number, number, number, zero())
+        return cls(sums, zero(), zero())
+
+
+class _Occasion(enum.IntEnum):
+    """On each of these, a bfloat16 sum is rounded with random bits of its own."""
+
+    MICROBATCH = 0
+    OTHER = 1
+    EXCHANGE = 2
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Summing:
+    """The fields are arguments of `accumulate`. A sum of `None` stands for zeros.
+
+    Each method's `number` counts the run's microbatches, and seeds the rounding of a bfloat16 sum.
+    """
+
+    sum_dtype: np.dtype
+    reduction: str = "mean"
+    weighted: bool = True
+    drop_nonfinite: bool = False
+    track_noise: bool = False
+
+    @property
+    def dtype(self) -> np.dtype:
+        """That of the arithmetic."""
+        return trees.at_least_float32(self.sum_dtype)
+
+    @property
+    def rounds(self) -> bool:
+        return self.sum_dtype != self.dtype
+
+    def weighting(self, weight: ArrayLike | None, loss: ArrayLike | None) -> Weighting:
+        """For a loss that is one mean, or one sum."""
+        weight = checks.as_weight(weight if self.weighted else 1)
+        factor = self.factor(weight)
+        return Weighting(
+            weight, factor, None if loss is None else checks.as_loss(loss, self.dtype) * factor
+        )
+
+    def factor(self, weight: jax.Array) -> jax.Array:
+        """What turns the caller's loss into a sum over the microbatch; 0 if that is empty."""
+        return jnp.where(weight > 0, weight if self.reduction == "mean" else 1, 0).astype(
+            self.dtype
+        )
+
+    def zeros(self, like: Tree) -> Tree:
+        return stored_as(optax.tree.zeros_like(like), self.sum_dtype)
+
+    def widened(self, grads: Tree) -> Tree:
+        return trees.cast(grads, self.dtype)
+
+    @jax.named_scope("accumulate")
+    def add(
+        self,
+        total: Tree,
+        grads: Tree,
+        weighting: Weighting,
+        *,
+        accepted: jax.Array,
+        loss_scale: jax.Array,
+        number: ArrayLike,
+        axes: Axes,
+        drop_together: bool = True,
+    ) -> tuple[Tree, Counts]:
+        """This device's new sum and its counts of one microbatch, if that is `accepted`."""
+        weight, needed = weighting.weight.astype(self.dtype), weighting.factor > 0
+        grads = arithmetic.multiply(self.widened(grads), weighting.factor)
+        dropped = jnp.array(False)
+        if self.drop_nonfinite:
+            overflowed = needed & ~computed_once(trees.all_finite(grads))
+            dropped = accepted & devices.anywhere(overflowed, axes if drop_together else ())
+        square = jnp.zeros((), self.dtype)
+        if self.track_noise:
+            mean = arithmetic.divide(grads, jnp.where(weight > 0, weight, 1), loss_scale)
+            square = weight * trees.squared_norm(arithmetic.without_fp8(mean), self.dtype)
+        # Not `keep_if`: an all-reduce is lifted out of a loop only past a constant zero. This one
+        # is negative so that it is not shared with the model's.
+        adds = accepted & needed & ~dropped
+        grads = jax.tree.map(lambda x: jnp.where(adds, x, jnp.full_like(x, -0.0)), grads)
+        exact = Digits.of(
+            weighting.weight if weighting.parts is None else weighting.parts, self.dtype
+        )
+        loss = (
+            (jnp.zeros((), self.dtype),) * 2
+            if weighting.loss_sum is None
+            else (weighting.loss_sum, weight)
+        )
+        sums = Sums(weight, exact, *loss, square, jnp.int32(1))
+        sums = trees.keep_if(accepted & (weight > 0) & ~dropped, sums)
+        counts = Counts(sums, accepted.astype(jnp.int32), dropped.astype(jnp.int32))
+        return self._plus(total, grads, _Occasion.MICROBATCH, number, axes), counts
+
+    def add_weighted(self, total: Tree, grads: Tree, number: ArrayLike, axes: Axes = ()) -> Tree:
+        """Adds a gradient that is weighted and counted already."""
+        return self._plus(total, self.widened(grads), _Occasion.OTHER, number, axes)
+
+    def exchanged(
+        self, total: Tree, combine: Callable[[Tree, list[int]], Tree], number: ArrayLike
+    ) -> Tree:
+        """The sum over the devices, which `combine(part, places)` gives for some leaves."""
+        if not self.rounds:
+            return combine(total, list(range(len(jax.tree.leaves(total)))))
+        names, seed = rounding.names(total), rounding.seed_of(_Occasion.EXCHANGE, number, 0)
+
+        def exchange(part: Tree, places: list[int]) -> Tree:
+            return self._rounded(combine(part, places), [names[i] for i in places], seed)
+
+        return part_by_part(exchange, total)
+
+    def _plus(
+        self, total: Tree, grads: Tree, occasion: _Occasion, number: ArrayLike, axes: Axes
+    ) -> Tree:
+        total = grads if total is None else arithmetic.combine(rounding.widened(total), grads)
+        if not self.rounds:
+            return total
+        seed = rounding.seed_of(occasion, number, devices.position(axes)[0] if axes else 0)
+        return self._rounded(total, rounding.names(total), seed)
+
+    def _rounded(self, total: Tree, names: list[str], seed: jax.Array) -> Tree:
+        like = jax.eval_shape(lambda: stored_as(total, self.sum_dtype))
+        return rounding.rounded(total, like, rounding.streams(names, seed))
+
+
+def stored_as(tree: Tree, dtype: DTypeLike) -> Tree:
+    """With the dtypes of a sum in `dtype`. FP8 state holds scales, and is never half precision."""
+    return arithmetic.map_by_kind(
+        tree,
+        trained=lambda x: trees.cast(x, dtype),
+        overwritten=lambda x: trees.cast(x, trees.at_least_float32(dtype)),
+    )

@@ -1,0 +1,159 @@
+"""`data_axis`: a `shard_map` in which each device works on its own rows, under plain `jit`."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec, use_abstract_mesh
+
+from optax_accum._core import arithmetic, specs, trees
+from optax_accum._core.devices import Axes
+from optax_accum._core.trees import Tree
+from optax_accum._step.batching import leftover, plan
+from optax_accum._step.loss import Arguments
+from optax_accum._step.options import Options, Spread
+
+
+@dataclasses.dataclass(frozen=True)
+class DataAxis:
+    """The devices along the `axes` of a mesh."""
+
+    mesh: AbstractMesh
+    axes: Axes
+
+    @classmethod
+    def find(cls, options: Options, arguments: Arguments) -> Self | None:
+        """`None` without the option, and for one device along Auto axes, which needs no map."""
+        if not (axes := options.data_axis):
+            return None
+        arrays = trees.arrays((arguments.params, arguments.batch))
+        meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)
+        mesh = next((mesh for mesh in meshes if not mesh.empty), None)
+        if mesh is None:
+            raise ValueError(
+                f"data_axis={axes}, but no argument is on a mesh. Place the parameters with "
+                "shard_parameters or jax.device_put, or call the step under jax.set_mesh(mesh)."
+            )
+        specs.check_axes("data_axis", axes, mesh)
+        if not any(set(axes) <= set(kind) for kind in (mesh.auto_axes, mesh.explicit_axes)):
+            raise ValueError(
+                f"data_axis={axes} must be all Auto or all Explicit, but the mesh is {mesh}. "
+                "Under pmap or shard_map, pass axis_name and leave data_axis out."
+            )
+        self = cls(mesh, axes)
+        if options.microbatch_size and options.microbatch_size % self.size:
+            raise ValueError(
+                f"microbatch_size={options.microbatch_size} counts the rows of all {self.size} "
+                f"devices of data_axis={axes}. Pass a multiple of {self.size}."
+            )
+        return self if self.size > 1 or self._is_explicit else None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in self.axes)
+
+    def map(
+        self,
+        function: Callable[..., tuple[Tree, Tree]],
+        options: Options,
+        arguments: Arguments,
+        *shared: Tree,
+    ) -> tuple[Tree, Tree]:
+        """Calls `function(options, arguments, *shared)` on each device, with its own rows.
+
+        All else is gathered whole. The function returns what is the device's own, which comes back
+        with a leading axis of devices, and what is the same on all of them.
+        """
+        batch = jax.tree.map(jnp.asarray, arguments.batch)
+        spread = Spread(self.mesh, self.size, plan.count_rows(batch))
+        options = dataclasses.replace(options, data_axis=None, axes=self.axes, spread=spread)
+        rest = arguments._replace(batch=None), *shared
+        explicit = [axis for axis in self.mesh.explicit_axes if axis not in self.axes]
+        given, result_specs = (batch, trees.arrays(rest)), []
+
+        def on_a_device(*local: Tree) -> tuple[Tree, Tree]:
+            with _with_type(AxisType.Explicit, explicit):
+                rows, arrays = self._typed(local, jax.tree.map(self._inner_spec, given))
+                arguments, *shared = trees.with_arrays(rest, arrays)
+                own, common = function(options, arguments._replace(batch=rows), *shared)
+                result_specs.append(jax.tree.map(self._inner_spec, (own, common)))
+            own, common = self._typed((own, common), PartitionSpec())
+            return jax.tree.map(lambda x: x[None], own), common
+
+        # JAX would gather along any Explicit axis that the map leaves out. So at the map's borders
+        # every axis is Auto.
+        @jax.jit
+        def mapped(given: Tree) -> tuple[Tree, Tree]:
+            split = PartitionSpec(self.axes), PartitionSpec()
+            with use_abstract_mesh(self.mesh):
+                with _with_type(AxisType.Auto, self.mesh.explicit_axes):
+                    batch, arrays = self._typed(given, PartitionSpec())
+                    results = jax.shard_map(
+                        on_a_device,
+                        in_specs=split,
+                        out_specs=split,
+                        axis_names=set(self.axes),
+                        check_vma=False,
+                    )(jax.tree.map(self._dealt, batch), arrays)
+                own, common = result_specs.pop()
+                lead = self.axes if self._is_explicit else None
+                return self._typed(
+                    results, (jax.tree.map(lambda x: PartitionSpec(lead, *x), own), common)
+                )
+
+        return mapped(given)
+
+    def combined(self, sums: Tree, like: list[jax.Array]) -> Tree:
+        """The total of the devices' `sums` in at least float32, split `like` these parameters."""
+        total = arithmetic.map_by_kind(
+            trees.widen(sums), trained=lambda x: x.sum(0), overwritten=lambda x: x.max(0)
+        )
+        if not self._is_explicit:  # The compiler splits it as the optimizer needs it.
+            return total
+        placed = [self._sharding_of(x) for x in like]
+        return jax.sharding.reshard(total, trees.with_leaves(total, placed))
+
+    def left_to_compiler(self, function: Callable[..., Tree], given: Tree, like: Tree) -> Tree:
+        """`function(*given)`, placed `like` these arrays, with no Explicit axis on the way.
+
+        On such an axis, an optimizer that multiplies matrices would have to name each sharding.
+        """
+        if not self.mesh.explicit_axes:
+            return function(*given)
+        return jax.sharding.auto_axes(
+            lambda arrays: function(*trees.with_arrays(given, arrays)),
+            axes=self.mesh.explicit_axes,
+            out_sharding=jax.tree.map(self._sharding_of, like),
+        )(trees.arrays(given))
+
+    @property
+    def _is_explicit(self) -> bool:
+        return self.axes[0] in self.mesh.explicit_axes
+
+    def _sharding_of(self, x: jax.Array) -> NamedSharding:
+        return NamedSharding(self.mesh, jax.typeof(x).sharding.spec)
+
+    def _dealt(self, x: jax.Array) -> jax.Array:
+        return x[leftover.dealt(len(x), self.size)] if len(x) % self.size else x
+
+    def _inner_spec(self, x: jax.Array) -> PartitionSpec:
+        return specs.without(jax.typeof(x).sharding.spec, self.axes)
+
+    def _typed(self, tree: Tree, spec: Tree) -> Tree:
+        """With the axis types that are now in force."""
+        return jax.sharding.reshard(tree, spec) if self.mesh.explicit_axes else tree
+
+
+def _with_type(kind: AxisType, axes: Sequence[Hashable]) -> AbstractContextManager[None]:
+    mesh = jax.sharding.get_abstract_mesh()
+    return use_abstract_mesh(mesh.update_axis_types(dict.fromkeys(axes, kind)))
+
+
+def once_cast(params: Tree) -> Tree:
+    """Without this barrier, the compiler may gather the parameters before their cast."""
+    return trees.with_arrays(params, lax.optimization_barrier(trees.arrays(params)))

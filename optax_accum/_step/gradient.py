@@ -1,0 +1,226 @@
+"""A batch's gradient, as one pure function. It knows no optimizer and no stored state."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+
+from optax_accum._core import arithmetic, devices, partition, reasons, shards, trees
+from optax_accum._core.control import conform
+from optax_accum._core.devices import Axes
+from optax_accum._core.empty_losses import backward_without
+from optax_accum._core.reasons import Reason
+from optax_accum._core.summing import Counts, Summing
+from optax_accum._core.trees import Tree
+from optax_accum._gradients import cast_floats
+from optax_accum._step import reductions
+from optax_accum._step.batching.plan import Microbatch, Positions, untagged
+from optax_accum._step.data_axis import DataAxis, once_cast
+from optax_accum._step.loss import Arguments, Form, Loss
+from optax_accum._step.objectives import features, terms
+from optax_accum._step.objectives.objective import Objective, one_mean
+from optax_accum._step.options import Options
+from optax_accum._step.results import Output
+from optax_accum._step.whole_batch import LossFn
+
+
+class Start(NamedTuple):
+    """What the gradient is added to.
+
+    Attributes:
+        loss_scale: What the loss is multiplied by.
+        total: This device's sum so far, whose memory is used again. `None` stands for zeros.
+        is_open: Whether that holds any microbatch. Only a loss of one mean can then be added.
+        number: How many microbatches the run has had, which seeds the rounding of a bfloat16 sum.
+    """
+
+    loss_scale: jax.Array
+    total: Tree = None
+    is_open: jax.Array | bool = False
+    number: jax.Array | int = 0
+
+
+class Summary(struct.PyTreeNode):
+    """What a batch gives besides its gradient, over all devices.
+
+    Attributes:
+        counts: Its weight, its loss and its microbatches. If it is rejected, only those count.
+        reason: Why it was rejected, or not cut as asked. After `OPEN_WINDOW` the sum is as it was
+            at the start, and after any other rejection it means nothing.
+        aux: The reduced auxiliary values.
+        terms: Each term's loss and weight.
+        model_state: The new values of the leaves that the loss changes, by their numbers.
+        positions: With buckets, how many were computed and how many were real.
+        form: What kind of loss it is.
+        crosses: Whether a backward pass crosses the devices.
+    """
+
+    counts: Counts
+    reason: jax.Array
+    aux: Tree
+    terms: Tree
+    model_state: Tree
+    positions: Positions | None
+    form: Form = struct.field(pytree_node=False)
+    crosses: bool = struct.field(pytree_node=False)
+
+
+def batch_gradient(
+    loss_fn: LossFn, options: Options, summing: Summing, arguments: Arguments, start: Start
+) -> tuple[Tree, Summary, Axes]:
+    """Adds `loss_scale * weight * gradient` of every microbatch, on every device, to `start`.
+
+    Returns:
+        The sum, which is the same on all devices; the summary; and the axes of `options.axes` along
+        which a device holds only a shard of some parameter, and so of the sum.
+    """
+    floats = partition.Partition.split(arguments.params).floats
+    cast = cast_floats(trees.on_device(floats), options.compute_dtype, options.keep_float32)
+    params = jax.tree.leaves(partition.trained(floats))
+    own_part = functools.partial(_own_gradient, loss_fn, summing)
+
+    if data_axis := DataAxis.find(options, arguments):
+        own, summary = data_axis.map(
+            own_part, options, arguments, once_cast(cast), start._replace(total=None)
+        )
+        number = start.number + summary.counts.microbatches
+        total = summing.exchanged(
+            own, lambda part, places: data_axis.combined(part, [params[i] for i in places]), number
+        )
+        return (
+            total if start.total is None else summing.add_weighted(start.total, total, number),
+            summary,
+            (),
+        )
+
+    total, summary = own_part(options, arguments, cast, start)
+    if not (axes := options.axes):
+        return total, summary, ()
+    # Without a collective, parameters that differ by device can only be copies.
+    split = shards.split_axes(params, start.loss_scale, axes if summary.crosses else ())
+    total = summing.exchanged(
+        total,
+        lambda part, places: arithmetic.over_devices(part, axes, [split[i] for i in places]),
+        start.number + summary.counts.microbatches,
+    )
+    return total, summary, tuple(axis for axis in axes if any(axis in x for x in split))
+
+
+def _own_gradient(
+    loss_fn: LossFn,
+    summing: Summing,
+    options: Options,
+    arguments: Arguments,
+    cast: Tree,
+    start: Start,
+) -> tuple[Tree, Summary]:
+    """The sum over this device's rows."""
+
+    def own(floats: Tree) -> Tree:
+        return partition.with_trained(floats, devices.vary(partition.trained(floats), axes))
+
+    axes = options.axes
+    loss = Loss(loss_fn, options, arguments, own(cast))
+    match loss.form:
+        case Form.MEAN:
+            objective = one_mean(loss, summing)
+        case Form.TERMS:
+            objective = terms.objective(loss, summing)
+        case Form.WHOLE_BATCH:
+            uncast = own(trees.on_device(partition.Partition.split(arguments.params).floats))
+            objective = features.objective(loss, summing, start.loss_scale, uncast)
+    _check_summing(loss, summing)
+
+    blocked = jnp.asarray(loss.form is not Form.MEAN and start.is_open)
+    total = summing.zeros(partition.trained(cast)) if start.total is None else start.total
+    total, counts = devices.vary((total, Counts.none(summing.dtype)), axes)
+    if objective.gradient is not None:
+        shared = trees.keep_if(~blocked, objective.gradient)
+        total = summing.add_weighted(total, shared, start.number, axes)
+    add = functools.partial(_add, loss, objective, summing, start, blocked)
+    (total, counts), out = loss.loop(add, (total, counts), objective.extras)
+
+    reason = reasons.first(
+        reasons.because(blocked, Reason.OPEN_WINDOW),
+        reasons.because(~blocked & devices.anywhere(out.value.any(), axes), Reason.INVALID_WEIGHT),
+        jnp.where(blocked, 0, loss.plan.reason),
+    )
+    rejected, (sums, microbatches, dropped) = reasons.rejects(reason), counts
+    microbatches, dropped = devices.largest((microbatches, dropped), axes)
+    sums, dropped, weights = trees.keep_if(
+        ~rejected, (devices.total(sums, axes), dropped, out.weight)
+    )
+    aux = untagged(reductions.reduce_aux(out.aux, weights, axes, options.gather))
+    return total, Summary(
+        counts=Counts(sums, microbatches, dropped),
+        reason=reason,
+        aux=reductions.spoilt_if(rejected, aux if objective.aux is None else objective.aux),
+        terms=reductions.reduce_terms(out.terms, weights, axes) if out.terms else objective.terms,
+        model_state=reductions.merge_model_state(out.model_state, weights, axes),
+        positions=devices.total(loss.plan.positions(), axes),
+        form=loss.form,
+        crosses=loss.crosses or objective.crosses,
+    )
+
+
+def _add(
+    loss: Loss,
+    objective: Objective,
+    summing: Summing,
+    start: Start,
+    blocked: jax.Array,
+    carry: tuple[Tree, Counts],
+    microbatch: Microbatch,
+    state: Tree,
+) -> tuple[tuple[Tree, Counts], Output]:
+    """Adds one microbatch. Its output has the weight that counted, and whether that was invalid."""
+
+    def scaled(cotangent: jax.Array, value: jax.Array) -> jax.Array:
+        cotangent = trees.widen(cotangent, start.loss_scale.dtype)
+        return conform(cotangent * start.loss_scale.astype(cotangent.dtype), value)
+
+    (total, counts), axes = carry, loss.options.axes
+    out, backward = loss(microbatch, state)
+    assert backward
+    weighting, cotangent, empty = objective.seed(out, microbatch)
+    cotangent = jax.tree.map(scaled, cotangent, trees.only_floats(out.value))
+    if empty is None:
+        grads = backward(cotangent)
+    else:
+        crossed = axes if loss.crosses else ()
+        grads = backward_without(empty, backward, cotangent, crossed, loss.form is Form.WHOLE_BATCH)
+    total, new = summing.add(
+        total,
+        grads,
+        weighting,
+        accepted=~blocked,
+        loss_scale=start.loss_scale,
+        number=start.number + counts.microbatches + 1,
+        axes=axes,
+        drop_together=not loss.options.spread,
+    )
+    counts = optax.tree.add(counts, new._replace(microbatches=jnp.int32(1)))
+    invalid = ~out.is_valid & summing.weighted
+    return (total, counts), out._replace(value=invalid, weight=new.sums.weight)
+
+
+def _check_summing(loss: Loss, summing: Summing) -> None:
+    if loss.crosses and summing.track_noise:
+        raise ValueError(
+            "The model's collectives mix the devices' gradients, so they are not the "
+            "independent samples that track_noise needs. Leave it out, or use sharded jit."
+        )
+    if loss.form is not Form.MEAN and (summing.drop_nonfinite or not summing.weighted):
+        option = "drop_nonfinite" if summing.drop_nonfinite else "weighted=False"
+        raise ValueError(
+            f"`accumulate` has {option}, but {loss.form.value} needs every microbatch at its true "
+            "weight. Leave it out. To survive an overflow, pass max_replays to make_step."
+        )
+    if loss.options.spread and not summing.weighted:
+        raise ValueError(
+            "With weighted=False and data_axis, each device's part of a microbatch would count as "
+            "1, and not the microbatch. Leave one of them out."
+        )

@@ -1,0 +1,92 @@
+"""From a finished sum of gradients to the optimizer's step on their mean."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_accum._core import arithmetic, devices, outcomes, reader, shards, trees
+from optax_accum._core.devices import Axes
+from optax_accum._core.reader import States
+from optax_accum._core.states import Outcome, choose
+from optax_accum._core.trees import Tree
+from optax_accum._transforms import order
+from optax_accum._transforms.call import Call
+from optax_accum._transforms.pipeline import Pipeline, Verdict
+
+
+class Sum(NamedTuple):
+    """A window's scaled, weighted gradients, and whether it has `dropped` a microbatch."""
+
+    total: Tree
+    weight: jax.Array
+    loss_scale: jax.Array
+    dropped: jax.Array | bool = False
+
+
+def check_optimizer(state: optax.OptState) -> None:
+    """Refuses an optimizer that cannot step on a mean."""
+    if any(scaler is not States(state).leading_scaler for scaler in States(state).scalers):
+        raise ValueError(
+            "`dynamic_loss_scale` must come first, or what precedes it could hide an overflow. "
+            "Write dynamic_loss_scale(everything_else), and put only `accumulate` around that."
+        )
+    if reader.has_private_aggregate(state):
+        raise ValueError(
+            "DP-SGD clips per-example gradients, which a window no longer has. Chain "
+            "differentially_private_aggregate(clip, 0.0, key) before `accumulate` to clip "
+            "them, and put optax.add_noise inside it, so that noise is added once an update."
+        )
+    order.check(state)
+
+
+def divide(
+    summed: Sum, closing: jax.Array, call: Call, state: optax.OptState, rounds: bool = False
+) -> tuple[Verdict, Call]:
+    """Whether there is a mean to step on, and a call that holds it, or else the sum."""
+    (total, weight, scale, dropped), inside = summed, States(state)
+    # If every microbatch was dropped, the scaler gets 0 / 0, and so skips and backs off.
+    stepping = closing & ((weight > 0) | (dropped & bool(inside.scalers)))
+    keywords = call.extra_args | ({"weight": weight} if inside.weight_schedules else {})
+    call = Call(None, call.params, keywords, call.applies, is_mean=True, dropped=dropped)
+    # Out here the division fuses with the sum and is done in place. In the gate it would cost
+    # a temporary the size of the parameters. Dividing an open window by 1 changes no bit.
+    weight, scale = (jnp.where(stepping, x, 1) for x in (weight, scale))
+    if rounds:  # A CPU would store a quotient that is read twice, but computes a product again.
+        factor = 1 / weight / scale
+        call = call.computing(lambda x: arithmetic.multiply(trees.widen(x), factor), total)
+    else:
+        call = call._replace(grads=arithmetic.divide(total, weight, scale))
+    return Verdict(stepping, choose((closing, Outcome.EMPTY), otherwise=Outcome.ACCUMULATING)), call
+
+
+def step(
+    optimizer: Pipeline,
+    call: Call,
+    state: optax.OptState,
+    verdict: Verdict,
+    common: jax.Array,
+    split: Axes = (),
+) -> tuple[Tree, optax.OptState, jax.Array]:
+    """As `Pipeline.run`, but a mean that is not finite is skipped.
+
+    Args:
+        optimizer: What to run.
+        call: The one from `divide`.
+        state: The optimizer's.
+        verdict: The one from `divide`.
+        common: Any scalar of the window. Its type shows on which devices a state is the same.
+        split: The axes of `accumulate` along which a device has only a shard of some parameter.
+    """
+    if split:
+        shards.check_optimizer(lambda: step(optimizer, call, state, verdict, common), split)
+    scaler = States(state).leading_scaler
+    if scaler and not optimizer.stages:  # It is behind a foreign wrapper, and unscales its input.
+        call = call._replace(grads=arithmetic.multiply(call.grads, scaler.current_scale))
+    if scaler or any(stage.skips_nonfinite for stage in optimizer.stages):
+        return optimizer.run(call, state, verdict)
+    if reader.outermost(state, outcomes.USERS_GUARDS):
+        return optimizer.run(call._replace(guarded=True), state, verdict)
+    bad = devices.anywhere(~trees.all_finite(call.grads), devices.shard_axes(call.grads, common))
+    return optimizer.run(call, state, verdict.then(Verdict(~bad, Outcome.NONFINITE)))
