@@ -43,6 +43,8 @@ def suites(size: str, rounds: int) -> dict[str, Callable[[], Json]]:
         "unrolled-8x64": partial(whole_step.run, model, False, 8, few, all_peers=False),
         "unrolled-16x64": partial(whole_step.run, model, False, 16, few, all_peers=False),
         "ragged": partial(ragged.run, lighter, 2 * rounds),
+        "checks-trimmed": partial(ragged.run_checks, lighter, 2 * rounds, pack=False),
+        "checks-packed": partial(ragged.run_checks, lighter, 2 * rounds, pack=True),
         "positions": ragged.run_positions,
         "planning": partial(ragged.run_planning, rounds),
         "no-padding": partial(ragged.run_without_padding, lighter, 4 * rounds),

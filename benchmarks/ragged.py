@@ -1,5 +1,6 @@
 """Real text padded to 512 bytes: trimming and packing, against padded rows and the host."""
 
+import dataclasses
 import re
 import time
 from pydoc_data.topics import topics
@@ -187,6 +188,16 @@ def run(size: transformer.Size, rounds: int) -> Json:
         "chosen widths": chosen,
         "contenders": race(contenders, params, rounds),
     }
+
+
+def run_checks(size: transformer.Size, rounds: int, pack: bool) -> Json:
+    """What the step's checks of its cut cost."""
+    batch, params = jnp.asarray(paragraphs()), transformer.init(size, scanned=False)
+    cut, contenders = packing(PACKED[0]) if pack else buckets(), {}
+    for name, check in {"check=False": False, "with checks": True}.items():
+        step = oa.make_step(mean_loss, optimizer(), buckets=dataclasses.replace(cut, check=check))
+        contenders[name] = one_call(step, optimizer().init, params, batch)
+    return {"parameters": optax.tree.size(params), "contenders": race(contenders, params, rounds)}
 
 
 def run_without_padding(size: transformer.Size, rounds: int, rows: int = 16) -> Json:

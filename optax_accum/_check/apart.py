@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from optax_accum._core import boxes, trees
+from optax_accum._core.keys import is_key
 from optax_accum._core.trees import Tree
-from optax_accum._step.batching import plan, sequences
+from optax_accum._step.batching import plan, sequences, spans
 from optax_accum._step.batching.buckets import Buckets, lead_and_columns
-from optax_accum._step.batching.lanes import is_key
 from optax_accum._step.batching.plan import PackedRows
 from optax_accum._step.whole_batch import LossFn, WholeBatch
 
@@ -23,7 +23,7 @@ def apart(loss_fn: LossFn, buckets: Buckets, before: Before = "nothing") -> Loss
 
     def microbatch(params: Tree, rows: Tree, /, *args: Tree, **keywords: Any) -> Tree:
         lead, columns = lead_and_columns(buckets, rows)
-        alone = sequences.Sequences.of(buckets, rows).apart(columns)
+        alone = sequences.Sequences.of(buckets, rows, spans.measure(buckets, rows)).apart(columns)
         given = alone if before == "nothing" else _moved_right(alone, before)
         keywords |= {"segment_ids": given.segment_ids, "positions": given.positions}
         value, *rest = (whole.encode if whole else loss_fn)(params, given.rows, *args, **keywords)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from optax_accum._check import casting
 from optax_accum._check.checker import Checker
 from optax_accum._check.report import Line, LossCheck
 from optax_accum._check.subject import Subject
@@ -38,10 +39,10 @@ def check_loss(
 ) -> LossCheck:
     """Raises `AssertionError` unless accumulating this loss gives the whole batch's gradient.
 
-    It runs the loop of `make_step` on the batch, whole and in microbatches. It does so again with
-    rows that it has shortened, with an empty microbatch, and with trimmed or packed rows if you
-    pass `buckets`. The tolerance comes from the rounding that it measures. Call it outside `jit`.
-    It changes none of its arguments.
+    It compares the gradient of the whole batch with that of its microbatches, combined by their
+    reported weights as in a loop of your own. It does so again with rows that it has shortened,
+    with an empty microbatch, and with trimmed or packed rows if you pass `buckets`. The tolerance
+    comes from the rounding that it measures. Call it outside `jit`. It changes no argument.
 
     Args:
         loss_fn: As in `make_step`.
@@ -53,7 +54,8 @@ def check_loss(
         buckets: As in `make_step`.
         key: What the step gets. In the check, every row draws the same random numbers.
         model_state: What the step gets.
-        compute_dtype: As in `make_step`. Without it, smaller faults can be seen.
+        compute_dtype: As in `make_step`. The comparisons are made without it if the loss allows,
+            and it is checked that no small leaf spoils the gradient by being cast.
         keep_float32: As in `make_step`.
         wrt: For an NNX module, what its optimizer trains. By default, every `nnx.Param`.
 
@@ -77,7 +79,11 @@ def check_loss(
         Cause: the weight counts something other than what the loss averages over. ...
     """
     options = Options(
-        has_aux=has_aux, reduction=reduction, compute_dtype=compute_dtype, keep_float32=keep_float32
+        has_aux=has_aux,
+        reduction=reduction,
+        compute_dtype=compute_dtype,
+        keep_float32=keep_float32,
+        trusts_weight=True,
     )
     check_takes_segments(loss_fn, Options(buckets=buckets))
     leaves = jax.tree.leaves((params, batch, args))
@@ -85,8 +91,13 @@ def check_loss(
         raise TypeError("check_loss reads its arguments' values. Pass real arrays, outside jit.")
     subject = Subject.of(loss_fn, options, Arguments(params, None, args, key, model_state), wrt)
     subject = subject.for_packing(buckets) if buckets and buckets.pack else subject
-    check = Checker(subject, jax.tree.map(jnp.asarray, batch), buckets)
+    batch = jax.tree.map(jnp.asarray, batch)
+    subject.trace(batch)
+    uncast = subject.with_options(compute_dtype=None)
+    check = Checker(uncast if uncast.trace_if_taken(batch) else subject, batch, buckets)
     lines = tuple(Line(trial.name, trial.error) for trial in check.trials())
+    if check.subject.options.compute_dtype != options.compute_dtype:
+        check.notes.append(casting.check(check.given, subject))
     for gap in check.gaps:
         warnings.warn(gap, stacklevel=2)
     return LossCheck(lines, check.given.tolerance, (*check.notes, *check.gaps))

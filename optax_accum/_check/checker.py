@@ -1,22 +1,19 @@
 """Which trials `check_loss` runs, and in what order."""
 
-import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_accum._check import causes, draws, packing, report, trimming
-from optax_accum._check.anatomy import Anatomy
+from optax_accum._check import causes, cuts, report
 from optax_accum._check.padding import Padding
 from optax_accum._check.probe import Probe
 from optax_accum._check.report import Cause, nothing_shown
 from optax_accum._check.subject import REFUSALS, Subject, Trace, with_rows
 from optax_accum._check.trial import LEAST_NOISE, Trial, take
-from optax_accum._core import jaxprs
+from optax_accum._core import draws
 from optax_accum._core.trees import Tree
 from optax_accum._step.batching import plan
 from optax_accum._step.batching.buckets import Buckets, shapes_for, trim_of
@@ -47,18 +44,23 @@ class Checker:
             self.gaps.append("The loss fails on one row, which a batch may leave as a microbatch.")
 
         traces = [whole, self.small]
+        if buckets:
+            cuts.check_lengths(buckets, batch)
         if buckets and (buckets.trim or buckets.pack or measure(buckets, batch).starts is not None):
             # These may move a token to another column, so columns must draw alike too.
-            narrowest = shapes_for(buckets, batch)[0].trim(batch)
-            narrower = trim_of(buckets)(batch, shapes_for(buckets, batch)[-1].width - 1)
-            traces += filter(None, map(subject.trace_if_taken, (narrowest, narrower)))
+            shapes = shapes_for(buckets, batch)
+            narrower = (
+                trim_of(buckets)(batch, n)
+                for n in (shapes[0].width, shapes[-1].width - 1, shapes[-1].width // 2)
+            )
+            traces += filter(None, map(subject.trace_if_taken, narrower))
+        if buckets and buckets.pack:
+            cuts.check_draws(whole, self.small, traces[-1] if len(traces) > 3 else None)
         if draws.shapes(whole.closed):
             self.notes.append("For the comparison, every row drew the same random numbers.")
-        dtypes = _arithmetic(whole)
-        self.least_noise = max(LEAST_NOISE, *(float(jnp.finfo(x).eps) / 4 for x in dtypes))
-        shared = draws.shared_axes([trace.closed for trace in traces])
-        self.probe = Probe(subject, batch, shared, np.dtype("float16") in dtypes)
-
+        self.probe = Probe(subject, batch, draws.shared_axes([trace.closed for trace in traces]))
+        roundings = (float(jnp.finfo(x).eps) / 4 for x in self.probe.dtypes)
+        self.least_noise = max(LEAST_NOISE, *roundings)
         padding = Padding.of(host, whole, lambda rows: self.probe(rows, self.rows).weight)
         self.padding = padding.sorted()
         name = f"the batch in microbatches of {self.height} row{'s' * (self.height > 1)}"
@@ -72,6 +74,11 @@ class Checker:
             raise nothing_shown(
                 f"rounding moves this gradient by {report.percent(self.given.noise)}",
                 "check in float32, and with parameters that are not at a minimum of this loss.",
+            )
+        if self.given.tolerance > report.EXACT:
+            self.gaps.append(
+                f"Rounding could hide a fault of {report.percent(self.given.tolerance)}. For a "
+                "sharper check, let the model compute in float32."
             )
         if self.given.weight_differs() and not self.subject.is_whole_batch:
             # Among microbatches of one size, a weight such as a constant 1 does no harm.
@@ -117,23 +124,13 @@ class Checker:
         return bool(self.padding.weighed) and all(x == self.given.whole.weight for x in weights)
 
     def _packed(self, buckets: Buckets) -> Iterator[Trial]:
-        if trimming.cuts_content(buckets, self.padding, self.padding.counted):
-            raise trimming.LENGTHS.error("Packing would drop positions that the loss counts.")
-        before, after = packing.dropped_tokens(buckets, self.given.batch)
-        if before:
-            raise trimming.LENGTHS.error(f"Packing would drop the start of {before[0]}.")
-        self.gaps += [
-            f"{name} holds more than padding past `lengths`, and packing drops that. Make sure "
-            "that it is not part of the text."
-            for name in after
-        ]
-        cut = packing.exposing(buckets, self.given.batch)
+        cut = cuts.for_packing(buckets, self.like)
         # Of shortened rows many share a packed one, so a fault at their borders weighs more.
         batches = {"rows": self.given.batch, "shortened rows": self.padding.shortened()}
         for name, batch in batches.items():
             trial = self._trial(f"{name} packed into {cut.widths[0]} columns", batch, cut)
             if batch is not None and trial.shows_something:
-                packing.check(trial, self.subject)
+                cuts.check_packed(trial, self.subject)
                 yield trial
 
     def _trimmed(self, buckets: Buckets) -> Iterator[Trial]:
@@ -141,32 +138,19 @@ class Checker:
             types = with_rows(jax.tree.map(jnp.asarray, rows), self.height)
             return self.subject.trace_if_taken(types) is not None
 
-        if (cut := trimming.exposing(buckets, self.given.batch, takes)) is None:
+        if (cut := cuts.for_trimming(buckets, self.like, takes)) is None:
             raise Cause(
                 "no row is short enough to be trimmed",
                 "",
                 "pass a batch with some padding, and see that `lengths` does not count it.",
             ).error("The loss is exact without buckets, but nothing was shown with them.")
         name = f"rows trimmed to {' or '.join(map(str, cut.widths[:-1]))} columns"
-        trimming.check(trial := self._trial(name, self.given.batch, cut), buckets, self.padding)
+        cuts.check_trimmed(trial := self._trial(name, self.given.batch, cut))
         yield trial
 
     def _passed(self, trial: Trial) -> Trial:
-        reduction = self.subject.options.reduction
-        is_whole_batch = self.subject.is_whole_batch
-
-        def hides_penalty() -> bool:
-            """Both groupings add it alike, and the whole batch's rounding may be larger."""
-            suspect = trial.loss_error > LEAST_NOISE and trial.is_rough and not is_whole_batch
-            return suspect and causes.has_stray_penalty(self._anatomy, reduction)
-
-        if (
-            trial.gradient_differs()
-            or trial.loss_differs(lambda: self._anatomy.eps)
-            or hides_penalty()
-        ):
-            cause = causes.of(trial, self._anatomy, reduction, is_whole_batch)
-            raise cause.error(causes.finding(trial))
+        if trial.gradient_differs():
+            raise causes.of(trial, self.subject).error(causes.finding(trial))
         return trial
 
     def _check_usable(self) -> None:
@@ -209,17 +193,3 @@ class Checker:
 
     def _trial(self, name: str, batch: Tree, cut: int | Buckets) -> Trial:
         return Trial(name, self.probe, batch, cut, self.least_noise)
-
-    @functools.cached_property
-    def _anatomy(self) -> Anatomy:
-        return Anatomy.of(self.subject, self.like, self.height, self.small)
-
-
-def _arithmetic(trace: Trace) -> set[np.dtype]:
-    """The dtypes in which the loss computes, or takes its gradient."""
-    jaxpr, names = trace.closed.jaxpr, ("add", "mul", "dot_general", "conv_general_dilated")
-    results: Any = [x.outvars[0] for x in jaxprs.equations(jaxpr) if x.primitive.name in names]
-    dtypes = {np.dtype(x.aval.dtype) for x in (*results, *jaxpr.invars[: trace.parameters])}
-    return {x for x in dtypes if jnp.issubdtype(x, jnp.floating) and x.itemsize > 1} | {
-        np.dtype("float32")
-    }

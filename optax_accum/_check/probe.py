@@ -8,23 +8,18 @@ sketches, and no whole gradient is ever kept for a comparison.
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_accum._check import draws
-from optax_accum._check.subject import Subject
-from optax_accum._core import arithmetic, hashing, jaxprs, reasons, trees
+from optax_accum._check.subject import Subject, Trace
+from optax_accum._core import arithmetic, draws, hashing, jaxprs, reasons, trees
 from optax_accum._core.summing import Summing
 from optax_accum._core.trees import Tree
-from optax_accum._gradients import cast_parameters
 from optax_accum._step.batching.buckets import Buckets
-from optax_accum._step.batching.plan import Microbatch, Tagged, count_rows
 from optax_accum._step.gradient import Start, batch_gradient
-from optax_accum._step.loss import Loss
 
 _KEPT_WHOLE = 4096  # A leaf of up to this many entries is its own sketch.
 _NUDGED_BYTES = 2**26
@@ -40,8 +35,6 @@ class Measured(NamedTuple):
         weight: The total weight.
         terms: Each term's mean loss and weight.
         reason: The `Reason` of the step.
-        microbatch: For each row, the number of its microbatch.
-        size: For each row, how many entries of the batch the loss got for it.
         changes_state: Whether the loss changes the model's state.
     """
 
@@ -50,9 +43,10 @@ class Measured(NamedTuple):
     weight: float
     terms: dict[str, Any]
     reason: int
-    microbatch: np.ndarray
-    size: np.ndarray
     changes_state: bool
+
+    def scaled(self, factor: float) -> "Measured":
+        return self._replace(gradient=self.gradient * factor)
 
     @property
     def rejected(self) -> bool:
@@ -70,17 +64,31 @@ class Measured(NamedTuple):
 class Probe:
     """It compiles once for each way to cut, whatever the values and the order of the rows are."""
 
-    def __init__(self, subject: Subject, like: Tree, shared: draws.Shared, float16: bool) -> None:
-        """Each batch is placed `like` this one. With `float16`, the loss is scaled."""
+    def __init__(self, subject: Subject, like: Tree, shared: draws.Shared) -> None:
+        """Each batch is placed `like` this one."""
         self._subject, self._like, self._shared = subject, like, shared
-        self._scales = (2.0**12, 2.0**6, 1.0, 2.0**-6) if float16 else (1.0,)
+        self.dtypes = _arithmetic(subject.trace(like))
+        self._scales = (2.0**12, 2.0**6, 1.0, 2.0**-6) if np.dtype("f2") in self.dtypes else (1.0,)
         self._programs: dict[int | Buckets, Any] = {}
 
     def of(self, subject: Subject) -> "Probe":
-        return Probe(subject, self._like, self._shared, len(self._scales) > 1)
+        return Probe(subject, self._like, self._shared)
+
+    def zero_for_each(self, rows: int) -> jax.Array:
+        """Placed as the batch's rows are, so that the step would cut it alike."""
+        sharding, zeros = jax.typeof(jax.tree.leaves(self._like)[0]).sharding, np.zeros(rows, "i4")
+        if sharding.mesh.empty:
+            return jnp.asarray(zeros)
+        real = jax.tree.leaves(self._like)[0].sharding
+        return jax.device_put(zeros, real.update(spec=jax.P(*real.spec[:1])))
 
     def __call__(
-        self, batch: Tree, cut: int | Buckets, again: bool = False, nudge: float = 0.0
+        self,
+        batch: Tree,
+        cut: int | Buckets,
+        again: bool = False,
+        nudge: float = 0.0,
+        params: Tree = None,
     ) -> Measured:
         """`cut` is a microbatch's rows, or buckets.
 
@@ -88,7 +96,8 @@ class Probe:
         do that to the forward pass, `nudge` moves some of the parameters by this share.
         """
         given = self._subject.arguments
-        given = given._replace(params=_nudged(given.params, nudge)) if nudge else given
+        params = _nudged(given.params, nudge) if nudge else params
+        given = given if params is None else given._replace(params=params)
         if again and given.key is not None:  # Any draw that was not fixed then counts as noise.
             given = given._replace(key=jax.random.fold_in(given.key, 1))
         given = given._replace(batch=jax.tree.map(_placed, batch, self._like))
@@ -134,28 +143,24 @@ def _window(subject: Subject, cut: int | Buckets, scale: jax.Array) -> Any:
         x / scale / jnp.where(sums.weight > 0, sums.weight, 1) for x in jax.tree.leaves(total)
     ]
     scalars = sums.loss_sum / sums.weight, sums.weight, summary.terms or {}, summary.reason
-    model = cast_parameters(arguments.params, options.compute_dtype, options.keep_float32)
-    layout = _layout(Loss(function, options, arguments._replace(params=model)))
-    return gradient, *scalars, *layout, bool(summary.model_state)
-
-
-def _layout(loss: Loss) -> Iterator[jax.Array]:
-    def describe(_: None, part: Microbatch) -> tuple[None, list[Tagged]]:
-        leaves = jax.tree.leaves(part.rows)
-        rows = jnp.zeros_like(leaves[0][(slice(None), *[0] * (leaves[0].ndim - 1))], jnp.int32)
-        size = sum(x.size for x in leaves) // len(rows)
-        return None, [Tagged(rows + x, "", "concat") for x in (part.number, size)]
-
-    if loss.options.packs:  # There a row is no unit of a microbatch.
-        return iter([jnp.zeros(count_rows(loss.arguments.batch), jnp.int32)] * 2)
-    return (x.value for x in loss.plan.loop(describe, None)[1])
+    return gradient, *scalars, bool(summary.model_state)
 
 
 def _on_host(results: Any) -> Measured:
-    gradient, loss, weight, terms, rejected, microbatch, size, changes = jax.device_get(results)
+    gradient, loss, weight, terms, reason, changes = jax.device_get(results)
     flat = np.concatenate([np.zeros(0), *map(np.ravel, gradient)])
-    scalars = float(loss), float(weight), terms, int(rejected)
-    return Measured(flat, *scalars, microbatch, size, bool(changes))
+    return Measured(flat, float(loss), float(weight), terms, int(reason), bool(changes))
+
+
+def _arithmetic(trace: Trace) -> set[np.dtype]:
+    """The dtypes in which the loss computes, or takes its gradient."""
+    jaxpr, names = trace.closed.jaxpr, ("add", "mul", "dot_general", "conv_general_dilated")
+    results: Any = [x.outvars[0] for x in jaxprs.equations(jaxpr) if x.primitive.name in names]
+    dtypes = {np.dtype(x.aval.dtype) for x in (*results, *jaxpr.invars[: trace.parameters])}
+    return {
+        np.dtype("f4"),
+        *(x for x in dtypes if jnp.issubdtype(x, jnp.floating) and x.itemsize > 1),
+    }
 
 
 def _sketch(grads: Tree) -> Tree:

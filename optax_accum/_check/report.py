@@ -3,6 +3,9 @@
 import dataclasses
 from typing import NamedTuple
 
+# A loss is called exact only if rounding could hide no more than this.
+EXACT = 0.01
+
 
 class Line(NamedTuple):
     """One batch and its cut, and the relative error of the gradient."""
@@ -24,9 +27,13 @@ class LossCheck:
         return max(line.error for line in self.lines)
 
     def __repr__(self) -> str:
+        is_exact = self.tolerance <= EXACT
+        verdict = (
+            "The loss accumulates exactly." if is_exact else "No fault stood out of the rounding."
+        )
         return "\n".join(
             [
-                "The loss accumulates exactly. Its gradient is the whole batch's to within:",
+                f"{verdict} Its gradient is the whole batch's to within:",
                 *(f"  {line.error:.1e}  for {line.name}" for line in self.lines),
                 f"Rounding could hide an error of up to {percent(self.tolerance)}.",
                 *self.notes,

@@ -62,6 +62,9 @@ class Subject:
         function = modules.functional(loss_fn, parts, options.has_aux, key is not None)
         return cls(function, options, parts.arguments(None, args, key, model_state))
 
+    def with_options(self, **changed: Any) -> Self:
+        return dataclasses.replace(self, options=dataclasses.replace(self.options, **changed))
+
     def for_packing(self, buckets: Buckets) -> Self:
         function = apart(self.function, buckets)
         return dataclasses.replace(self, function=function, packed=self.function)
@@ -71,7 +74,7 @@ class Subject:
         return isinstance(self.function, WholeBatch)
 
     def trace(self, rows: Tree) -> Trace:
-        """Nothing is compiled or run, so `rows` may be abstract."""
+        """Nothing is run, so `rows` may be abstract. A fault of the backward pass raises too."""
         parts, options = Partition.split(self.arguments.params), self.options
 
         def pick(out: Output) -> Tree:
@@ -80,8 +83,8 @@ class Subject:
             return out.value, {name: term.weight for name, term in out.terms.items()}
 
         def forward(floats: Tree, rows: Tree) -> Tree:
-            model = parts.merge(cast_floats(floats, options.compute_dtype, options.keep_float32))
-            loss = Loss(self.function, options, self.arguments._replace(params=model, batch=rows))
+            cast = cast_floats(floats, options.compute_dtype, options.keep_float32)
+            loss = Loss(self.function, options, self.arguments._replace(batch=rows), cast)
             return loss.only(pick, Microbatch(rows, jnp.int32(0)), {})
 
         closed, results = jax.make_jaxpr(forward, return_shape=True)(parts.floats, rows)

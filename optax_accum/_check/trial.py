@@ -9,7 +9,6 @@ the number of rows. Each has its own measure of rounding.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -18,6 +17,8 @@ import numpy as np
 from optax_accum._check.probe import Measured, Probe
 from optax_accum._core.trees import Tree
 from optax_accum._step.batching.buckets import Buckets
+from optax_accum._step.batching.plan import Microbatch, Tagged
+from optax_accum._step.batching.split import Split
 
 # An error counts once it is this many times the rounding that was measured.
 _MARGIN = 4
@@ -49,7 +50,7 @@ class Trial:
 
     @functools.cached_property
     def whole(self) -> Measured:
-        return self.probe(self.batch, self._rows)
+        return self.probe(self.batch, self.rows)
 
     @property
     def shows_something(self) -> bool:
@@ -82,11 +83,6 @@ class Trial:
         return _MARGIN * self.noise
 
     @property
-    def is_rough(self) -> bool:
-        """Whether it rounds as half precision does, so that a small fault can hide."""
-        return self._noise > 1e-4
-
-    @property
     def has_nan(self) -> bool:
         """In the loss too: whether that one reaches the gradient is up to the compiler."""
         losses = [run.loss for run in self.runs if math.isfinite(self.whole.loss)]
@@ -101,14 +97,6 @@ class Trial:
             return True
         is_kink = self.error < _KINK and self.loss_error < LEAST_NOISE
         return self.error > least and not is_kink and self.error > self.tolerance
-
-    def loss_differs(self, eps: Callable[[], float]) -> bool:
-        """Between the groupings. `eps()` is the precision in which the rows' losses are added."""
-        gap = self._loss_distance(self.runs[0], self.runs[-1])
-        if gap <= LEAST_NOISE or not self.is_rough:
-            return False
-        noise = max(map(self._loss_distance, self.runs, self._again))
-        return gap > max(64 * eps(), 4 * _MARGIN * noise)
 
     def weight_differs(self) -> bool:
         def weights(run: Measured) -> list[Any]:
@@ -127,23 +115,35 @@ class Trial:
         return float(np.nan_to_num(abs(a.loss - b.loss) / max(abs(self.whole.loss), 1), posinf=0))
 
     @property
-    def _rows(self) -> int:
+    def rows(self) -> int:
         return len(jax.tree.leaves(self.batch)[0])
 
     @functools.cached_property
     def _first(self) -> Measured:
-        return self._run(np.arange(self._rows))
+        return self._run(np.arange(self.rows))
+
+    @functools.cached_property
+    def _numbers(self) -> np.ndarray:
+        """For each row, that of its microbatch. Buckets give each row one of its own."""
+        if isinstance(self.cut, Buckets):
+            return np.arange(self.rows)
+
+        def number(_: None, microbatch: Microbatch) -> tuple[None, Tagged]:
+            return None, Tagged(0 * microbatch.rows + microbatch.number, "", "concat")
+
+        rows = self.probe.zero_for_each(self.rows)
+        return np.asarray(Split.of(rows, None, self.cut).loop(number, None)[1].value)
 
     @functools.cached_property
     def _orders(self) -> list[np.ndarray]:
         """The step deals rows like cards, so a sorted batch gives the first grouping."""
-        together = np.argsort(np.argsort(self._first.microbatch, kind="stable"))
-        return [np.arange(self._rows), *[together] * (not isinstance(self.cut, Buckets))]
+        together = np.argsort(np.argsort(self._numbers, kind="stable"))
+        return [np.arange(self.rows), *[together] * (not isinstance(self.cut, Buckets))]
 
     @functools.cached_property
     def _again(self) -> list[Measured]:
         """The same groupings, with the rows of each microbatch reversed."""
-        numbers, places = self._first.microbatch, np.arange(self._rows)
+        numbers, places = self._numbers, np.arange(self.rows)
         mirror = np.empty_like(places)
         mirror[np.lexsort((places, numbers))] = np.lexsort((-places, numbers))
         return [self._run(order[mirror], again=True) for order in self._orders]
@@ -157,7 +157,7 @@ class Trial:
 
     @functools.cached_property
     def _noise_of_whole(self) -> float:
-        return self.distance(self._nudged(self._rows), self.whole)
+        return self.distance(self._nudged(self.rows), self.whole)
 
     def _nudged(self, cut: int | Buckets) -> Measured:
         return self.probe(self.batch, cut, again=True, nudge=max(_LEAST_NUDGE, self.least_noise))

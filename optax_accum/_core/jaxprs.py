@@ -53,12 +53,15 @@ def equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:
             yield from equations(inner)
 
 
-def map_equations(change: Callable[[Any], Any], function: Any) -> Any:
-    """`function` with `change` applied to every equation, however nested."""
+def map_equations(
+    change: Callable[[Any], Any], function: Any, skips: Callable[[Any], bool] = lambda _: False
+) -> Any:
+    """`function` with `change` applied to every equation, but inside those that it `skips`."""
+    inside = functools.partial(map_equations, change, skips=skips)
     if not isinstance(function, core.Jaxpr):
-        jaxpr = map_equations(change, function.jaxpr)
+        jaxpr = inside(function.jaxpr)
         return function if jaxpr is function.jaxpr else function.replace(jaxpr=jaxpr)
-    eqns = [change(with_inner(x, functools.partial(map_equations, change))) for x in function.eqns]
+    eqns = [x if skips(x) else change(with_inner(x, inside)) for x in function.eqns]
     return function if all(map(operator.is_, eqns, function.eqns)) else function.replace(eqns=eqns)
 
 

@@ -18,6 +18,7 @@ class Reason(enum.IntEnum):
         INVALID_WEIGHT: The batch was rejected, because a weight was negative or not finite.
         OPEN_WINDOW: The batch was rejected, because its loss cannot join an open window.
         WRONG_LENGTHS: The batch was rejected, because packing would drop some of its content.
+        FILLING_COUNTS: The batch was rejected, because the empty part of a packed row has weight.
         UNTRIMMED: The update is right, but rows were not trimmed.
         UNPACKED: The update is right, but no two rows shared a packed row.
 
@@ -31,8 +32,9 @@ class Reason(enum.IntEnum):
     INVALID_WEIGHT = 1
     OPEN_WINDOW = 2
     WRONG_LENGTHS = 3
-    UNTRIMMED = 4
-    UNPACKED = 5
+    FILLING_COUNTS = 4
+    UNTRIMMED = 5
+    UNPACKED = 6
 
     def __str__(self) -> str:
         return _SENTENCES[self]
@@ -55,13 +57,17 @@ _SENTENCES = {
         "The batch was rejected, because a row has content outside what `lengths` gives, which "
         "packing would drop: cover every token, and return a mask if padding is on the left."
     ),
+    Reason.FILLING_COUNTS: (
+        "The batch was rejected, because the loss counts the positions that fill up a packed row: "
+        "leave out those whose segment_ids are 0."
+    ),
     Reason.UNTRIMMED: (
-        "The rows were not trimmed, because that would have changed the loss or its weight: mask "
+        "The update is right, but rows were not trimmed, since that would have changed it: mask "
         "the padding, let `lengths` cover every token, and call check_loss to find the cause."
     ),
     Reason.UNPACKED: (
-        "Each row was computed by itself, because packing would have changed the loss or its "
-        "weight: keep rows apart with segment_ids, and call check_loss to find the cause."
+        "The update is right, but each row was computed by itself, since packing would have "
+        "changed it: keep rows apart with segment_ids, and call check_loss to find the cause."
     ),
 }
 

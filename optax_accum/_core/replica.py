@@ -9,6 +9,7 @@ so each operation and its gradient are those that the model has on one device.
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -52,21 +53,12 @@ def trace(
             return jax.make_jaxpr(of_arrays, return_shape=True)(*types)
 
     sizes = tuple(1 if name in axes else size for name, size in mesh.shape.items())
-    try:
-        closed, types = on(mesh.update(axis_sizes=sizes))
-    except ValueError as error:
-        # Only tracing shows that a model holds the real mesh, as in shard_map(mesh=mesh).
-        if "mesh" not in str(error):
-            raise
-        try:
-            closed, types = on(mesh)
-        except ValueError as second:
-            second.add_note(_FIX.format(axes))
-            raise
+    inner = jax.sharding.get_abstract_mesh()
+    closed, types = _first_that_fits(on, [mesh.update(axis_sizes=sizes), mesh, inner], axes)
     for equation in jaxprs.equations(closed.jaxpr):
         if collectives.names(equation, axes) and equation.primitive.name != "pvary":
             raise _refusal(equation, axes)
-    binder = _Binder(jax.sharding.get_abstract_mesh(), axes)
+    binder = _Binder(inner, axes)
 
     def moved(node: Any) -> Any:
         return node.replace(jaxpr=binder.function(node.jaxpr)) if _is_backward(node) else node
@@ -76,6 +68,24 @@ def trace(
         return jax.tree.map(moved, trees.with_leaves(types, results), is_leaf=_is_backward)
 
     return jax.make_jaxpr(inside, return_shape=True)(inputs)
+
+
+def _first_that_fits(on: Callable[[Any], Tree], meshes: list[AbstractMesh], axes: Axes) -> Tree:
+    """Most models fit the mesh of one replica. Only tracing shows that one does not.
+
+    It may hold the real mesh, as in `shard_map(mesh=mesh)`. Or it may have an operation that JAX
+    cannot differentiate beside an Explicit axis, such as `ragged_dot`, and need that of our map.
+    """
+    errors: list[Exception] = []
+    for mesh in meshes:
+        try:
+            return on(mesh)
+        except (ValueError, NotImplementedError) as error:
+            if not errors and not re.search("mesh|harding", str(error)):
+                raise
+            errors.append(error)
+    errors[0].add_note(_FIX.format(axes))
+    raise errors[0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -174,9 +184,9 @@ def _retyped(kind: Any, mesh_for: Callable[[Any], AbstractMesh], axes: Axes) -> 
 
 def _refusal(equation: Any, axes: Axes) -> ValueError:
     return ValueError(
-        f"The model has a {equation.primitive.name} over data_axis={axes}, but there each device "
-        "works alone until the gradients are added up. Leave data_axis out, or map the step "
-        "yourself and give `accumulate` an axis_name."
+        f"The model has a collective over data_axis={axes} ({equation.primitive.name}), but each "
+        "device works alone until the gradients are added up. Leave data_axis out, or map the "
+        "step yourself and give `accumulate` an axis_name."
     )
 
 

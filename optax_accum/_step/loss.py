@@ -15,7 +15,8 @@ from optax_accum._core.backward import Backward
 from optax_accum._core.control import conform
 from optax_accum._core.trees import Tree
 from optax_accum._gradients import NO_GRADIENT, warn_of_float16
-from optax_accum._step import results
+from optax_accum._step import results, weights
+from optax_accum._step.batching import samples
 from optax_accum._step.batching.plan import (
     Carry,
     Microbatch,
@@ -24,6 +25,7 @@ from optax_accum._step.batching.plan import (
     is_per_row,
     tagged_leaves,
 )
+from optax_accum._step.batching.samples import Sample, Sampler
 from optax_accum._step.options import Options
 from optax_accum._step.results import Output
 from optax_accum._step.trace import COSTLY, Inputs, Results, Trace, traced
@@ -72,7 +74,7 @@ class Loss:
         crosses: Whether its backward pass crosses the devices that share a window.
         state: The leaves of the model's state that it changes, by their numbers. No loop carries
             the others, which may be as large as a frozen model.
-        plan: How the batch is cut, so that nothing which has weight is left out.
+        plan: How the batch is cut, so that the cut changes nothing.
     """
 
     def __init__(
@@ -101,21 +103,32 @@ class Loss:
         if not (is_own_map and any(trace.is_tied_to_device(options.axes) for trace in traces)):
             per_row = filter(is_per_row, tagged_leaves(traces[-1].types.output))
             plan = plan.balanced([x.value for x in per_row])
-        self.plan = self._keeping_weight(plan, traces[0])
+        reads = options.reduction == "mean" and not options.trusts_weight
+        reads = reads and self.form is not Form.WHOLE_BATCH
+        self._counter = weights.Counter.of(traces, options.packs) if reads else None
+        self.plan = self._checked(plan, traces[0]) if options.buckets else plan
+        if self._counter:
+            self._rates = weights.rates(self.plan, self._count, options.axes)
 
     def __call__(self, microbatch: Microbatch, state: Tree) -> Results:
         inputs = self._inputs(microbatch, state)
         out, backward = self._trace(inputs).run(inputs)
         out = self._with_changed_state(out)
         if microbatch.is_real is not True:
-            weights = trees.keep_if(microbatch.is_real, (out.weight, out.counts))
-            out = out._replace(weight=weights[0], counts=weights[1])
+            weight, counts = trees.keep_if(microbatch.is_real, (out.weight, out.counts))
+            out = out._replace(weight=weight, counts=counts)
+        if self._counter:
+            reported = weights.of_terms(out)
+            worth = self._counter(self._trace(inputs), inputs, reported)[0] * self._rates
+            boost = worth / lax.stop_gradient(jnp.where(reported > 0, reported, 1))
+            out = out.boosted(jnp.where(self._rates > 0, boost, 1))
         return Results(out, backward)
 
     def only(self, pick: Callable[[Output], Tree], microbatch: Microbatch, state: Tree) -> Tree:
         """`pick(output)`, for which the model may not have to run."""
         inputs = self._inputs(microbatch, state)
-        return self._trace(inputs).run_for(lambda out: pick(self._with_changed_state(out)), inputs)
+        trace = self._trace(inputs, forward_only=True)
+        return trace.run_for(lambda out: pick(self._with_changed_state(out)), inputs)
 
     def loop(
         self,
@@ -136,7 +149,7 @@ class Loss:
                 out.model_state,
                 carried[1],
             )
-            return (carry, state), out._replace(model_state=None, counts=None)
+            return (carry, state), out._replace(model_state=None, counts=None, boost=None)
 
         start = carry, devices.vary(self.state, self.options.axes)
         (carry, state), outputs = self.plan.loop(body, start, extras)
@@ -153,11 +166,15 @@ class Loss:
         state = devices.vary(self._whole_state | state, axes)
         return Inputs(self.floats, microbatch.rows, key, state)
 
-    def _trace(self, inputs: Inputs) -> Trace:
+    def _trace(self, inputs: Inputs, forward_only: bool = False) -> Trace:
+        def forward(inputs: Inputs, fixed: Arguments) -> Results:
+            return Results(self._forward(inputs, fixed), None)
+
         types = tuple(map(jax.typeof, jax.tree.leaves(inputs)))
         if types not in self._traces:
             fixed = self.arguments._replace(batch=None, key=None)
-            closed, results = traced(self._forward_and_back, inputs, fixed, self.options)
+            function = forward if forward_only or self.floats is None else self._forward_and_back
+            closed, results = traced(function, inputs, fixed, self.options)
             self._traces[types] = Trace(closed, results, jax.tree.structure(inputs))
         return self._traces[types]
 
@@ -168,8 +185,6 @@ class Loss:
             _check_axes(out.value, trained)
             return trees.only_floats(out.value), out
 
-        if inputs.params is None:
-            return Results(self._forward(inputs, fixed), None)
         value, pull, out = jax.vjp(forward, partition.trained(inputs.params), has_aux=True)
         for loss in jax.tree.leaves(value):
             warn_of_float16(loss)
@@ -192,7 +207,13 @@ class Loss:
         out = results.read(found, function, self.options, fixed.state_with({}))
         return out._replace(assigned=assigned)
 
-    def _keeping_weight(self, plan: Plan, trace: Trace) -> Plan:
+    def _count(self, microbatch: Microbatch) -> tuple[jax.Array, jax.Array]:
+        assert self._counter
+        inputs, exact = self._inputs(microbatch, {}), self.only(_exact_weight, microbatch, {})
+        reported = trees.keep_if(microbatch.is_real, jnp.atleast_1d(exact).astype(float))
+        return reported, self._counter(self._trace(inputs), inputs, reported)
+
+    def _checked(self, plan: Plan, trace: Trace) -> Plan:
         def weigh(microbatch: Microbatch) -> jax.Array:
             return self.only(_exact_weight, microbatch, {})
 
@@ -200,9 +221,27 @@ class Loss:
         whole, sources = self.form is Form.WHOLE_BATCH, trace.sources(_exact_weight)
         if not whole and not any(map(is_per_row, tagged_leaves(self.types.aux))):
             plan = plan.without_empty_rows(lambda microbatch: (weigh(microbatch) != 0).any())
-        if sources.isdisjoint([COSTLY, "key", "model_state"]) and ("rows" in sources or not whole):
-            plan = plan.keeping_weight(weigh)
-        return plan
+        if not (self.options.buckets and self.options.buckets.check):
+            return plan
+        is_cheap = sources.isdisjoint([COSTLY, "key", "model_state"])
+        counts = is_cheap and ("rows" in sources or not whole)
+        tolerance = samples.tolerance(trace.closed)
+        return plan.checked(Sampler(self._sample, weigh if counts else None, tolerance))
+
+    def _sample(self, microbatch: Microbatch) -> Sample:
+        inputs = self._inputs(microbatch, {})
+        trace = self._trace(inputs, forward_only=True).without_draws()
+        out = trace.run_for(lambda out: out._replace(model_state=None, assigned=None), inputs)
+        floats = [x for x in tagged_leaves((out.value, out.aux)) if trees.is_inexact(x.value)]
+        values = [x.value for x in floats if is_per_row(x)]
+        if self.form is Form.WHOLE_BATCH:
+            sums = [x.value for x in floats if x.kind == "sum" and x.name.startswith("features")]
+            return Sample.of([], [], trees.keep_if(out.weight > 0, sums), values)
+        terms = out.terms or {"": results.as_term(out.value, out.weight, self.options.reduction)}
+        reported = weights.of_terms(out)
+        found = self._counter(trace, inputs, reported) if self._counter else [reported] * 2
+        means = [term.loss for term in terms.values()]
+        return Sample.of([*zip(means, found[0])], [reported, found[1]], [], values)
 
     def _check(self, trace: Trace) -> None:
         backward = trace.types.backward
@@ -227,7 +266,7 @@ class Loss:
             return
         rows = jax.tree.map(lambda x: jnp.concatenate([x, x]), inputs.rows)
         try:  # A size may be a coincidence, so see whether it follows the rows.
-            doubled = self._trace(inputs._replace(rows=rows))
+            doubled = self._trace(inputs._replace(rows=rows), forward_only=True)
         except (TypeError, ValueError):  # A loss may take one size only.
             doubled = None
         if draws and (doubled is None or draws != doubled.shared_draws):

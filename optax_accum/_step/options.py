@@ -33,7 +33,8 @@ class Options:
     """The arguments of `make_step` and `make_eval_step`, which describe them.
 
     In training, `reduction`, `axes` and `steps` are those of `accumulate`. Inside the map of
-    `data_axis`, `axes` are that map's, and `spread` says how the batch was dealt to its devices.
+    `data_axis`, `axes` are that map's, and `spread` says how the batch was dealt to its devices. If
+    it `trusts_weight`, the step does not look for what the loss is a mean over.
     """
 
     microbatch_size: int | None = None
@@ -47,6 +48,7 @@ class Options:
     reduction: str = "mean"
     axes: Axes = ()
     steps: int | None = 1
+    trusts_weight: bool = False
     spread: Spread | None = None
 
     def __post_init__(self) -> None:

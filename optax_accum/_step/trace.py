@@ -3,16 +3,17 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 
-from optax_accum._core import checks, collectives, devices, jaxprs, replica, trees
+from optax_accum._core import checks, collectives, devices, draws, graphs, jaxprs, replica, trees
 from optax_accum._core.backward import Backward
 from optax_accum._core.devices import Axes
 from optax_accum._core.jaxprs import Labels
 from optax_accum._core.trees import Tree
+from optax_accum._step import divisors
 from optax_accum._step.options import Options
 from optax_accum._step.results import Output
 
@@ -65,6 +66,19 @@ class Trace:
         found = jaxprs.call(self.closed, jax.tree.leaves(inputs), jax.tree.leaves(wanted))
         return trees.with_leaves(wanted, map(jnp.asarray, found))
 
+    def divisors(self, packs: bool) -> list[tuple[divisors.Divisor | None, graphs.Node]]:
+        """For the loss or each of its terms: what it is a mean over, and its reported weight."""
+        nodes = graphs.of(self.closed, self._inputs, divisors.follow)
+        out = trees.with_leaves(self.types, nodes).output
+        rows = jax.tree.leaves(self.given.unflatten(self.closed.in_avals).rows)[0].shape[0]
+        weights = [x.weight for x in out.terms.values()] if out.terms else [out.weight]
+        losses = jax.tree.leaves(out.value)
+        return [(divisors.read(x, None if packs else rows), w) for x, w in zip(losses, weights)]
+
+    def without_draws(self) -> Self:
+        """With the same random number everywhere, so that a row draws alike wherever it lies."""
+        return dataclasses.replace(self, closed=draws.fixed(self.closed))
+
     def sources(self, pick: Callable[[Output], Tree]) -> Labels:
         """The labels of all that this part of the output comes from."""
         return jaxprs.union([self._labels[n] for n in jax.tree.leaves(pick(self._numbers))])
@@ -90,18 +104,18 @@ class Trace:
     @property
     def shared_draws(self) -> list[Any]:
         """The sizes of the random arrays that every microbatch draws alike, and of any loops."""
-        draws, loops = {}, {}
+        drawn, loops = {}, {}
 
         def follow(equation: Any, operands: list[Labels]) -> Labels:
             name, labels = equation.primitive.name, jaxprs.union(operands)
             if name in ("random_bits", "random_gamma"):  # A loop's last visit has all its labels.
-                draws[id(equation)] = equation.outvars[0].aval.shape, labels
+                drawn[id(equation)] = equation.outvars[0].aval.shape, labels
             if name == "scan":
                 loops[id(equation)] = equation.params["length"]
             return labels
 
         jaxprs.propagate(self.closed, self._inputs, follow)
-        shared = [shape for shape, labels in draws.values() if labels <= {"params"}]
+        shared = [shape for shape, labels in drawn.values() if labels <= {"params"}]
         return shared and [*shared, *loops.values()]
 
     @functools.cached_property

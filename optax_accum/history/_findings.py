@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from optax_accum._core.reasons import Reason
+from optax_accum._core.reasons import Reason, rejects
 from optax_accum._core.states import Outcome
 from optax_accum.history._report import (
     Finding,
@@ -27,7 +27,7 @@ _RECOVER = "go back to an earlier checkpoint, with skip_spikes or a lower learni
 
 
 def diagnose(run: Run, report: Report, thresholds: Thresholds) -> Report:
-    findings = [*_stall(run, thresholds), *_lost_microbatches(run), *_nonfinite(run)]
+    findings = [*_lost_microbatches(run), *_stall(run, thresholds), *_nonfinite(run)]
     if report.enough_data:
         findings += [*_skips(run, report, thresholds), *_loss(run, report, thresholds)]
         steps = run.column("step").astype(int)
@@ -105,8 +105,10 @@ def _lost_microbatches(run: Run) -> Iterator[Finding]:
     for name, calls in (run.reasons or {}).items():
         cause, _, fix = str(Reason[name]).partition(": ")
         evidence = f"In {calls} call{'s' * (calls > 1)}: {cause}."
-        yield Finding(name.lower(), "warning", evidence, fix)
-    if run.total_rejected:
+        yield Finding(
+            name.lower(), "critical" if rejects(Reason[name]) else "warning", evidence, fix
+        )
+    if run.total_rejected and not any(rejects(Reason[name]) for name in run.reasons or ()):
         yield Finding(
             "rejected_microbatches",
             "warning",

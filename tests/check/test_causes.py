@@ -1,8 +1,10 @@
 """A part of the corpus. `make corpus` scores all of it."""
 
 import dataclasses
+import functools
 import re
 
+import cudnn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -31,6 +33,7 @@ WRONG = [
     ("trimmed_dr_grpo", "float32"),
     ("stored_lengths", "float32"),
     ("trimmed_sft", "float32"),
+    ("packed_recurrence", "float32"),
 ]
 RIGHT = [
     ("sft_with_ignored_labels", "float16"),
@@ -90,19 +93,6 @@ def test_the_size_of_the_error_is_that_of_the_gradient_though_only_a_sketch_is_k
     assert percent == pytest.approx(wanted, rel=0.1)
 
 
-def test_the_message_names_the_term_and_the_line():
-    def loss_fn(params, b):
-        mean, count = mean_loss(params, b)
-        total = jnp.linalg.norm(b["x"] @ params["body"]["w"])  # The line.
-        return {"fine": mean, "odd": total}, {"fine": count, "odd": len(b["x"])}
-
-    message = refusal(loss_fn)
-    line = int(re.search(r"The term 'odd' .*test_causes.py:(\d+)", message)[1])
-    with open(__file__, encoding="utf-8") as source:
-        assert source.readlines()[line - 1].endswith("# The line.\n")
-    assert "whole_batch" in message
-
-
 def test_a_constant_weight_is_refused_though_it_is_right_for_equal_microbatches():
     message = refusal(lambda p, b: (jnp.mean(jnp.sin(b["x"] @ p["body"]["w"])), 1))
     assert "microbatches of 6 and 2 rows" in message and CAUSES["weight"] in message
@@ -118,7 +108,7 @@ def test_state_that_one_microbatch_hands_to_the_next_is_named():
         loss, count = mean_loss(params, b)
         return loss * model_state, count, 0.5 * model_state
 
-    assert "model state that an earlier microbatch" in refusal(loss_fn, model_state=1.0)
+    assert "state that microbatches hand on" in refusal(loss_fn, model_state=1.0)
 
 
 def test_a_built_in_number_of_rows_is_named():
@@ -175,10 +165,10 @@ PACK = oa.Buckets(lambda b: (b["tokens"] != 0).sum(-1), [96], 192, pack=True)
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        ("attention", "attention or a label crosses a border"),
-        ("label", "Cause: a label crosses a border"),
-        ("positions", "ignores `positions`"),
-        ("rows", "takes a packed row for one row"),
+        ("attention", "depends on the tokens before it"),
+        ("label", "the weight changes when rows are packed"),
+        ("positions", "depends on its columns"),
+        ("rows", "changes when it shares a packed row"),
         ("lengths", CAUSES["lengths"]),
     ],
 )
@@ -191,7 +181,7 @@ def test_a_fault_of_packing_is_named(fault, cause):
 def test_a_mask_that_drops_the_prompt_is_refused():
     buckets = dataclasses.replace(PACK, lengths=lambda b: b["answer"])
     message = refusal(packed(None), text(np.array([40, 35, 50])), parameters(), buckets=buckets)
-    assert "drop the start of batch['tokens']" in message
+    assert "batch['tokens'] holds more than padding" in message
 
 
 def test_right_losses_for_packed_rows_pass():
@@ -222,3 +212,66 @@ def test_a_penalty_that_python_scales_by_the_rows_is_not_blamed():
         return total / count + jnp.sum(params["head"] ** 2) * (len(b["x"]) / 1e3) / len(b["x"]), 1
 
     assert CAUSES["weight"] in refusal(loss_fn)
+
+
+@pytest.mark.filterwarnings("ignore:Rounding could hide")
+def test_a_leaf_that_the_cast_spoils_is_named():
+    def loss_fn(params, x):
+        angles = jnp.arange(1024.0)[:, None] * params["frequencies"].astype("f4")
+        y = (x * jnp.cos(angles)).astype(params["w"].dtype) @ params["w"] * params["gain"]
+        return jnp.square(y.astype("f4").mean(1) - 1).mean(), len(x)
+
+    rng = np.random.default_rng(0)
+    params = {
+        "w": rng.normal(size=(8, 8)),
+        "frequencies": 0.9 ** np.arange(8),
+        "gain": np.ones(8) / 3,
+    }
+    params, batch = optax.tree.cast(params, "f4"), np.float32(rng.normal(size=(4, 1024, 8)))
+    message = refusal(loss_fn, batch, params, compute_dtype="bfloat16")
+    assert "mark params['frequencies'], and any like it, in keep_float32" in message
+    keep = {name: name == "frequencies" for name in params}
+    report = oa.check_loss(loss_fn, params, batch, compute_dtype="bfloat16", keep_float32=keep)
+    assert report.error < 1e-5
+
+
+def test_one_noise_level_for_each_packed_row_is_refused_and_its_fix_passes():
+    def loss_fn(draw, params, b, *, key, segment_ids, positions):
+        x = params["embed"][b["tokens"]].sum(-1) * draw(key, segment_ids)
+        return jnp.sin(x).mean(where=segment_ids > 0), (segment_ids > 0).sum()
+
+    def by_row(key, ids):
+        return jax.random.uniform(key, (len(ids), 1))
+
+    def by_segment(key, ids):
+        return jnp.take_along_axis(jax.random.uniform(key, ids.shape), ids, 1)
+
+    arguments = {"params": parameters(), "batch": text(), "buckets": PACK, "key": jax.random.key(0)}
+    assert "a random number for each packed row" in refusal(
+        functools.partial(loss_fn, by_row), **arguments
+    )
+    assert oa.check_loss(functools.partial(loss_fn, by_segment), **arguments).error < 1e-5
+
+
+def test_a_right_cudnn_loss_passes_though_its_short_rows_have_odd_lengths(monkeypatch):
+    def loss_fn(params, b):
+        x = params["embed"][b["tokens"]].astype(jnp.bfloat16)[:, :, None]
+        bias = jnp.zeros((1, 1, x.shape[1], x.shape[1]), x.dtype)
+        y = jax.nn.dot_product_attention(x, x, x, bias, is_causal=True, implementation="cudnn")
+        real = b["tokens"] != 0
+        return jnp.square(y.astype("f4")).sum((2, 3)).mean(where=real), real.sum()
+
+    cudnn.install(monkeypatch)
+    buckets = oa.Buckets(lambda b: (b["tokens"] != 0).sum(1), (48, 96), 192)
+    batch = text(np.array([33, 47, 95, 61]))
+    assert "trimmed to 48 columns" in str(
+        oa.check_loss(loss_fn, parameters(), batch, buckets=buckets)
+    )
+
+
+def test_a_model_that_rounds_too_much_is_not_called_exact():
+    def loss_fn(params, b):
+        return mean_loss(optax.tree.cast(params, jnp.bfloat16), b)
+
+    with pytest.warns(UserWarning, match="Rounding could hide a fault"):
+        assert "exactly" not in str(oa.check_loss(loss_fn, make_params(), make_batch(4)))

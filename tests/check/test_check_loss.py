@@ -26,9 +26,9 @@ def test_the_report_says_what_was_tried_and_few_programs_are_compiled(monkeypatc
     assert len(cuts) == 3
 
 
-def test_the_tolerance_follows_the_rounding():
+def test_a_compute_dtype_does_not_blunt_the_check():
     report = oa.check_loss(mean_loss, make_params(), make_batch(8), compute_dtype=jnp.bfloat16)
-    assert 1e-4 < report.error < report.tolerance < 0.1
+    assert report.error < 1e-6 < report.tolerance < 1e-3 and "In bfloat16" in str(report)
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_an_nnx_module_is_checked_and_left_as_it_was(nnx):
     norm, last = nnx.BatchNorm(8, rngs=rngs), nnx.LoRALinear(8, 4, lora_rank=2, rngs=rngs)
     model = nnx.Sequential(norm, nnx.Dropout(0.3, rngs=rngs), last)
     before = jax.tree.leaves(nnx.state(model))
-    with pytest.raises(AssertionError, match="rows affect each other"):
+    with pytest.raises(AssertionError, match="rows that are independent"):
         oa.check_loss(loss_fn, model, batch)
     assert all(a is b for a, b in zip(before, jax.tree.leaves(nnx.state(model))))
     norm.use_running_average = True
@@ -141,7 +141,7 @@ def test_keep_float32_and_compute_dtype_reach_the_loss():
     oa.check_loss(
         loss_fn, make_params(), make_batch(2), compute_dtype="bfloat16", keep_float32=keep
     )
-    assert seen == {("float32", "bfloat16")}
+    assert seen == {("float32", "bfloat16"), ("float32", "float32")}
 
 
 def test_misuse_is_named():

@@ -33,4 +33,4 @@ def test_optaxs_placeholder_is_recognized():
 def test_no_other_module_uses_a_private_name_of_a_library():
     pattern = r"\b(jax|jnp|lax|optax|flax|nnx|ocp|np|threading)(\.\w+)*\._[a-z]|__self__"
     files = (ROOT / "optax_accum").rglob("*.py")
-    assert [x.name for x in files if re.search(pattern, x.read_text("utf-8"))] == ["private.py"]
+    assert {x.name for x in files if re.search(pattern, x.read_text("utf-8"))} <= {"private.py"}

@@ -1,6 +1,6 @@
-"""Losses from real recipes, each in a right and a wrong form, to score `check_loss` on."""
+"""Losses from real recipes, each in a right and a wrong form, to score our checks on."""
 
-from corpus import language, policies, trimmed, vision
+from corpus import language, policies, trimmed, unseen, vision
 from corpus.recipe import RECIPES
 
-__all__ = ["RECIPES", "language", "policies", "trimmed", "vision"]
+__all__ = ["RECIPES", "language", "policies", "trimmed", "unseen", "vision"]

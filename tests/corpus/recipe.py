@@ -14,16 +14,17 @@ import optax_accum as oa
 
 VOCABULARY, WIDTH, LENGTH = 32, 16, 96
 LENGTHS = np.array([71, 96, 40, 58, 90, 45, 64, 83])
-# The words of each cause in the message.
+# For each kind of fault, the causes that are true of it.
 CAUSES = {
     "weight": "the weight counts something other",
     "reduction": " is taken for a ",
-    "part": "a part with a count of its own",
-    "penalty": "a penalty that every microbatch adds again",
-    "rows": "rows affect each other",
+    "part": "not one mean over rows that are independent",
+    "penalty": "a part of the loss depends on the number of rows",
+    "rows": "(not one mean over rows that are independent|depends on the number of rows)",
     "nan": "a NaN on an empty microbatch",
-    "padding": "the model reads the padding",
-    "width": "the loss divides by the width",
+    "padding": "(gradient depends on|weight changes with) the width",
+    "width": "(gradient depends on|weight changes with) the width",
+    "packing": "Cause: (a row's gradient|the weight changes when rows are packed)",
     "lengths": "`lengths` cuts content",
 }
 

@@ -1,5 +1,7 @@
 """What `check_loss` makes of one form of a recipe."""
 
+import re
+
 import optax_accum as oa
 from corpus.recipe import CAUSES, Recipe, parameters
 
@@ -12,5 +14,5 @@ def verdict(recipe: Recipe, wrong: bool, dtype: str) -> str:
     except AssertionError as error:
         if not wrong:
             return f"false alarm ({error})"
-        return "named" if CAUSES[recipe.cause] in str(error) else f"wrong cause ({error})"
+        return "named" if re.search(CAUSES[recipe.cause], str(error)) else f"wrong cause ({error})"
     return "missed" if wrong else "passed"

@@ -24,9 +24,22 @@ def error(recipe: Recipe, wrong: bool) -> float:
         return _Truth(recipe, wrong).error()
 
 
+def whole(recipe: Recipe, wrong: bool) -> np.ndarray:
+    """The whole batch's gradient. For packing, each row has a packed row of its own."""
+    with jax.enable_x64(recipe.keywords(wrong).get("key") is None):  # A draw depends on its dtype.
+        truth = _Truth(recipe, wrong)
+        return truth._accumulate([truth.batch])
+
+
+def same_for_each_row() -> jax.Array:
+    return jax.random.key(0, impl=_ONE_ROW)
+
+
 class _Truth:
     def __init__(self, recipe: Recipe, wrong: bool) -> None:
         self.loss, self.keywords = recipe.make(wrong), recipe.keywords(wrong)
+        if (buckets := recipe.keywords(False).get("buckets")) and buckets.pack:
+            self.loss = functools.partial(_apart, self.loss, buckets.lengths)
         self.params, self.batch = jax.tree.map(
             lambda x: x.astype("f8") if x.dtype == "f4" else x, (parameters(), recipe.batch())
         )
@@ -75,13 +88,20 @@ class _Truth:
         return both[0], both
 
 
+def _apart(loss: Any, lengths: Any, params: Any, rows: Any) -> Any:
+    found, width = lengths(rows), rows["tokens"].shape[1]
+    real = found if found.ndim > 1 else jnp.arange(width) < found[:, None]
+    rows = jax.tree.map(lambda x: x if x.ndim > 1 else x[:, None].repeat(width, 1), rows)
+    return loss(params, rows, segment_ids=real.astype("i4"), positions=(real.cumsum(1) - 1) * real)
+
+
 def _rows(batch: Any, rows: list[int], width: int | None = None) -> Any:
     return jax.tree.map(lambda x: x[rows, :width] if x.ndim > 1 else x[rows], batch)
 
 
 def _same_draws(loss: Any) -> Any:
     """Runs the loss with a key whose bits are the same for each row."""
-    return loss(key=jax.random.key(0, impl=_ONE_ROW))
+    return loss(key=same_for_each_row())
 
 
 def _bits(key: jax.Array, width: int, shape: tuple[int, ...]) -> jax.Array:
@@ -98,5 +118,5 @@ _ONE_ROW = jax.extend.random.define_prng_impl(
     seed=lambda seed: jax.random.key_data(jax.random.key(seed)),
     split=_wrapped(jax.random.split),
     random_bits=_bits,
-    fold_in=_wrapped(jax.random.fold_in),
+    fold_in=lambda key, _: key,
 )

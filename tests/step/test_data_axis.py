@@ -346,7 +346,7 @@ def with_shard_map(params, rows):
         ({"tx": oa.accumulate(momentum(), 2, weighted=False)}, "weighted=False and data_axis"),
         (
             {"loss_fn": with_shard_map, "microbatch_size": 24 * 4, "batch": make_batch(96)},
-            "has a psum.* over data_axis",
+            "has a collective over data_axis",
         ),
     ],
 )

@@ -79,15 +79,17 @@ def test_results_in_the_wrong_order_are_loud():
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
 def test_a_key_that_all_microbatches_share_is_refused(make_key):
-    def run(choose, **keywords):
+    def run(choose, shape=jnp.shape, **keywords):
         def loss_fn(p, x, shared, **given):
-            return p * jax.random.uniform(choose(shared, x, **given)), len(x)
+            return p * jax.random.uniform(choose(shared, x, **given), shape(x)).mean(), len(x)
 
         step = oa.make_step(loss_fn, MEAN)
         jax.eval_shape(step, ONE, MEAN.init(ONE), jnp.arange(8), make_key(0), **keywords)
 
-    with pytest.raises(ValueError, match="Pass it to the step as key="):
-        run(lambda shared, x: jax.random.split(shared)[1])
+    for shared_by_all in (lambda shared, x: jax.random.split(shared)[1], lambda *_: make_key(0)):
+        with pytest.raises(ValueError, match="Pass it to the step as key="):
+            run(shared_by_all)
+        run(shared_by_all, lambda x: (4,))  # As for noise on the weights.
     run(lambda shared, x: jax.random.fold_in(shared, x[0]))
     run(lambda shared, x, key: key, key=make_key(1))
 

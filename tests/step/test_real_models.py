@@ -75,7 +75,7 @@ def experts(params, x, _):
     tokens = x.reshape(-1, 8)
     order, first = jnp.argsort(tokens[:, 0] > 0), (tokens[:, 0] <= 0).sum(dtype="i4")
     dot, sizes = lax.ragged_dot, jnp.stack([first, len(tokens) - first])
-    if jax.sharding.get_abstract_mesh().explicit_axes:  # JAX has no gradient for it there.
+    if "model" in jax.sharding.get_abstract_mesh().explicit_axes:  # JAX has no gradient there.
         dot = jax.sharding.auto_axes(dot, out_sharding=P())
     y = dot(tokens[order], params["experts"], sizes)
     return y[jnp.argsort(order)].reshape(x.shape)

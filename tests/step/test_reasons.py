@@ -38,6 +38,12 @@ CASES = {
     "NONE": (mean, ROWS, buckets(pack=True), 2.0),
     "INVALID_WEIGHT": (lambda p, x: (p, 2 - x.max()), ROWS, {"microbatch_size": 1}, None),
     "WRONG_LENGTHS": (mean, ROWS[:, ::-1], buckets(pack=True), None),
+    "FILLING_COUNTS": (
+        lambda p, x, **_: (p * x.mean(), (x >= 0).sum()),
+        ROWS,
+        buckets(pack=True),
+        None,
+    ),
     "UNTRIMMED": (by_width, ROWS, buckets(), 0.75),
     "UNPACKED": (across_borders, jnp.array([[1, 2, 0, 0], [3, 4, 0, 0]]), buckets(pack=True), 3.0),
 }

@@ -24,11 +24,10 @@ class Buckets:
     compiled program, so new lengths compile nothing. The model is compiled once for each width. On
     several devices, rows move so that all have about the same work.
 
-    The columns past a row's length must not matter to the loss. The step checks that in two ways,
-    and trims less where it has to. A row is not trimmed to a width at which `lengths` measures it
-    differently. And no row is trimmed if that would change the batch's weight. With `pack`, the
-    step rejects a batch whose weight changes when rows share a packed one, and its loss is then
-    NaN. It has to believe `lengths`. `check_loss` finds more, and names the cause.
+    The step checks its cut in each call. It computes a few rows both ways, and the weight of all.
+    If they differ, that call trims or packs nothing. It also looks for content outside `lengths`:
+    such a row is not trimmed, and with `pack` the batch is rejected. `metrics.reason` says which of
+    these happened, and `check_loss` finds the cause.
 
     Args:
         lengths: `lengths(batch)` gives, for each row, how many leading columns matter. Or it gives
@@ -43,14 +42,16 @@ class Buckets:
         trim: `trim(microbatch, width)` drops the padding. By default it keeps `width` entries along
             `axis` of every array that has such an axis.
         pack: Lays several rows end to end in each row of a microbatch, and fills the rest with
-            zeros. The loss gets two more keywords: `segment_ids` numbers those rows from 1, with 0
-            for padding, and `positions` counts from 0 in each. It must keep them apart. A leaf with
-            one value a row is repeated over that row's positions. A `"concat"` value needs an entry
-            for each position, or for all but the last, and comes back in the batch's own rows and
-            columns, with zeros for padding.
+            each integer array's own padding value, or with zeros. The loss gets two more keywords:
+            `segment_ids` numbers those rows from 1, with 0 for padding, and `positions` counts from
+            0 in each. It must keep them apart. A leaf with one value a row is repeated over that
+            row's positions. A `"concat"` value needs an entry for each position, or for all but the
+            last, and comes back in the batch's own rows and columns, with zeros for padding.
         axis: The axis of the positions, such as 2 for `[prompts, answers, positions]`. `lengths`
             may then measure each answer, and `max_tokens` counts the positions of all of them.
             With `pack`, each answer is packed by itself.
+        check: False turns all those checks off, for a model that is meant to depend on the width
+            or on a microbatch's other rows.
 
     Example:
         >>> import jax, jax.numpy as jnp, optax_accum as oa
@@ -68,14 +69,16 @@ class Buckets:
     trim: Callable[[Tree, int], Tree] | None = None
     pack: bool = False
     axis: int = 1
+    check: bool = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.axis, numbers.Integral) or self.axis < 1:
             raise ValueError(
                 f"axis={self.axis!r} is refused. Count from the rows' axis, 0: pass 1 or more."
             )
-        if not isinstance(self.pack, bool | np.bool_):
-            raise TypeError(f"pack={self.pack!r} is refused. Pass True or False.")
+        for name, flag in {"pack": self.pack, "check": self.check}.items():
+            if not isinstance(flag, bool | np.bool_):
+                raise TypeError(f"{name}={flag!r} is refused. Pass True or False.")
         if self.trim is not None and (self.pack or self.axis != 1):
             raise ValueError(
                 f"`trim` cannot be combined with {'pack' if self.pack else 'axis'}, which cuts the "

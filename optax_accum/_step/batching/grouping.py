@@ -6,6 +6,8 @@ All heights are multiples of the last, so what is left at the end has a size kno
 """
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -13,17 +15,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_accum._core import devices, reasons, trees
+from optax_accum._core import devices, reasons
 from optax_accum._core.control import zeros
 from optax_accum._core.reasons import Reason
 from optax_accum._core.trees import Tree
-from optax_accum._step.batching import plan, spans, trips
+from optax_accum._step.batching import content, plan, samples, spans, trips
 from optax_accum._step.batching.buckets import Buckets, Shape, count_answers, shapes_for
 from optax_accum._step.batching.lanes import Lanes, size_in_bytes
 from optax_accum._step.batching.plan import Carry, Microbatch, Positions
+from optax_accum._step.batching.samples import Sample, Sampler
+from optax_accum._step.batching.spans import Spans
 
-# Two sums of the same fractional weights, in different orders, differ by less than this share.
-_ROUNDING = 2.0**-19
+# The rows of each lane that are computed both trimmed and whole.
+_SAMPLED = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,9 +76,8 @@ class Grouping:
         found = spans.measure(buckets, batch)
         real = jnp.clip(found.lengths, 0, shapes[-1].width).sum(dtype=jnp.int32)
         starts, lengths, _ = found.of_rows()
-        safe = spans.safe_lengths(buckets, batch, shapes) if starts is None else lengths
+        safe = _safe_lengths(buckets, batch, found, shapes) if buckets.check else lengths
         reason = reasons.because(devices.anywhere((safe > lengths).any(), axes), Reason.UNTRIMMED)
-
         local, parts = rows // len(lanes.blocks), shares * len(lanes.blocks)
         unit = min(max(1, shapes[-1].height // parts), local)
         # With a few rows on each of many devices, a tall microbatch would never be filled.
@@ -137,15 +140,16 @@ class Grouping:
         matter = devices.anywhere(matter, axes)
         return dataclasses.replace(self, skipped=jnp.where(matter, 0, empty * shape.height))
 
-    def keeping_weight(self, weigh: Callable[[Microbatch], jax.Array]) -> Self:
+    def checked(self, sampler: Sampler) -> Self:
         widest = self.shapes[-1].width
         if self.shapes[0].width == widest:
             return self
-        untrimmed = [shape for shape in self.shapes if shape.width == widest]
-        plans = self, dataclasses.replace(self, shapes=untrimmed, skipped=0)
-        kept, whole = (plan.total_weight(x, weigh) for x in plans)
-        lost = abs(kept - whole) > _ROUNDING * whole if trees.is_inexact(whole) else kept != whole
-        lost = devices.anywhere(lost.any(), self.lanes.axes)
+        lost = self._sample_differs(sampler)
+        if sampler.weigh:  # This is cheap enough for every row.
+            untrimmed = [shape for shape in self.shapes if shape.width == widest]
+            plans = self, dataclasses.replace(self, shapes=untrimmed, skipped=0)
+            lost |= samples.counts_differ(*(plan.total_weight(x, sampler.weigh) for x in plans))
+        lost = devices.anywhere(lost, self.lanes.axes)
         return dataclasses.replace(
             self,
             needed=jnp.where(lost, widest, self.needed),
@@ -180,6 +184,33 @@ class Grouping:
         if (offsets := self._offsets(shape, place)) is not None:
             x = plan.from_window(x, (len(x), *room.shape[2:]), offsets)
         return lax.dynamic_update_slice_in_dim(room, plan.to_blocks(x, len(room)), place, 1)
+
+    def _sample_differs(self, sampler: Sampler) -> jax.Array:
+        """Whether the shortest rows that are not empty give another result when trimmed."""
+        narrow = [shape for shape in self.shapes if shape.width < self.shapes[-1].width]
+        whole = self.shapes[len(narrow)]
+        height = min(_SAMPLED, whole.height)
+        place = jnp.minimum((self.needed <= 0).sum(dtype=jnp.int32), len(self.needed) - height)
+        index = (self.needed[place + height - 1] > jnp.array([x.width for x in narrow])).sum()
+
+        def rows(shape: Shape) -> Microbatch:
+            return self.microbatch(shape._replace(height=height), place, jnp.int32(0), None)
+
+        def compare(shape: Shape, given: Sample) -> jax.Array:
+            trimmed = sampler.run(microbatch := rows(shape))
+            # Values of any other shape are refused when they are collected.
+            values = [
+                plan.window(x, y.shape, microbatch.offsets) if _fits_into(y, x) else y
+                for x, y in zip(given.values, trimmed.values)
+            ]
+            return devices.vary(sampler.differ(trimmed, given._replace(values=values)), axes)
+
+        def differs() -> jax.Array:
+            branches = [functools.partial(compare, shape) for shape in narrow]
+            return lax.switch(index, branches, sampler.run(rows(whole)))
+
+        axes = self.lanes.axes
+        return lax.cond(index < len(narrow), differs, lambda: devices.vary(jnp.array(False), axes))
 
     def _sorted(self) -> Self:
         lengths = plan.to_blocks(self.lengths, len(self.lanes.blocks))
@@ -218,6 +249,22 @@ class Grouping:
             len(set(axis)) == 1 or len({n - x.width for n, x in zip(axis, self.shapes)}) == 1
             for axis in zip(*sizes)
         )
+
+
+def _safe_lengths(buckets: Buckets, batch: Tree, found: Spans, shapes: list[Shape]) -> jax.Array:
+    """The rows' lengths, or the full width for a row from which they would cut content."""
+    lengths, full = found.of_rows().lengths, shapes[-1].width
+    if buckets.trim:
+        cuts = [content.cut_off(shapes, batch, lengths)]
+    else:
+        cuts = [x.any(range(1, x.ndim)) for x in content.outside(buckets, batch, found).values()]
+    return functools.reduce(
+        lambda safe, cut: jnp.where(cut, jnp.maximum(safe, full), safe), cuts, lengths
+    )
+
+
+def _fits_into(part: jax.Array, whole: jax.Array) -> bool:
+    return part.ndim == whole.ndim and all(map(operator.le, part.shape, whole.shape))
 
 
 def _pick(x: jax.Array, places: jax.Array) -> jax.Array:

@@ -16,6 +16,7 @@ from optax_accum._core import reasons
 from optax_accum._core.trees import Tree
 from optax_accum._step.batching import plan
 from optax_accum._step.batching.plan import Carry, Microbatch, Plan, Positions
+from optax_accum._step.batching.samples import Sampler
 
 # The number of the last row's microbatch, which no other has.
 _LAST = 2**30
@@ -87,9 +88,9 @@ class WithLeftover:
         share = self.share and self.share.without_empty_rows(has_weight)
         return dataclasses.replace(self, share=share)
 
-    def keeping_weight(self, weigh: Callable[[Microbatch], jax.Array]) -> Self:
-        share, last = (x and x.keeping_weight(weigh) for x in (self.share, self.last))
-        return dataclasses.replace(self, share=share, last=last)  # type: ignore[arg-type]
+    def checked(self, sampler: Sampler) -> Self:
+        share = self.share and self.share.checked(sampler)
+        return dataclasses.replace(self, share=share, last=self.last.checked(sampler))
 
     @property
     def _plans(self) -> list[Plan]:

@@ -14,20 +14,23 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import optax
+from jax import lax
 
 from optax_accum._core import devices, reasons, trees
 from optax_accum._core.control import zeros
 from optax_accum._core.reasons import Reason
 from optax_accum._core.trees import Tree
-from optax_accum._step.batching import bins, plan, sequences, spans, trips
+from optax_accum._step.batching import bins, content, plan, samples, sequences, spans, trips
 from optax_accum._step.batching.bins import Bins, Slots
 from optax_accum._step.batching.buckets import Buckets, Shape, lead_and_columns
 from optax_accum._step.batching.lanes import Lanes, like_rows, size_in_bytes
 from optax_accum._step.batching.plan import Carry, Microbatch, PackedRows, Positions
+from optax_accum._step.batching.samples import Sampler
 from optax_accum._step.batching.sequences import Sequences
 
-# Fractional weights are added up in other groups when they are packed.
-_ROUNDING = 1e-4
+# In a sample, so many positions of one sequence stand before another, which has at least as many
+# if the batch allows. The shorter both are, the more a leak between them shows.
+_SAMPLED = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +39,7 @@ class Packing:
 
     Attributes:
         own: This device's sequences.
+        paddings: For each leaf, what fills up a packed row.
         lead: The shape of their axes in the batch.
         columns: The batch's width.
         shapes: The microbatches, from the widest.
@@ -48,6 +52,7 @@ class Packing:
     """
 
     own: Sequences
+    paddings: list[Any]
     lead: tuple[int, ...]
     columns: int
     shapes: list[Shape]
@@ -63,7 +68,8 @@ class Packing:
         """This batch gets one of `shares` equal parts of the budget."""
         batch = jax.tree.map(jnp.asarray, batch)
         plan.count_rows(batch)
-        (lead, columns), own = lead_and_columns(buckets, batch), Sequences.of(buckets, batch)
+        (lead, columns), found = lead_and_columns(buckets, batch), spans.measure(buckets, batch)
+        own, paddings = Sequences.of(buckets, batch, found), content.paddings(buckets, batch, found)
         widths = sorted({*buckets.widths, max(columns, buckets.widths[-1])}, reverse=True)
         lanes = Lanes.of(batch, buckets.max_tokens // shares // widths[0], axes)
         local, budget = (n // len(lanes.blocks) for n in (len(own.lengths), buckets.max_tokens))
@@ -72,9 +78,10 @@ class Packing:
             most = -(-local // max(1, width // columns))
             return Shape(width, max(1, min(budget // shares // width, most)), lambda rows: rows)
 
-        cuts = devices.anywhere(spans.leaves_out_content(buckets, batch), axes)
-        reason = reasons.because(cuts, Reason.WRONG_LENGTHS)
-        return cls(own, lead, columns, [*map(shape, widths)], lanes, reason)._packed()
+        outside = content.outside(buckets, batch, found) if buckets.check else {}
+        cuts = jnp.array([x.any() for x in outside.values()], bool).any()
+        reason = reasons.because(devices.anywhere(cuts, axes), Reason.WRONG_LENGTHS)
+        return cls(own, paddings, lead, columns, [*map(shape, widths)], lanes, reason)._packed()
 
     @property
     def most_microbatches(self) -> int:
@@ -117,40 +124,44 @@ class Packing:
     def without_empty_rows(self, has_weight: Callable[[Microbatch], jax.Array]) -> Self:
         return self
 
-    def keeping_weight(self, weigh: Callable[[Microbatch], jax.Array]) -> Self:
-        table = self._each(bins.one_each)
-        widest = self.shapes[0]  # A much wider row would hold little but filling.
-        shape = widest if widest.width <= 4 * self.columns else widest._replace(width=self.columns)
-        apart = dataclasses.replace(self, shapes=[shape], bins=table, is_apart=True)
-        packed, whole = devices.total(
-            [plan.total_weight(x, weigh) for x in (self, apart)], self.lanes.axes
+    def checked(self, sampler: Sampler) -> Self:
+        table, axes = self._each(bins.one_each), self.lanes.axes
+        lost, counts_filling = self._sample_differs(sampler), jnp.array(False)
+        if weigh := sampler.weigh:  # This is cheap enough for every row.
+            widest = self.shapes[0]  # A much wider row would hold little but filling.
+            shape = (
+                widest._replace(width=self.columns) if widest.width > 4 * self.columns else widest
+            )
+            apart = dataclasses.replace(self, shapes=[shape], bins=table, is_apart=True)
+            weights = [plan.total_weight(x, weigh) for x in (self, apart)]
+            lost |= samples.counts_differ(*devices.total(weights, axes))
+            # Rows by themselves would not mend that. Up to 1 may be a floor under the count.
+            counts_filling = (weigh(self._sample(False, False)[0]) > 1).any()
+        lost, counts_filling = devices.anywhere((lost, counts_filling), axes)
+        reason = reasons.first(
+            self.reason,
+            reasons.because(counts_filling, Reason.FILLING_COUNTS),
+            reasons.because(lost, Reason.UNPACKED),
         )
-        lost = (
-            abs(packed - whole) > _ROUNDING * whole if trees.is_inexact(whole) else packed != whole
+        return dataclasses.replace(
+            self, bins=optax.tree.where(lost, table, self.bins), reason=reason
         )
-        reason = reasons.first(self.reason, reasons.because(lost.any(), Reason.UNPACKED))
-        table = optax.tree.where(lost.any(), table, self.bins)
-        return dataclasses.replace(self, bins=table, reason=reason)
 
     def microbatch(
         self, shape: Shape, place: jax.Array, number: jax.Array, extras: Tree
     ) -> Microbatch:
         def pick(slots: Slots, pool: Sequences, extras: Tree) -> tuple[PackedRows, Tree]:
-            slots, column = pool.located(slots)
-            real = slots.segment > 0
-            where = slots.sequence, column, real
+            located, column = pool.located(slots)
 
             def shorter(x: jax.Array) -> jax.Array:
-                found = sequences.picked(x, slots.sequence, column, real & (column < x.shape[1]))
+                real = (located.segment > 0) & (column < x.shape[1])
+                found = sequences.picked(x, slots.sequence, column, real)
                 return found[:, : shape.width - self.columns + x.shape[1]]
 
-            rows = jax.tree.map(lambda x: sequences.picked(x, *where), pool.leaves)
-            return PackedRows(rows, slots.segment, slots.position), jax.tree.map(shorter, extras)
+            return pool.packed(slots), jax.tree.map(shorter, extras)
 
-        found = self._in_lanes(shape, place, pick, extras)
-        packed, others = jax.tree.map(plan.from_blocks, found)
-        packed = packed._replace(rows=jax.tree.map(like_rows, packed.rows, self.own.leaves))
-        return Microbatch(packed, number, others)
+        packed, others = jax.tree.map(plan.from_blocks, self._in_lanes(shape, place, pick, extras))
+        return Microbatch(self._filled(packed), number, others)
 
     def room(self, name: str, types: list[Any]) -> jax.Array:
         blocks, sizes = len(self.lanes.blocks), set()
@@ -168,6 +179,60 @@ class Packing:
             return room.at[slots.sequence, column].set(x, mode="drop")
 
         return self._in_lanes(shape, place, write, None, room, plan.to_blocks(x, len(room)))
+
+    def _filled(self, packed: PackedRows) -> PackedRows:
+        def fill(x: jax.Array, own: jax.Array, padding: jax.Array | None) -> jax.Array:
+            x = like_rows(x, own)
+            return x if padding is None else jnp.where(packed.segment_ids > 0, x, padding)
+
+        leaves = map(fill, *map(jax.tree.leaves, (packed.rows, self.own.leaves)), self.paddings)
+        return packed._replace(rows=trees.with_leaves(packed.rows, leaves))
+
+    def _sample(self, with_first: Any, with_second: Any) -> tuple[Microbatch, jax.Array]:
+        """A packed row in each lane, with the end of one sequence and then a short one, or less.
+
+        Also returns the column at which the second begins when both are there.
+        """
+
+        def lane(wanted: Tree, own: Sequences) -> tuple[PackedRows, jax.Array]:
+            lengths, columns = own.lengths, jnp.arange(self.columns, dtype=jnp.int32)[None]
+            short = jnp.where(
+                lengths >= jnp.minimum(_SAMPLED, lengths.max()), lengths, 2**30
+            ).argmin()
+            pair = jax.tree.map(lambda x: x[jnp.stack([lengths.argmax(), short])], own)
+            second = jnp.minimum(pair.lengths[1], max(self.columns - 2, self.columns // 2))
+            first = jnp.minimum(pair.lengths[0], jnp.minimum(_SAMPLED, self.columns - second))
+            pair = pair._replace(starts=pair.starts.at[0].add(pair.lengths[0] - first))
+            start = first * wanted[0]
+            later, real = (columns >= start).astype(jnp.int32), columns < start + second * wanted[1]
+            slots = Slots(later, (1 + later * (start > 0)) * real, (columns - start * later) * real)
+            return pair.packed(slots), first[None]
+
+        found = self.lanes.map(lane, (with_first, with_second), self.lanes.as_blocks(self.own))
+        packed, start = jax.tree.map(plan.from_blocks, found)
+        return Microbatch(self._filled(packed), jnp.int32(0)), start
+
+    def _sample_differs(self, sampler: Sampler) -> jax.Array:
+        """Whether two sequences give another result in one row than in two."""
+
+        def run(wanted: jax.Array) -> samples.Sample:
+            microbatch, start = self._sample(*wanted)
+            ids, sample = microbatch.rows.segment_ids, sampler.run(microbatch)
+            # The last position of a sequence has no label, and may hold anything.
+            real = (ids[:, :-1] > 0) & (ids[:, :-1] == ids[:, 1:])
+
+            def placed(x: jax.Array) -> jax.Array:
+                sequences.missing_columns("A value", x, len(ids), self.columns)
+                x = sequences.zeroed(x[:, : self.columns - 1], real)
+                return self.lanes.map(
+                    lambda _, x, by: jnp.roll(x, by, 0), None, x, start * ~wanted[0]
+                )
+
+            return sample._replace(values=[*map(placed, sample.values)])
+
+        found = lax.map(run, jnp.array([[True, True], [True, False], [False, True]]))
+        together, apart = (jax.tree.map(f, found) for f in (lambda x: x[0], lambda x: x[1] + x[2]))
+        return sampler.differ(together, apart)
 
     @property
     def _places(self) -> int:

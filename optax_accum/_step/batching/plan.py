@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec
 
 from optax_accum._core import trees
 from optax_accum._core.trees import Tree
+from optax_accum._step.batching.samples import Sampler
 
 Carry = TypeVar("Carry")
 
@@ -92,8 +93,8 @@ class Plan(Protocol):
     def without_empty_rows(self, has_weight: Callable[[Microbatch], jax.Array]) -> Self:
         """A plan that may leave out rows which it knows to be empty, if they have no weight."""
 
-    def keeping_weight(self, weigh: Callable[[Microbatch], jax.Array]) -> Self:
-        """A plan that trims or packs nothing, if its cut would change the weight."""
+    def checked(self, sampler: Sampler) -> Self:
+        """A plan that trims or packs nothing, if its cut would change the loss or its weight."""
 
 
 def total_weight(cut: Plan, weigh: Callable[[Microbatch], jax.Array]) -> jax.Array:

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 
 from optax_accum._core.keys import is_key
 from optax_accum._core.trees import Tree
-from optax_accum._step.batching import plan, spans
+from optax_accum._step.batching import plan
 from optax_accum._step.batching.bins import Slots
 from optax_accum._step.batching.buckets import Buckets, lead_and_columns
 from optax_accum._step.batching.lanes import take
 from optax_accum._step.batching.plan import PackedRows
+from optax_accum._step.batching.spans import Spans
 
 
 class Sequences(NamedTuple):
@@ -27,9 +28,8 @@ class Sequences(NamedTuple):
     mask: jax.Array | None
 
     @classmethod
-    def of(cls, buckets: Buckets, batch: Tree) -> Self:
+    def of(cls, buckets: Buckets, batch: Tree, found: Spans) -> Self:
         lead, columns = lead_and_columns(buckets, batch)
-        found = spans.measure(buckets, batch)
         lengths = jnp.clip(found.lengths, 0, columns)
         starts = 0 * lengths if found.starts is None else found.starts
         named = jax.tree.map_with_path(
@@ -55,6 +55,13 @@ class Sequences(NamedTuple):
         first = jnp.arange(real.shape[1]) - slots.position
         position = before - jnp.take_along_axis(before, first, axis=1)
         return Slots(slots.sequence, slots.segment * real, position * real), column
+
+    def packed(self, slots: Slots) -> PackedRows:
+        """With zeros in the rest of each row."""
+        slots, column = self.located(slots)
+        where = slots.sequence, column, slots.segment > 0
+        rows = jax.tree.map(lambda x: picked(x, *where), self.leaves)
+        return PackedRows(rows, slots.segment, slots.position)
 
     def apart(self, columns: int) -> PackedRows:
         """Each sequence in a row of its own, at the columns where it is, and with its padding."""

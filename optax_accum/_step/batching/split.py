@@ -14,6 +14,7 @@ from optax_accum._core.reasons import Reason
 from optax_accum._core.trees import Tree
 from optax_accum._step.batching import plan
 from optax_accum._step.batching.plan import Carry, Microbatch, Tagged, reshape
+from optax_accum._step.batching.samples import Sampler
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +84,7 @@ class Split:
     def without_empty_rows(self, has_weight: Callable[[Microbatch], jax.Array]) -> Self:
         return self
 
-    def keeping_weight(self, weigh: Callable[[Microbatch], jax.Array]) -> Self:
+    def checked(self, sampler: Sampler) -> Self:
         return self
 
     def _deal(self, start: int, count: int, height: int, x: jax.Array) -> jax.Array:

@@ -51,6 +51,10 @@ class Objective(NamedTuple):
 def one_mean(loss: Loss, summing: Summing) -> Objective:
     def seed(out: Output, _: Microbatch) -> Seed:
         weighting = summing.weighting(out.weight, out.value)
+        if out.boost is not None:
+            weighting = weighting._replace(
+                factor=weighting.factor * out.boost[0].astype(summing.dtype)
+            )
         if not loss.crosses:
             return Seed(weighting, jnp.ones((), summing.dtype))
         share, common = collectives.shares(weighting.factor, loss.options.axes)

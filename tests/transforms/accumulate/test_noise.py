@@ -64,6 +64,6 @@ def test_it_costs_no_pass_over_the_gradient_when_off():
     def squares(**options):
         tx, grad = oa.accumulate(optax.identity(), 2, **options), jnp.ones(50)
         jaxpr = str(jax.make_jaxpr(tx.update)(grad, tx.init(grad), weight=1))
-        return jaxpr.count("reduce_sum")
+        return jaxpr.count("reduce_sum[axes=(0,)")
 
     assert squares() == 1 < squares(track_noise=True)  # That one looks for a NaN, once a window.

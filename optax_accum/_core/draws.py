@@ -1,8 +1,8 @@
 """Giving every row the same random numbers, so that a loss with dropout can be compared at all.
 
 A key draws other numbers for a row in each microbatch that it may land in. So in the traced step,
-each draw is replaced by fixed bits. They differ along an array's axes, but not along those whose
-size depends on how the batch is cut.
+each draw is replaced by fixed bits. They may differ along an array's axes, but not along those
+whose size depends on how the batch is cut.
 """
 
 import functools
@@ -39,8 +39,8 @@ def shared_axes(traces: Sequence[Any]) -> Shared:
     return frozenset((rank, axis) for rank in ranks for axis in range(rank) if differs(rank, axis))
 
 
-def fixed(closed: Any, shared: Shared) -> Any:
-    """The same function, which reads no key."""
+def fixed(closed: Any, shared: Shared | None = None) -> Any:
+    """The same function, which reads no key. By default each draw is constant along all axes."""
 
     def draw(equation: Any, *operands: jax.Array) -> list[jax.Array]:
         x = _REPLACEMENTS[equation.primitive.name](equation, shared, *operands)
@@ -52,13 +52,20 @@ def fixed(closed: Any, shared: Shared) -> Any:
             return jaxprs.replaced(equation, functools.partial(draw, equation))
         return equation
 
-    return jaxprs.map_equations(replace, closed)
+    # A sampler that rejects its draws in a loop might never accept a fixed one.
+    return jaxprs.map_equations(replace, closed, skips=_is_sampler)
 
 
-def _bits(equation: Any, shared: Shared, _: jax.Array) -> jax.Array:
+def _is_sampler(equation: Any) -> bool:
+    return equation.params.get("name") in ("_poisson", "_binomial")
+
+
+def _bits(equation: Any, shared: Shared | None, _: jax.Array) -> jax.Array:
     kind = equation.outvars[0].aval
     words = jnp.full(kind.shape, _FIRST)
-    for axis in (axis for axis in range(kind.ndim) if (kind.ndim, axis) not in shared):
+    for axis in (
+        axis for axis in range(kind.ndim) if shared is not None and (kind.ndim, axis) not in shared
+    ):
         # No stride comes from a size, so that trimming an axis changes no bit that is left.
         stride = np.uint32(pow(int(hashing.GOLDEN), kind.ndim - axis, 2**32))
         words += lax.broadcasted_iota(jnp.uint32, kind.shape, axis) * stride
@@ -66,7 +73,7 @@ def _bits(equation: Any, shared: Shared, _: jax.Array) -> jax.Array:
     return (words >> spare).astype(kind.dtype) if spare >= 0 else words.astype(kind.dtype) << -spare
 
 
-def _gamma(equation: Any, _: Shared, key: jax.Array, mean: jax.Array) -> jax.Array:
+def _gamma(equation: Any, _: Shared | None, key: jax.Array, mean: jax.Array) -> jax.Array:
     """This sampler draws its bits out of sight, so it gives its mean."""
     value = lax.log(mean) if equation.params["log_space"] else mean
     return jnp.broadcast_to(value, equation.outvars[0].aval.shape)
