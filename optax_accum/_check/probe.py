@@ -124,6 +124,8 @@ class Probe:
 
 
 class _SummingSketches(Summing):
+    takes_lookups = False
+
     def zeros(self, like: Tree) -> Tree:
         return super().zeros(_sketch(like))
 

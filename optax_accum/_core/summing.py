@@ -15,6 +15,7 @@ from optax_accum._core import arithmetic, checks, devices, rounding, trees
 from optax_accum._core.control import computed_once, part_by_part
 from optax_accum._core.counters import Digits, zero
 from optax_accum._core.devices import Axes
+from optax_accum._core.lookups import Lookup
 from optax_accum._core.trees import Tree
 
 
@@ -158,6 +159,25 @@ class Summing:
         sums = trees.keep_if(accepted & (weight > 0) & ~dropped, sums)
         counts = Counts(sums, accepted.astype(jnp.int32), dropped.astype(jnp.int32))
         return self._plus(total, grads, _Occasion.MICROBATCH, number, axes), counts
+
+    @property
+    def takes_lookups(self) -> bool:
+        """Whether a table's gradient may be added row by row. The other options need all of it."""
+        return not (self.rounds or self.drop_nonfinite or self.track_noise)
+
+    def add_lookups(
+        self, total: Tree, lookups: list[tuple[Lookup, ...]], factor: jax.Array, accepted: jax.Array
+    ) -> Tree:
+        """Adds what `add` was not given, for each leaf."""
+
+        def weighted(rows: jax.Array) -> jax.Array:
+            return trees.keep_if(accepted & (factor > 0), rows * factor.astype(rows.dtype))
+
+        leaves = jax.tree.leaves(total)
+        for index, own in enumerate(lookups):
+            for lookup in own:
+                leaves[index] = lookup.add_to(leaves[index], weighted)
+        return trees.with_leaves(total, leaves)
 
     def add_weighted(self, total: Tree, grads: Tree, number: ArrayLike, axes: Axes = ()) -> Tree:
         """Adds a gradient that is weighted and counted already."""

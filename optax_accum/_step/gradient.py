@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 
-from optax_accum._core import arithmetic, devices, partition, reasons, shards, trees
+from optax_accum._core import arithmetic, devices, lookups, partition, reasons, shards, trees
 from optax_accum._core.control import conform
 from optax_accum._core.devices import Axes
 from optax_accum._core.empty_losses import backward_without
@@ -187,13 +187,16 @@ def _add(
     assert backward
     weighting, cotangent, empty = objective.seed(out, microbatch)
     cotangent = jax.tree.map(scaled, cotangent, trees.only_floats(out.value))
-    if empty is None:
+    by_row: list[tuple[lookups.Lookup, ...]] = []
+    if empty is None and summing.takes_lookups and _is_local(total) and lookups.has_any(backward):
+        grads, by_row = lookups.backward_apart(backward, cotangent)
+    elif empty is None:
         grads = backward(cotangent)
     else:
         crossed = axes if loss.crosses else ()
         grads = backward_without(empty, backward, cotangent, crossed, loss.form is Form.WHOLE_BATCH)
-    total, new = summing.add(
-        total,
+    added, new = summing.add(
+        partition.with_gradients(total, grads) if by_row else total,
         grads,
         weighting,
         accepted=~blocked,
@@ -202,9 +205,19 @@ def _add(
         axes=axes,
         drop_together=not loss.options.spread,
     )
+    total = summing.add_lookups(partition.merge(total, added), by_row, weighting.factor, ~blocked)
     counts = optax.tree.add(counts, new._replace(microbatches=jnp.int32(1)))
     invalid = ~out.is_valid & summing.weighted
     return (total, counts), out._replace(value=invalid, weight=new.sums.weight)
+
+
+def _is_local(total: Tree) -> bool:
+    """Whether the compiler splits nothing. It would exchange a table for each lookup into it."""
+    meshes = (
+        jax.sharding.get_abstract_mesh(),
+        *(jax.typeof(x).sharding.mesh for x in jax.tree.leaves(total)),
+    )
+    return all(x.shape[axis] == 1 for x in meshes for axis in (*x.auto_axes, *x.explicit_axes))
 
 
 def _check_summing(loss: Loss, summing: Summing) -> None:
