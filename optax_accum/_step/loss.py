@@ -1,8 +1,6 @@
 """The user's loss in one call of a step: its traces, and a loop over its microbatches."""
 
 import enum
-import functools
-import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,8 +12,8 @@ from optax_accum._core import boxes, devices, keys, partition, trees
 from optax_accum._core.backward import Backward
 from optax_accum._core.control import conform
 from optax_accum._core.trees import Tree
-from optax_accum._gradients import NO_GRADIENT, warn_of_float16
-from optax_accum._step import results, weights
+from optax_accum._gradients import warn_of_float16
+from optax_accum._step import refusals, results, weights
 from optax_accum._step.batching import samples
 from optax_accum._step.batching.plan import (
     Carry,
@@ -97,8 +95,10 @@ class Loss:
         self.crosses = any(backward.crosses(options.axes) for backward in passes)
         changed = {i for trace in traces if floats is not None for i in trace.changed}
         self.state = {i: self._whole_state[i] for i in sorted(changed)}
-        self._check(traces[0])
-        self._check_rows_stay_apart(examples[0])
+        results.check_no_assignment(traces[0].origins.assigned)
+        if self.form is not Form.WHOLE_BATCH:
+            refusals.check_weights(traces[0], options.packs)
+        refusals.check_rows_stay_apart(examples[0], lambda x: self._trace(x, forward_only=True))
         is_own_map = bool(options.axes) and not options.spread
         if not (is_own_map and any(trace.is_tied_to_device(options.axes) for trace in traces)):
             per_row = filter(is_per_row, tagged_leaves(traces[-1].types.output))
@@ -182,7 +182,7 @@ class Loss:
         def forward(trained: Tree) -> tuple[Tree, Output]:
             floats = partition.with_trained(inputs.params, trained)
             out = self._forward(inputs._replace(params=floats), fixed)
-            _check_axes(out.value, trained)
+            refusals.check_axes(out.value, trained)
             return trees.only_floats(out.value), out
 
         value, pull, out = jax.vjp(forward, partition.trained(inputs.params), has_aux=True)
@@ -243,69 +243,6 @@ class Loss:
         means = [term.loss for term in terms.values()]
         return Sample.of([*zip(means, found[0])], [reported, found[1]], [], values)
 
-    def _check(self, trace: Trace) -> None:
-        backward = trace.types.backward
-        results.check_no_assignment(trace.origins.assigned)
-        if self.options.packs and self.form is not Form.WHOLE_BATCH:
-            _check_packed_weights(trace)
-        if self.form is not Form.WHOLE_BATCH and backward and backward.is_zero:
-            if "params" in trace.sources(_exact_weight):
-                raise ValueError(f"{NO_GRADIENT} The weight does depend on them.")
-            warnings.warn(NO_GRADIENT, stacklevel=4)
-
-    def _check_rows_stay_apart(self, inputs: Inputs) -> None:
-        """Refuses values for each row that would be mixed, or drawn again for other rows."""
-
-        def with_rows(trace: Trace, count: int) -> set[str]:
-            reduced = [x for x in tagged_leaves(trace.types.output) if x.kind != "concat"]
-            return {x.name for x in reduced if x.value.shape[:1] == (count,)}
-
-        trace, count = self._trace(inputs), len(jax.tree.leaves(inputs.rows)[0])
-        suspects, draws = with_rows(trace, count), trace.shared_draws
-        if not (suspects or draws):
-            return
-        rows = jax.tree.map(lambda x: jnp.concatenate([x, x]), inputs.rows)
-        try:  # A size may be a coincidence, so see whether it follows the rows.
-            doubled = self._trace(inputs._replace(rows=rows), forward_only=True)
-        except (TypeError, ValueError):  # A loss may take one size only.
-            doubled = None
-        if draws and (doubled is None or draws != doubled.shared_draws):
-            raise ValueError(
-                "The loss draws random numbers for its rows from a key that every microbatch "
-                "shares, so they would all get the same ones. Pass it to the step as key=, and "
-                "take key= in the loss. Turn dropout off in a module that is only read, with "
-                "model.eval() or nnx.view."
-            )
-        for name in sorted(suspects & with_rows(doubled, 2 * count)) if doubled else ():
-            option = "aux_reduction" if name.startswith("aux") else "reduction"
-            raise ValueError(
-                f"{name} has one entry for each row, so its reduction mixes unrelated rows. Pass "
-                f"{option}='concat' to keep each row's value, or reduce it over the rows yourself."
-            )
-
-
-def _check_packed_weights(trace: Trace) -> None:
-    def weight(name: str, out: Output) -> jax.Array:
-        return out.terms[name].weight if out.terms else out.weight
-
-    for name in trace.types.output.terms or [""]:
-        if "rows" not in trace.sources(functools.partial(weight, name)):
-            raise ValueError(
-                f"With pack=True, weight{f'[{name!r}]' if name else ''} cannot be a constant or "
-                "len(microbatch), since a packed row holds any number of rows. Count positions, or "
-                "count rows as segment_ids.max(1).sum(). Add a penalty to a term that has a count."
-            )
-
 
 def _exact_weight(out: Output) -> jax.Array:
     return out.exact_weight
-
-
-def _check_axes(value: Tree, params: Tree) -> None:
-    def varying(tree: Tree) -> set[object]:
-        return {axis for x in jax.tree.leaves(tree) for axis in devices.varying_axes(x)}
-
-    if unsummed := varying(value) - varying(params):
-        raise ValueError(
-            f"The loss differs along {tuple(unsummed)}. Pass that as axis_name to `accumulate`."
-        )

@@ -13,7 +13,7 @@ from optax_accum._core.static import Static
 from optax_accum._metrics import Metrics, extras
 
 
-class Call(NamedTuple):
+class Reading(NamedTuple):
     """Those fields of `Metrics`, with `None` for what a run does not have.
 
     `others` has the scalar `aux` values and the counts of positions, by their flat names.
@@ -37,7 +37,7 @@ class Call(NamedTuple):
 
 
 class Packed(NamedTuple):
-    """The bytes of one `Call` or an array of them, and their structure and NumPy record type."""
+    """The bytes of one `Reading` or an array of them, and their structure and NumPy record type."""
 
     data: jax.Array
     layout: Static
@@ -47,7 +47,7 @@ def pack(m: Metrics) -> Packed:
     """A copy, because metrics that were read outside jit go when the state is donated."""
     if checks.is_traced(m.outcome):
         raise TypeError("`record` runs on the host. Return the metrics from jit and record those.")
-    call = Call(
+    call = Reading(
         m.outcome,
         m.loss,
         m.weight,
@@ -71,7 +71,7 @@ def pack(m: Metrics) -> Packed:
 
 
 @jax.jit
-def _pack(call: Call) -> Packed:
+def _pack(call: Reading) -> Packed:
     lead = call.outcome.shape
     others = {name: x.real.astype(float) for name, x in call.others.items()}
     leaves, structure = jax.tree.flatten(call._replace(others=others))
@@ -81,7 +81,7 @@ def _pack(call: Call) -> Packed:
     return Packed(jnp.concatenate(words, axis=-1), Static((structure, record)))
 
 
-def unpack(packed: Packed) -> Iterator[Call]:
+def unpack(packed: Packed) -> Iterator[Reading]:
     """Calls with Python numbers for their scalars."""
     structure, record = packed.layout.content
     for row in _rows(np.array(packed.data)):

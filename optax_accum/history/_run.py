@@ -12,7 +12,7 @@ import numpy as np
 from optax_accum._core.reasons import Reason
 from optax_accum._core.states import OptimizationStep, Outcome
 from optax_accum._metrics import GROUP_COLUMNS
-from optax_accum.history._calls import Call
+from optax_accum.history._calls import Reading
 
 # What a `Run` stores beside its events.
 STATUS = ("stalled", "total_rejected", "total_dropped", "empty_streak", "initial_norms")
@@ -46,7 +46,7 @@ class Event(NamedTuple):
 class Update(NamedTuple):
     """An applied update: its event, its vectors in the order of `GROUP_COLUMNS`, and its terms.
 
-    `others` is as in `Call`. Older pickles have none.
+    `others` is as in `Reading`. Older pickles have none.
     """
 
     event: Event
@@ -130,7 +130,7 @@ def _number(value: SupportsFloat | None) -> float:
     return math.nan if value is None else float(value)
 
 
-def add(run: Run, call: Call, group_names: tuple[str, ...], timestamp: float) -> None:
+def add(run: Run, call: Reading, group_names: tuple[str, ...], timestamp: float) -> None:
     if run.updates and group_names != run.group_names:
         raise ValueError(
             f"This history has the groups {run.group_names}, but was given {group_names}. "

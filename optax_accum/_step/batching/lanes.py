@@ -1,7 +1,7 @@
 """The lanes that a microbatch's rows are dealt to, and how rows get from one to another.
 
 A lane is a block of rows on one device, as in `plan.py`. To move rows, every device gets a copy of
-the whole batch, and picks its own from it. For tokens and masks that is small extras a gradient.
+the whole batch, and picks its own from it. For tokens and masks that is small beside a gradient.
 """
 
 import dataclasses

@@ -1,0 +1,77 @@
+"""Losses that are refused while they are traced, because no cut of the batch would be right."""
+
+import functools
+import warnings
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from optax_accum._core import devices
+from optax_accum._core.trees import Tree
+from optax_accum._gradients import NO_GRADIENT
+from optax_accum._step.batching.plan import tagged_leaves
+from optax_accum._step.results import Output
+from optax_accum._step.trace import Inputs, Trace
+
+
+def check_weights(trace: Trace, packs: bool) -> None:
+    """Refuses a weight that cannot count packed rows, and one that changed places with the loss."""
+
+    def weight(name: str, out: Output) -> jax.Array:
+        return out.terms[name].weight if out.terms else out.weight
+
+    for name in (trace.types.output.terms or [""]) if packs else ():
+        if "rows" not in trace.sources(functools.partial(weight, name)):
+            raise ValueError(
+                f"With pack=True, weight{f'[{name!r}]' if name else ''} cannot be a constant or "
+                "len(microbatch), since a packed row holds any number of rows. Count positions, or "
+                "count rows as segment_ids.max(1).sum(). Add a penalty to a term that has a count."
+            )
+    if trace.types.backward and trace.types.backward.is_zero:
+        if "params" in trace.sources(lambda out: out.exact_weight):
+            raise ValueError(f"{NO_GRADIENT} The weight does depend on them.")
+        warnings.warn(NO_GRADIENT, stacklevel=4)
+
+
+def check_rows_stay_apart(inputs: Inputs, trace_of: Callable[[Inputs], Trace]) -> None:
+    """Refuses values for each row that would be mixed, or drawn again for other rows."""
+
+    def with_rows(trace: Trace, count: int) -> set[str]:
+        reduced = [x for x in tagged_leaves(trace.types.output) if x.kind != "concat"]
+        return {x.name for x in reduced if x.value.shape[:1] == (count,)}
+
+    trace, count = trace_of(inputs), len(jax.tree.leaves(inputs.rows)[0])
+    suspects, draws = with_rows(trace, count), trace.shared_draws
+    if not (suspects or draws):
+        return
+    rows = jax.tree.map(lambda x: jnp.concatenate([x, x]), inputs.rows)
+    try:  # A size may be a coincidence, so see whether it follows the rows.
+        doubled = trace_of(inputs._replace(rows=rows))
+    except (TypeError, ValueError):  # A loss may take one size only.
+        doubled = None
+    if draws and (doubled is None or draws != doubled.shared_draws):
+        raise ValueError(
+            "The loss draws random numbers for its rows from a key that every microbatch "
+            "shares, so they would all get the same ones. Pass it to the step as key=, and "
+            "take key= in the loss. Turn dropout off in a module that is only read, with "
+            "model.eval() or nnx.view."
+        )
+    for name in sorted(suspects & with_rows(doubled, 2 * count)) if doubled else ():
+        option = "aux_reduction" if name.startswith("aux") else "reduction"
+        raise ValueError(
+            f"{name} has one entry for each row, so its reduction mixes unrelated rows. Pass "
+            f"{option}='concat' to keep each row's value, or reduce it over the rows yourself."
+        )
+
+
+def check_axes(value: Tree, params: Tree) -> None:
+    """Refuses a loss that differs along an axis of devices over which nothing would sum it."""
+
+    def varying(tree: Tree) -> set[object]:
+        return {axis for x in jax.tree.leaves(tree) for axis in devices.varying_axes(x)}
+
+    if unsummed := varying(value) - varying(params):
+        raise ValueError(
+            f"The loss differs along {tuple(unsummed)}. Pass that as axis_name to `accumulate`."
+        )
