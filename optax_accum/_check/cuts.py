@@ -38,7 +38,9 @@ def check_lengths(buckets: Buckets, batch: Tree) -> None:
             "`lengths` cuts content",
             "",
             "let `lengths` cover the prompt and the end token too, and the tokens before any shift "
-            "of the labels. For padding on the left, let it return a mask, as in tokens != 0.",
+            "of the labels. For padding on the left, let it return a mask, as in tokens != 0. "
+            "If the loss ignores that content, overwrite it with padding, drop the array, or pass "
+            "Buckets(check=False).",
         ).error(f"{name} holds more than padding outside the rows' lengths.")
 
 

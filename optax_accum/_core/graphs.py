@@ -21,7 +21,10 @@ _COPIES = (
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Node:
-    """The result number `index` of an `equation`. Or that argument, or else a constant `value`."""
+    """The result number `index` of an `equation`. Or that argument, or else a constant `value`.
+
+    A conditional's result is one of its `branches`.
+    """
 
     aval: Any
     labels: Labels = frozenset()
@@ -29,6 +32,7 @@ class Node:
     operands: tuple["Node", ...] = ()
     index: int | None = None
     value: Any = None
+    branches: tuple["Node", ...] = ()
 
     @property
     def name(self) -> str:
@@ -75,12 +79,22 @@ def of(closed: Any, inputs: Sequence[Labels], rule: Rule) -> list[Node]:
 
         for equation in jaxpr.eqns:
             operands = read(equation.invars)
-            if equation.primitive.name in _INLINED:
-                results = follow(jaxprs.inner_functions(equation)[0], operands)
+            name, inner = equation.primitive.name, jaxprs.inner_functions(equation)
+            if name in _INLINED:
+                results = follow(inner[0], operands)
             else:
                 labels = jaxprs.propagate_through(equation, [x.labels for x in operands], rule)
+                each = [follow(x, operands[1:]) for x in inner] if name == "cond" else []
                 results = [
-                    Node(x.aval, own, equation, tuple(operands), index)
+                    Node(
+                        x.aval,
+                        own,
+                        equation,
+                        tuple(operands),
+                        index,
+                        None,
+                        tuple(y[index] for y in each),
+                    )
                     for index, (x, own) in enumerate(zip(equation.outvars, labels))
                 ]
             nodes.update(zip(equation.outvars, results))

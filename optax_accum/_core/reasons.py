@@ -18,7 +18,7 @@ class Reason(enum.IntEnum):
         INVALID_WEIGHT: The batch was rejected, because a weight was negative or not finite.
         OPEN_WINDOW: The batch was rejected, because its loss cannot join an open window.
         WRONG_LENGTHS: The batch was rejected, because packing would drop some of its content.
-        FILLING_COUNTS: The batch was rejected, because the empty part of a packed row has weight.
+        FILLING_COUNTS: The batch was rejected, because the empty part of a packed row matters.
         UNTRIMMED: The update is right, but rows were not trimmed.
         UNPACKED: The update is right, but no two rows shared a packed row.
 
@@ -55,10 +55,11 @@ _SENTENCES = {
     ),
     Reason.WRONG_LENGTHS: (
         "The batch was rejected, because a row has content outside what `lengths` gives, which "
-        "packing would drop: cover every token, and return a mask if padding is on the left."
+        "packing would drop: cover every token, with a mask if padding is on the left, or "
+        "overwrite with padding what the loss ignores. check_loss names the array."
     ),
     Reason.FILLING_COUNTS: (
-        "The batch was rejected, because the loss counts the positions that fill up a packed row: "
+        "The batch was rejected, because the loss reads or counts the filling of a packed row: "
         "leave out those whose segment_ids are 0."
     ),
     Reason.UNTRIMMED: (

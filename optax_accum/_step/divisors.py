@@ -95,8 +95,8 @@ class _Reader:
             found = found and [x._replace(size=x.size or self._size(x, operands[1])) for x in found]
         elif name == "integer_pow" and node.equation.params["y"] == -1:
             found = self._reciprocal(operands[0])
-        elif name in (*_LINEAR, "reduce_sum", "select_n"):
-            each = [self.parts(x) for x in operands[name == "select_n" :]]
+        elif name in (*_LINEAR, "cond", "reduce_sum", "select_n"):
+            each = [self.parts(x) for x in node.branches or operands[name == "select_n" :]]
             found = None if None in each else [*dict.fromkeys(itertools.chain(*each))]  # type: ignore[arg-type]
         else:
             found = [_Part(is_summed=node.aval.size == 1, is_opaque=True)]

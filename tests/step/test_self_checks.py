@@ -46,6 +46,7 @@ MEANS = {
     "a floor": lambda x, m: (x * m).sum() / jnp.maximum(m.sum(), 1),
     "an epsilon": lambda x, m: (x * m).sum() / (m.sum() + 1e-9),
     "a guard": lambda x, m: jnp.where(m.any(), (x * m).sum() / jnp.where(m.any(), m.sum(), 1), 0),
+    "a branch": lambda x, m: jax.lax.cond(m.any(), lambda: (x * m).sum() / m.sum(), lambda: 0.0),
     "average": lambda x, m: jnp.average(x, weights=m * 0.25),
     "a reciprocal": lambda x, m: -2 * (x * m).sum() * (1 / m.sum()),
     "two means": lambda x, m: (x * m).mean() / m.mean(),
@@ -153,6 +154,41 @@ def test_labels_of_minus_100_are_a_sufficient_mask_for_packing():
     grads, m = run(on_labels, batch, lambda b: (b["tokens"] != 0).sum(1), pack=True)
     assert_close(grads, jax.grad(on_labels, has_aux=True)(jnp.array(TABLE), batch)[0])
     assert m.reason == 0 and m.positions == 48
+
+
+def pooling(table, rows, **segments):
+    x, labels = table[rows["tokens"]], rows["labels"]
+    losses = jnp.square(x.mean(1, keepdims=True) - labels)
+    return losses.mean(where=labels != -100), (labels != -100).sum()
+
+
+@pytest.mark.parametrize("unlabelled", [0, 4])
+@pytest.mark.parametrize(
+    ("widths", "pack", "reason"),
+    [([6, 8], False, "UNTRIMMED"), ([4, 8, 16], True, "UNPACKED"), ([16], True, "FILLING_COUNTS")],
+)
+def test_pooling_without_a_mask_is_right_or_rejected(widths, pack, reason, unlabelled):
+    real = np.arange(8) < np.array([[5, 6, 3, 6, 4, 5]]).T
+    has_labels = real & (real.sum(1, keepdims=True) > unlabelled)
+    batch = {"tokens": TOKENS * real, "labels": np.where(has_labels, TOKENS, -100)}
+    buckets = oa.Buckets(lambda b: (b["tokens"] != 0).sum(1), widths, 16, pack=pack)
+    new, _, m = jax.jit(oa.make_step(pooling, SGD, buckets=buckets))(TABLE, SGD.init(TABLE), batch)
+    whole = jax.grad(pooling, has_aux=True)(jnp.array(TABLE), batch)[0]
+    assert m.reason == oa.Reason[reason]
+    np.testing.assert_allclose(TABLE - new, whole * (reason != "FILLING_COUNTS"), atol=1e-5)
+
+
+def test_a_leak_is_seen_although_the_shortest_long_row_has_no_labels():
+    def loss_fn(table, rows, **segments):
+        losses, labelled = jnp.sin(table[rows["tokens"]].cumsum(1)), rows["labels"] != -100
+        return losses.mean(where=labelled), labelled.sum()
+
+    real = np.arange(16) < np.array([[8, 3, 16, 10]]).T
+    tokens = np.tile(TOKENS[:4] + 1, 2) % 11 * real + real
+    batch = {"tokens": tokens, "labels": np.where(real & np.array([[0, 1, 0, 1]]).T, tokens, -100)}
+    grads, m = run(loss_fn, batch, lambda b: (b["tokens"] != 0).sum(1), pack=True)
+    assert m.reason == oa.Reason.UNPACKED
+    assert_close(grads, jax.grad(loss_fn, has_aux=True)(jnp.array(TABLE), batch)[0])
 
 
 def summed(table, rows, **segments):

@@ -186,18 +186,23 @@ class Grouping:
         return lax.dynamic_update_slice_in_dim(room, plan.to_blocks(x, len(room)), place, 1)
 
     def _sample_differs(self, sampler: Sampler) -> jax.Array:
-        """Whether the shortest rows that are not empty give another result when trimmed."""
+        """Whether the shortest rows that have a loss give another result when trimmed."""
         narrow = [shape for shape in self.shapes if shape.width < self.shapes[-1].width]
         whole = self.shapes[len(narrow)]
         height = min(_SAMPLED, whole.height)
-        place = jnp.minimum((self.needed <= 0).sum(dtype=jnp.int32), len(self.needed) - height)
-        index = (self.needed[place + height - 1] > jnp.array([x.width for x in narrow])).sum()
+        empty, axes = (self.needed <= 0).sum(dtype=jnp.int32), self.lanes.axes
 
-        def rows(shape: Shape) -> Microbatch:
+        def start(number: jax.Array) -> jax.Array:
+            return jnp.minimum(empty + number * height, len(self.needed) - height)
+
+        def rows(shape: Shape, place: jax.Array) -> Microbatch:
             return self.microbatch(shape._replace(height=height), place, jnp.int32(0), None)
 
+        place = start(sampler.choose(lambda number: rows(whole, start(number)), axes))
+        index = (self.needed[place + height - 1] > jnp.array([x.width for x in narrow])).sum()
+
         def compare(shape: Shape, given: Sample) -> jax.Array:
-            trimmed = sampler.run(microbatch := rows(shape))
+            trimmed = sampler.run(microbatch := rows(shape, place))
             # Values of any other shape are refused when they are collected.
             values = [
                 plan.window(x, y.shape, microbatch.offsets) if _fits_into(y, x) else y
@@ -207,9 +212,8 @@ class Grouping:
 
         def differs() -> jax.Array:
             branches = [functools.partial(compare, shape) for shape in narrow]
-            return lax.switch(index, branches, sampler.run(rows(whole)))
+            return lax.switch(index, branches, sampler.run(rows(whole, place)))
 
-        axes = self.lanes.axes
         return lax.cond(index < len(narrow), differs, lambda: devices.vary(jnp.array(False), axes))
 
     def _sorted(self) -> Self:

@@ -8,6 +8,7 @@ each shape of microbatch, from the widest, takes them until the rest fit the nex
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -25,12 +26,13 @@ from optax_accum._step.batching.bins import Bins, Slots
 from optax_accum._step.batching.buckets import Buckets, Shape, lead_and_columns
 from optax_accum._step.batching.lanes import Lanes, like_rows, size_in_bytes
 from optax_accum._step.batching.plan import Carry, Microbatch, PackedRows, Positions
-from optax_accum._step.batching.samples import Sampler
+from optax_accum._step.batching.samples import Sample, Sampler
 from optax_accum._step.batching.sequences import Sequences
 
 # In a sample, so many positions of one sequence stand before another, which has at least as many
 # if the batch allows. The shorter both are, the more a leak between them shows.
 _SAMPLED = 8
+_BOTH, _FIRST, _SECOND, _NEITHER = (1, 1), (1, 0), (0, 1), (0, 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Packing:
         pool: Those sequences, with a leading axis of lanes unless they are shared.
         bins: Their bins, likewise.
         is_apart: Whether each sequence has a bin to itself.
+        least_width: No bin that holds anything runs in a narrower row.
     """
 
     own: Sequences
@@ -62,6 +65,7 @@ class Packing:
     pool: Any = None
     bins: Any = None
     is_apart: bool = False
+    least_width: jax.Array | int = 0
 
     @classmethod
     def of(cls, batch: Tree, buckets: Buckets, axes: devices.Axes, shares: int) -> Self:
@@ -126,7 +130,11 @@ class Packing:
 
     def checked(self, sampler: Sampler) -> Self:
         table, axes = self._each(bins.one_each), self.lanes.axes
-        lost, counts_filling = self._sample_differs(sampler), jnp.array(False)
+        rank = sampler.choose(lambda rank: self._sample(_SECOND, rank, self.columns)[0], axes)
+        run = functools.partial(self._run_sample, sampler, rank)
+        found = lax.map(lambda x: run(x, self.columns), jnp.array([_BOTH, _FIRST, _SECOND]))
+        both, first, second = (jax.tree.map(operator.itemgetter(n), found) for n in range(3))
+        lost, counts_filling = sampler.differ(both, optax.tree.add(first, second)), jnp.array(False)
         if weigh := sampler.weigh:  # This is cheap enough for every row.
             widest = self.shapes[0]  # A much wider row would hold little but filling.
             shape = (
@@ -136,16 +144,23 @@ class Packing:
             weights = [plan.total_weight(x, weigh) for x in (self, apart)]
             lost |= samples.counts_differ(*devices.total(weights, axes))
             # Rows by themselves would not mend that. Up to 1 may be a floor under the count.
-            counts_filling = (weigh(self._sample(False, False)[0]) > 1).any()
+            counts_filling = (weigh(self._sample(_NEITHER, rank, self.columns)[0]) > 1).any()
         lost, counts_filling = devices.anywhere((lost, counts_filling), axes)
+        # A row by itself gets the batch's width. If no microbatch has that, width must not matter.
+        width = min(x.width for x in self.shapes if x.width >= self.columns)
+        if width > self.columns:
+            counts_filling |= lax.cond(
+                lost,
+                lambda: devices.anywhere(sampler.differ(run(_SECOND, width), second), axes),
+                lambda: lost,
+            )
         reason = reasons.first(
             self.reason,
             reasons.because(counts_filling, Reason.FILLING_COUNTS),
             reasons.because(lost, Reason.UNPACKED),
         )
-        return dataclasses.replace(
-            self, bins=optax.tree.where(lost, table, self.bins), reason=reason
-        )
+        table = optax.tree.where(lost, table, self.bins)
+        return dataclasses.replace(self, bins=table, reason=reason, least_width=lost * width)
 
     def microbatch(
         self, shape: Shape, place: jax.Array, number: jax.Array, extras: Tree
@@ -188,17 +203,18 @@ class Packing:
         leaves = map(fill, *map(jax.tree.leaves, (packed.rows, self.own.leaves)), self.paddings)
         return packed._replace(rows=trees.with_leaves(packed.rows, leaves))
 
-    def _sample(self, with_first: Any, with_second: Any) -> tuple[Microbatch, jax.Array]:
+    def _sample(self, wanted: Any, rank: jax.Array, width: int) -> tuple[Microbatch, jax.Array]:
         """A packed row in each lane, with the end of one sequence and then a short one, or less.
 
+        `wanted` says which of the two are there, and `rank` how many shorter ones are passed over.
         Also returns the column at which the second begins when both are there.
         """
 
-        def lane(wanted: Tree, own: Sequences) -> tuple[PackedRows, jax.Array]:
-            lengths, columns = own.lengths, jnp.arange(self.columns, dtype=jnp.int32)[None]
-            short = jnp.where(
-                lengths >= jnp.minimum(_SAMPLED, lengths.max()), lengths, 2**30
-            ).argmin()
+        def lane(shared: Tree, own: Sequences) -> tuple[PackedRows, jax.Array]:
+            (wanted, rank), lengths = shared, own.lengths
+            columns = jnp.arange(width, dtype=jnp.int32)[None]
+            too_short = lengths < jnp.minimum(_SAMPLED, lengths.max())
+            short = jnp.lexsort((lengths, too_short))[jnp.minimum(rank, len(lengths) - 1)]
             pair = jax.tree.map(lambda x: x[jnp.stack([lengths.argmax(), short])], own)
             second = jnp.minimum(pair.lengths[1], max(self.columns - 2, self.columns // 2))
             first = jnp.minimum(pair.lengths[0], jnp.minimum(_SAMPLED, self.columns - second))
@@ -208,31 +224,23 @@ class Packing:
             slots = Slots(later, (1 + later * (start > 0)) * real, (columns - start * later) * real)
             return pair.packed(slots), first[None]
 
-        found = self.lanes.map(lane, (with_first, with_second), self.lanes.as_blocks(self.own))
+        found = self.lanes.map(lane, (jnp.asarray(wanted), rank), self.lanes.as_blocks(self.own))
         packed, start = jax.tree.map(plan.from_blocks, found)
         return Microbatch(self._filled(packed), jnp.int32(0)), start
 
-    def _sample_differs(self, sampler: Sampler) -> jax.Array:
-        """Whether two sequences give another result in one row than in two."""
+    def _run_sample(self, sampler: Sampler, rank: jax.Array, wanted: Any, width: int) -> Sample:
+        """Its values lie where they would if both sequences were there."""
+        microbatch, start = self._sample(wanted, rank, width)
+        ids, sample = microbatch.rows.segment_ids[:, : self.columns], sampler.run(microbatch)
+        # The last position of a sequence has no label, and may hold anything.
+        real = (ids[:, :-1] > 0) & (ids[:, :-1] == ids[:, 1:])
 
-        def run(wanted: jax.Array) -> samples.Sample:
-            microbatch, start = self._sample(*wanted)
-            ids, sample = microbatch.rows.segment_ids, sampler.run(microbatch)
-            # The last position of a sequence has no label, and may hold anything.
-            real = (ids[:, :-1] > 0) & (ids[:, :-1] == ids[:, 1:])
+        def placed(x: jax.Array) -> jax.Array:
+            sequences.missing_columns("A value", x, len(ids), width)
+            x, by = sequences.zeroed(x[:, : self.columns - 1], real), start * (1 - wanted[0])
+            return self.lanes.map(lambda _, x, by: jnp.roll(x, by, 0), None, x, by)
 
-            def placed(x: jax.Array) -> jax.Array:
-                sequences.missing_columns("A value", x, len(ids), self.columns)
-                x = sequences.zeroed(x[:, : self.columns - 1], real)
-                return self.lanes.map(
-                    lambda _, x, by: jnp.roll(x, by, 0), None, x, start * ~wanted[0]
-                )
-
-            return sample._replace(values=[*map(placed, sample.values)])
-
-        found = lax.map(run, jnp.array([[True, True], [True, False], [False, True]]))
-        together, apart = (jax.tree.map(f, found) for f in (lambda x: x[0], lambda x: x[1] + x[2]))
-        return sampler.differ(together, apart)
+        return sample._replace(values=[*map(placed, sample.values)])
 
     @property
     def _places(self) -> int:
@@ -265,6 +273,7 @@ class Packing:
             return [-(-self._places // self.shapes[0].height)]
         needed = self.bins.used[:: self._sharers] if self.moves else self.bins.used.max(0)
         needed, place, counts = devices.largest(needed, self.lanes.axes), jnp.int32(0), []
+        needed = jnp.maximum(needed, (needed > 0) * self.least_width)
         for shape, narrower in zip(self.shapes, [*(x.width for x in self.shapes[1:]), 0]):
             left = jnp.maximum((needed > narrower).sum(dtype=jnp.int32) - place, 0)
             counts.append(-(-left // shape.height))

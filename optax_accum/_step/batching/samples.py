@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_accum._core import jaxprs, trees
+from optax_accum._core import devices, jaxprs, trees
 
 # How far a loss may move, as a share of its size, by the precision of the model's products.
 _TOLERANCES = {"float32": 2.0**-15, "tensorfloat32": 2.0**-10, "bfloat16": 2.0**-8}
@@ -17,6 +17,8 @@ _SINGLE = 8
 _SMALL_LOSS = 0.1
 # Fractional counts are added up in other groups.
 _COUNTS = 1e-4
+# So many samples are tried to find one that has a loss.
+_CANDIDATES = 8
 
 
 class Sample(NamedTuple):
@@ -51,6 +53,14 @@ class Sampler(NamedTuple):
     run: Callable[[Any], Sample]
     weigh: Callable[[Any], jax.Array] | None
     tolerance: jax.Array
+
+    def choose(self, candidate: Callable[[jax.Array], Any], axes: devices.Axes) -> jax.Array:
+        """The number of the first microbatch with weight on some device. Others show no fault."""
+        if not (weigh := self.weigh):
+            return jnp.int32(0)
+        numbers = jnp.arange(_CANDIDATES, dtype=jnp.int32)
+        counts = lax.map(lambda number: (weigh(candidate(number)) > 0).any(), numbers)
+        return numbers[devices.anywhere(counts, axes).argmax()]
 
     def differ(self, a: Sample, b: Sample) -> jax.Array:
         """Whether they do by more than rounding. A NaN in both shows nothing."""
