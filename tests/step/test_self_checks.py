@@ -25,6 +25,7 @@ SGD, RNG = optax.sgd(1.0), np.random.default_rng(0)
 MENDED = [
     name for name, x in RECIPES.items() if x.cause not in ("reduction", "part", "penalty", "rows")
 ]
+MENDED.remove("missing_targets")  # Its count comes from the model's output: a stated limit.
 QUICK = ["class_weights", "dpo", "encoder", "trimmed_sft", "packed_short_convolution"]
 
 

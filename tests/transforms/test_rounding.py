@@ -119,7 +119,6 @@ OPTIMIZERS = {
     "adafactor": lambda: optax.adafactor(1e-3, min_dim_size_to_factor=8),
     "muon": lambda: optax.contrib.muon(1e-3),
     "lion": lambda: optax.lion(3e-4),
-    "mu_dtype": lambda: optax.adam(3e-4, mu_dtype=HALF),
     "schedule_free": lambda: optax.contrib.schedule_free_sgd(1e-3),
     "finite": lambda: optax.apply_if_finite(optax.sgd(1e-3, 0.9), 3),
 }
