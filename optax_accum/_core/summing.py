@@ -27,12 +27,18 @@ class Weighting(NamedTuple):
         factor: What its gradient is multiplied by. With 0, the gradient is left out.
         loss_sum: Its loss times its weight, if a loss was given.
         parts: If the weight is a sum of several counts, those. Their sum may not fit an int32.
+        is_empty: Whether the gradient is left out, whatever the factor.
     """
 
     weight: jax.Array
     factor: jax.Array
     loss_sum: jax.Array | None
     parts: jax.Array | None = None
+    is_empty: jax.Array | bool = False
+
+    @property
+    def is_needed(self) -> jax.Array:
+        return (self.factor > 0) & jnp.logical_not(self.is_empty)
 
 
 class Sums(NamedTuple):
@@ -103,15 +109,13 @@ class Summing:
         """For a loss that is one mean, or one sum."""
         weight = checks.as_weight(weight if self.weighted else 1)
         factor = self.factor(weight)
-        return Weighting(
-            weight, factor, None if loss is None else checks.as_loss(loss, self.dtype) * factor
-        )
+        loss_sum = None if loss is None else checks.as_loss(loss, self.dtype) * factor
+        return Weighting(weight, factor, loss_sum, is_empty=~(weight > 0))
 
     def factor(self, weight: jax.Array) -> jax.Array:
-        """What turns the caller's loss into a sum over the microbatch; 0 if that is empty."""
-        return jnp.where(weight > 0, weight if self.reduction == "mean" else 1, 0).astype(
-            self.dtype
-        )
+        """What turns the caller's loss into a sum over the microbatch."""
+        # With any arithmetic here, a GPU's compiler leaves the all-reduce inside the loop.
+        return jnp.asarray(weight if self.reduction == "mean" else 1).astype(self.dtype)
 
     def zeros(self, like: Tree) -> Tree:
         return stored_as(optax.tree.zeros_like(like), self.sum_dtype)
@@ -133,7 +137,7 @@ class Summing:
         drop_together: bool = True,
     ) -> tuple[Tree, Counts]:
         """This device's new sum and its counts of one microbatch, if that is `accepted`."""
-        weight, needed = weighting.weight.astype(self.dtype), weighting.factor > 0
+        weight, needed = weighting.weight.astype(self.dtype), weighting.is_needed
         grads = arithmetic.multiply(self.widened(grads), weighting.factor)
         dropped = jnp.array(False)
         if self.drop_nonfinite:
@@ -166,12 +170,17 @@ class Summing:
         return not (self.rounds or self.drop_nonfinite or self.track_noise)
 
     def add_lookups(
-        self, total: Tree, lookups: list[tuple[Lookup, ...]], factor: jax.Array, accepted: jax.Array
+        self,
+        total: Tree,
+        lookups: list[tuple[Lookup, ...]],
+        weighting: Weighting,
+        accepted: jax.Array,
     ) -> Tree:
         """Adds what `add` was not given, for each leaf."""
 
         def weighted(rows: jax.Array) -> jax.Array:
-            return trees.keep_if(accepted & (factor > 0), rows * factor.astype(rows.dtype))
+            rows *= weighting.factor.astype(rows.dtype)
+            return trees.keep_if(accepted & weighting.is_needed, rows)
 
         leaves = jax.tree.leaves(total)
         for index, own in enumerate(lookups):

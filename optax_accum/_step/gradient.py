@@ -205,7 +205,7 @@ def _add(
         axes=axes,
         drop_together=not loss.options.spread,
     )
-    total = summing.add_lookups(partition.merge(total, added), by_row, weighting.factor, ~blocked)
+    total = summing.add_lookups(partition.merge(total, added), by_row, weighting, ~blocked)
     counts = optax.tree.add(counts, new._replace(microbatches=jnp.int32(1)))
     invalid = ~out.is_valid & summing.weighted
     return (total, counts), out._replace(value=invalid, weight=new.sums.weight)

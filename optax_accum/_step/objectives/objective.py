@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from optax_accum._core import collectives
+from optax_accum._core import collectives, trees
 from optax_accum._core.summing import Summing, Weighting
 from optax_accum._core.trees import Tree
 from optax_accum._metrics import Term
@@ -57,7 +57,8 @@ def one_mean(loss: Loss, summing: Summing) -> Objective:
             )
         if not loss.crosses:
             return Seed(weighting, jnp.ones((), summing.dtype))
-        share, common = collectives.shares(weighting.factor, loss.options.axes)
-        return Seed(weighting._replace(factor=common), share, empty=share == 0)
+        factor = trees.keep_if(weighting.is_needed, weighting.factor)
+        share, common = collectives.shares(factor, loss.options.axes)
+        return Seed(weighting._replace(factor=common, is_empty=False), share, empty=share == 0)
 
     return Objective(seed)
