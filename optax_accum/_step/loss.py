@@ -99,8 +99,9 @@ class Loss:
         if self.form is not Form.WHOLE_BATCH:
             refusals.check_weights(traces[0], options.packs)
         refusals.check_rows_stay_apart(examples[0], lambda x: self._trace(x, forward_only=True))
-        is_own_map = bool(options.axes) and not options.spread
-        if not (is_own_map and any(trace.is_tied_to_device(options.axes) for trace in traces)):
+        if not (
+            options.own_axes and any(trace.is_tied_to_device(options.axes) for trace in traces)
+        ):
             per_row = filter(is_per_row, tagged_leaves(traces[-1].types.output))
             plan = plan.balanced([x.value for x in per_row])
         reads = options.reduction == "mean" and not options.trusts_weight

@@ -88,6 +88,11 @@ class Options:
             )
 
     @property
+    def own_axes(self) -> Axes:
+        """Those of a map of the user's own, over which the loss may have collectives."""
+        return () if self.spread else self.axes
+
+    @property
     def packs(self) -> bool:
         return self.buckets is not None and self.buckets.pack
 

@@ -75,7 +75,7 @@ def read(results: Tree, loss_fn: LossFn, options: Options, model_state: Tree) ->
         out = _terms(value, weight, options)
     else:
         loss = checks.as_scalar("loss", value, "Reduce it over the microbatch.")
-        devices.check_own_loss(loss, options.axes)
+        devices.check_own_loss(loss, options.own_axes)
         out = Output(loss, checks.as_weight(weight))
     aux = results[2] if len(results) > 2 + stateful else None
     return out._replace(
@@ -136,7 +136,7 @@ def _terms(value: Tree, weight: Tree, options: Options) -> Output:
     losses = as_losses(value)
     weights = {name: checks.as_weight(weight[name], f"weight[{name!r}]") for name in losses}
     for loss in losses.values():
-        devices.check_own_loss(loss, options.axes)
+        devices.check_own_loss(loss, options.own_axes)
     # A count stays an integer, so that the lifetime total is exact. Their sum might not fit one.
     whole = all(jnp.can_cast(x.dtype, jnp.int32) for x in weights.values())
     counts = jnp.stack([x.astype(jnp.int32 if whole else float) for x in weights.values()])
@@ -157,7 +157,7 @@ def _features(value: Tree, weight: Tree, reduction: Tree, options: Options) -> O
     )
     kinds = boxes.per_leaf_values("reduction", reduction, value)
     features = map_tagged(widen, reductions.tag("features", value, kinds))
-    return Output(devices.vary(features, options.axes), checks.as_weight(weight))
+    return Output(devices.vary(features, options.own_axes), checks.as_weight(weight))
 
 
 def _check_names(losses: Tree, weights: Tree) -> None:
