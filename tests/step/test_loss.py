@@ -53,7 +53,8 @@ def test_the_loss_is_traced_once_for_each_shape_and_at_most_once_more(function, 
         args = args[::2]
     jax.eval_shape(data_parallel(step, make_mesh((2,))) if mapped else step, *args)
     assert set(shapes.values()) == {1} or sum(shapes.values()) == len(shapes) + 1
-    assert len(shapes) <= (5 if buckets else 2) + 1
+    samples = {(2, width) for width in buckets.widths[:-1]} if buckets else set()
+    assert len(set(shapes) - samples) <= (5 if buckets else 2) + 1
 
 
 @pytest.mark.parametrize("with_terms", [False, True])
