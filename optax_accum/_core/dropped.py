@@ -15,7 +15,8 @@ def refuse_to_drop(result: Tree, report: Tree, message: str) -> tuple[Tree, Tree
     return with_leaves((result, report), _watch.bind(*leaves, count=count, message=message))
 
 
-def _prune(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+    equation = rest[-1]  # JAX 0.12 passes one more list before it.
     count = equation.params["count"]
     if any(used) and count and not any(used[:count]):
         raise TypeError(equation.params["message"])
