@@ -20,6 +20,7 @@ _ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 
 
 class Instruction(NamedTuple):
+    name: tuple[str, str]
     opcode: str
     sizes: list[int]  # The bytes of each array in its result.
     operands: list[tuple[str, str]]
@@ -47,7 +48,9 @@ class Program:
             for name, result, opcode, rest in _INSTRUCTION.findall(body):
                 names = re.findall(r"%[\w.\-]+", rest.partition(")")[0])
                 operands = [(computation, operand) for operand in names]
-                instruction = Instruction(opcode, _sizes(result), operands, rest)
+                instruction = Instruction(
+                    (computation, name), opcode, _sizes(result), operands, rest
+                )
                 self._named[computation, name] = instruction
                 self._bodies[computation].append(instruction)
 
@@ -56,7 +59,7 @@ class Program:
         return len(self._named)
 
     def bytes_moved(self, closing: bool = True) -> int:
-        """The operands and results of every kernel. A slice counts as the whole of its operand."""
+        """The operands and results of every kernel. Of a sliced array, only the slice counts."""
         return sum(times * self._traffic(op) for op, times in self._walk(self._entry, closing))
 
     def bytes_copied(self, at_least: int, closing: bool = True) -> int:
@@ -133,9 +136,33 @@ class Program:
     def _traffic(self, op: Instruction) -> int:
         if _FREE.fullmatch(op.opcode):
             return 0
-        read = sum(sum(self._named[name].sizes) for name in set(op.operands))
-        # The result of an asynchronous start lists its operands again.
-        return sum(op.sizes) + (0 if op.opcode.endswith("-start") else read)
+        if op.opcode.endswith("-start"):  # Its result lists its operands again.
+            return sum(op.sizes)
+        if op.opcode != "fusion":
+            return self._written(op) + sum(self._read(name, [op]) for name in set(op.operands))
+        body = self._bodies[op.callees("calls")[0]]
+        read = [self._read(x.name, body) for x in body if x.opcode == "parameter"]
+        return self._written(body[-1]) + sum(read)
+
+    def _read(self, name: tuple[str, str], body: list[Instruction]) -> int:
+        """How much of an array the instructions of one kernel read."""
+        whole = sum(self._named[name].sizes)
+
+        def by(user: Instruction) -> int:
+            if user.opcode == "bitcast" and user is not body[-1]:
+                return self._read(user.name, body)
+            if user.operands[0] != name or not user.opcode.endswith("slice"):
+                return whole
+            return 0 if user.opcode == "dynamic-update-slice" else sum(user.sizes)
+
+        return min(whole, sum(by(user) for user in body if name in user.operands))
+
+    def _written(self, op: Instruction) -> int:
+        if op.opcode in ("bitcast", "tuple"):
+            return sum(self._written(self._named[name]) for name in op.operands)
+        return sum(
+            (self._named[op.operands[1]] if op.opcode == "dynamic-update-slice" else op).sizes
+        )
 
     def _inside(self, op: Instruction) -> list[Instruction]:
         called = [inner for name in op.callees("calls") for inner in self._bodies[name]]

@@ -124,7 +124,7 @@ class Probe:
 
 
 class _SummingSketches(Summing):
-    takes_lookups = False
+    adds_in_place = False
 
     def zeros(self, like: Tree) -> Tree:
         return super().zeros(_sketch(like))

@@ -28,11 +28,13 @@ class Backward(struct.PyTreeNode):
     @classmethod
     def of(cls, pull: Callable[[Tree], tuple[Tree]], value: Tree) -> Self:
         """From what `jax.vjp` returns for a function of one argument."""
-        closed, (shapes,) = jax.make_jaxpr(lambda x: pull(x), return_shape=True)(value)
-        self = cls(
-            list(closed.consts), jaxprs.without_constants(closed), jax.tree.structure(shapes)
-        )
+        self = cls.traced(lambda x: pull(x)[0], value)
         return self.replace(jaxpr=wide_sums.widened(self.jaxpr, self._from_cotangents))
+
+    @classmethod
+    def traced(cls, function: Callable[[Tree], Tree], cotangents: Tree) -> Self:
+        closed, shapes = jax.make_jaxpr(function, return_shape=True)(cotangents)
+        return cls([*closed.consts], jaxprs.without_constants(closed), jax.tree.structure(shapes))
 
     def __call__(self, cotangents: Tree) -> Tree:
         return self.structure.unflatten(jaxprs.run(self.jaxpr, (self.residuals, cotangents)))

@@ -72,6 +72,15 @@ def _check_bound(axes: Axes) -> None:
         ) from None
 
 
+def is_local(tree: Tree) -> bool:
+    """Whether the compiler splits nothing over devices, here or in `tree`."""
+    meshes = (
+        jax.sharding.get_abstract_mesh(),
+        *(jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree)),
+    )
+    return all(x.shape[axis] == 1 for x in meshes for axis in (*x.auto_axes, *x.explicit_axes))
+
+
 def varying_axes(x: object) -> frozenset[Hashable]:
     """The axes along which `shard_map` knows that `x` may differ."""
     return jax.typeof(x).manual_axis_type.varying

@@ -20,7 +20,7 @@ GOLDEN = np.uint32(0x9E3779B9)
 
 
 class Block(struct.PyTreeNode):
-    """Where a shard lies, for code under `shard_map`, which takes it for a whole array."""
+    """Where a part of an array lies: one layer of it, or a shard under `shard_map`."""
 
     whole: tuple[int, ...] = struct.field(pytree_node=False)
     start: tuple[jax.Array, ...]
@@ -35,18 +35,21 @@ class Stream(NamedTuple):
 
 
 def places(
-    shape: Sequence[int], factor: ArrayLike, sharding: jax.NamedSharding | None = None
+    shape: Sequence[int],
+    factor: ArrayLike,
+    sharding: jax.NamedSharding | None = None,
+    block: Block | None = None,
 ) -> jax.Array:
     """Each element's index in the flat array, times `factor`, modulo 2**32.
 
     The factor comes first, since a CPU would store an index that several arrays share.
     """
-    index = jnp.uint32(0)
+    index, whole = jnp.uint32(0), block.whole if block else shape
     for axis in range(len(shape)):
-        stride = jnp.uint32(math.prod(shape[axis + 1 :]) % 2**32)
-        index += lax.broadcasted_iota(jnp.uint32, shape, axis, out_sharding=sharding) * (
-            factor * stride
-        )
+        stride = factor * jnp.uint32(math.prod(whole[axis + 1 :]) % 2**32)
+        index += lax.broadcasted_iota(jnp.uint32, shape, axis, out_sharding=sharding) * stride
+        if block:
+            index += jnp.asarray(block.start[axis]).astype(jnp.uint32) * stride
     return index
 
 
@@ -72,7 +75,5 @@ def dither(like: jax.Array, stream: Stream) -> jax.Array:
     Each step permutes the words, so with a random offset every element's bits are exactly uniform.
     """
     (offset, factor, block), sharding = stream, jax.typeof(like).sharding
-    shape = block.whole if block else like.shape
-    index = places(shape, factor, sharding if any(sharding.spec) else None)
-    index = lax.dynamic_slice(index, block.start, like.shape) if block else index
+    index = places(like.shape, factor, sharding if any(sharding.spec) else None, block)
     return _mix_upper(index + offset * factor) >> 16

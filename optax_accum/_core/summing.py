@@ -2,8 +2,9 @@
 
 import dataclasses
 import enum
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +12,12 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from optax_accum._core import arithmetic, checks, devices, rounding, trees
+from optax_accum._core import arithmetic, checks, devices, in_place, rounding, trees
+from optax_accum._core.backward import Backward
 from optax_accum._core.control import computed_once, part_by_part
 from optax_accum._core.counters import Digits, zero
 from optax_accum._core.devices import Axes
-from optax_accum._core.lookups import Lookup
+from optax_accum._core.hashing import Block, Stream
 from optax_accum._core.trees import Tree
 
 
@@ -147,46 +149,55 @@ class Summing:
         if self.track_noise:
             mean = arithmetic.divide(grads, jnp.where(weight > 0, weight, 1), loss_scale)
             square = weight * trees.squared_norm(arithmetic.without_fp8(mean), self.dtype)
-        # Not `keep_if`: an all-reduce is lifted out of a loop only past a constant zero. This one
-        # is negative so that it is not shared with the model's.
-        adds = accepted & needed & ~dropped
-        grads = jax.tree.map(lambda x: jnp.where(adds, x, jnp.full_like(x, -0.0)), grads)
-        exact = Digits.of(
-            weighting.weight if weighting.parts is None else weighting.parts, self.dtype
-        )
-        loss = (
-            (jnp.zeros((), self.dtype),) * 2
-            if weighting.loss_sum is None
-            else (weighting.loss_sum, weight)
-        )
-        sums = Sums(weight, exact, *loss, square, jnp.int32(1))
-        sums = trees.keep_if(accepted & (weight > 0) & ~dropped, sums)
-        counts = Counts(sums, accepted.astype(jnp.int32), dropped.astype(jnp.int32))
-        return self._plus(total, grads, _Occasion.MICROBATCH, number, axes), counts
+        grads = jax.tree.map(functools.partial(_only_if, accepted & needed & ~dropped), grads)
+        total = self._plus(total, grads, _Occasion.MICROBATCH, number, axes)
+        return total, self._counts(weighting, accepted, dropped, square)
 
     @property
-    def takes_lookups(self) -> bool:
-        """Whether a table's gradient may be added row by row. The other options need all of it."""
-        return not (self.rounds or self.drop_nonfinite or self.track_noise)
+    def adds_in_place(self) -> bool:
+        """The other options need a microbatch's whole gradient."""
+        return not (self.drop_nonfinite or self.track_noise)
 
-    def add_lookups(
+    def add_in_place(
         self,
         total: Tree,
-        lookups: list[tuple[Lookup, ...]],
+        backward: Backward,
+        cotangents: Tree,
         weighting: Weighting,
+        *,
         accepted: jax.Array,
-    ) -> Tree:
-        """Adds what `add` was not given, for each leaf."""
+        number: ArrayLike,
+        axes: Axes,
+    ) -> tuple[Tree, Counts]:
+        """As `add` of `backward(cotangents)`, without building what can be added in pieces."""
+        adds, is_local = accepted & weighting.is_needed, devices.is_local(total)
 
-        def weighted(rows: jax.Array) -> jax.Array:
-            rows *= weighting.factor.astype(rows.dtype)
-            return trees.keep_if(accepted & weighting.is_needed, rows)
+        def weighted(x: jax.Array) -> jax.Array:
+            return _only_if(adds, arithmetic.multiply(self.widened(x), weighting.factor))
 
-        leaves = jax.tree.leaves(total)
-        for index, own in enumerate(lookups):
-            for lookup in own:
-                leaves[index] = lookup.add_to(leaves[index], weighted)
-        return trees.with_leaves(total, leaves)
+        def largest(old: jax.Array, x: jax.Array, _: Block | None) -> jax.Array:
+            return jnp.maximum(old, _only_if(adds, self.widened(x)))
+
+        @jax.named_scope("accumulate")
+        def plus(bits: Stream | None, old: jax.Array, x: jax.Array, at: Block | None) -> jax.Array:
+            new = rounding.widened(old) + weighted(x)
+            return rounding.rounded(new, old, [bits._replace(block=at)]) if bits else new
+
+        def sink(path: jax.tree_util.KeyPath, bits: Stream | None) -> in_place.Sink:
+            if arithmetic.is_overwritten(path):
+                return in_place.Sink(largest, None, False)
+            # If the compiler splits anything, it would exchange a table for each lookup into it.
+            add = functools.partial(plus, bits)
+            return in_place.Sink(add, None if bits else weighted, is_local and not bits)
+
+        paths, leaves = [x for x, _ in jax.tree.leaves_with_path(total)], jax.tree.leaves(total)
+        streams: list[Any] = [None] * len(paths)
+        if self.rounds:
+            seed = _seed(_Occasion.MICROBATCH, number, axes)
+            streams = rounding.streams(rounding.names(total), seed)
+        leaves = in_place.add(leaves, [*map(sink, paths, streams)], backward, cotangents)
+        counts = self._counts(weighting, accepted, jnp.array(False), jnp.zeros((), self.dtype))
+        return trees.with_leaves(total, leaves), counts
 
     def add_weighted(self, total: Tree, grads: Tree, number: ArrayLike, axes: Axes = ()) -> Tree:
         """Adds a gradient that is weighted and counted already."""
@@ -198,12 +209,28 @@ class Summing:
         """The sum over the devices, which `combine(part, places)` gives for some leaves."""
         if not self.rounds:
             return combine(total, list(range(len(jax.tree.leaves(total)))))
-        names, seed = rounding.names(total), rounding.seed_of(_Occasion.EXCHANGE, number, 0)
+        names, seed = rounding.names(total), _seed(_Occasion.EXCHANGE, number, ())
 
         def exchange(part: Tree, places: list[int]) -> Tree:
             return self._rounded(combine(part, places), [names[i] for i in places], seed)
 
         return part_by_part(exchange, total)
+
+    def _counts(
+        self, weighting: Weighting, accepted: jax.Array, dropped: jax.Array, square: jax.Array
+    ) -> Counts:
+        weight = weighting.weight.astype(self.dtype)
+        exact = Digits.of(
+            weighting.weight if weighting.parts is None else weighting.parts, self.dtype
+        )
+        loss = (
+            (jnp.zeros((), self.dtype),) * 2
+            if weighting.loss_sum is None
+            else (weighting.loss_sum, weight)
+        )
+        sums = Sums(weight, exact, *loss, square, jnp.int32(1))
+        sums = trees.keep_if(accepted & (weight > 0) & ~dropped, sums)
+        return Counts(sums, accepted.astype(jnp.int32), dropped.astype(jnp.int32))
 
     def _plus(
         self, total: Tree, grads: Tree, occasion: _Occasion, number: ArrayLike, axes: Axes
@@ -211,12 +238,21 @@ class Summing:
         total = grads if total is None else arithmetic.combine(rounding.widened(total), grads)
         if not self.rounds:
             return total
-        seed = rounding.seed_of(occasion, number, devices.position(axes)[0] if axes else 0)
-        return self._rounded(total, rounding.names(total), seed)
+        return self._rounded(total, rounding.names(total), _seed(occasion, number, axes))
 
     def _rounded(self, total: Tree, names: list[str], seed: jax.Array) -> Tree:
         like = jax.eval_shape(lambda: stored_as(total, self.sum_dtype))
         return rounding.rounded(total, like, rounding.streams(names, seed))
+
+
+def _only_if(condition: jax.Array, x: jax.Array) -> jax.Array:
+    # Not `keep_if`: an all-reduce is lifted out of a loop only past a constant zero. This one is
+    # negative so that it is not shared with the model's.
+    return jnp.where(condition, x, jnp.full_like(x, -0.0))
+
+
+def _seed(occasion: _Occasion, number: ArrayLike, axes: Axes) -> jax.Array:
+    return rounding.seed_of(occasion, number, devices.position(axes)[0] if axes else 0)
 
 
 def stored_as(tree: Tree, dtype: DTypeLike) -> Tree:

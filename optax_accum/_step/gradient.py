@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 
-from optax_accum._core import arithmetic, devices, lookups, partition, reasons, shards, trees
+from optax_accum._core import arithmetic, devices, in_place, partition, reasons, shards, trees
+from optax_accum._core.backward import Backward
 from optax_accum._core.control import conform
 from optax_accum._core.devices import Axes
 from optax_accum._core.empty_losses import backward_without
@@ -187,37 +188,31 @@ def _add(
     assert backward
     weighting, cotangent, empty = objective.seed(out, microbatch)
     cotangent = jax.tree.map(scaled, cotangent, trees.only_floats(out.value))
-    by_row: list[tuple[lookups.Lookup, ...]] = []
-    if empty is None and summing.takes_lookups and _is_local(total) and lookups.has_any(backward):
-        grads, by_row = lookups.backward_apart(backward, cotangent)
-    elif empty is None:
-        grads = backward(cotangent)
+    number = start.number + counts.microbatches + 1
+    if empty is not None:
+        crossed, only_nans = axes if loss.crosses else (), loss.form is Form.WHOLE_BATCH
+        masked = functools.partial(
+            backward_without, empty, backward, axes=crossed, only_nans=only_nans
+        )
+        backward = Backward.traced(masked, cotangent)
+    if summing.adds_in_place and in_place.may_help(backward):
+        total, new = summing.add_in_place(
+            total, backward, cotangent, weighting, accepted=~blocked, number=number, axes=axes
+        )
     else:
-        crossed = axes if loss.crosses else ()
-        grads = backward_without(empty, backward, cotangent, crossed, loss.form is Form.WHOLE_BATCH)
-    added, new = summing.add(
-        partition.with_gradients(total, grads) if by_row else total,
-        grads,
-        weighting,
-        accepted=~blocked,
-        loss_scale=start.loss_scale,
-        number=start.number + counts.microbatches + 1,
-        axes=axes,
-        drop_together=not loss.options.spread,
-    )
-    total = summing.add_lookups(partition.merge(total, added), by_row, weighting, ~blocked)
+        total, new = summing.add(
+            total,
+            backward(cotangent),
+            weighting,
+            accepted=~blocked,
+            loss_scale=start.loss_scale,
+            number=number,
+            axes=axes,
+            drop_together=not loss.options.spread,
+        )
     counts = optax.tree.add(counts, new._replace(microbatches=jnp.int32(1)))
     invalid = ~out.is_valid & summing.weighted
     return (total, counts), out._replace(value=invalid, weight=new.sums.weight)
-
-
-def _is_local(total: Tree) -> bool:
-    """Whether the compiler splits nothing. It would exchange a table for each lookup into it."""
-    meshes = (
-        jax.sharding.get_abstract_mesh(),
-        *(jax.typeof(x).sharding.mesh for x in jax.tree.leaves(total)),
-    )
-    return all(x.shape[axis] == 1 for x in meshes for axis in (*x.auto_axes, *x.explicit_axes))
 
 
 def _check_summing(loss: Loss, summing: Summing) -> None:
