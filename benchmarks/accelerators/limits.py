@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from benchmarks.accelerators.low_memory import LOOP_PEER, LOOPS, OURS, PEER
+from benchmarks.accelerators.low_memory import CASTING, LOOP_PEER, LOOPS, OURS, PEER
 from benchmarks.accelerators.many_devices import EXPLICIT, LONGER
 from benchmarks.accelerators.whole_step import LAYERS
 from benchmarks.measure import Json
@@ -47,28 +47,30 @@ def many_devices(rows: Json, devices: int) -> Limits:
     # A ring sends (n - 1) / n of what it would on very many devices, where these are 2 and 1.5.
     yield whole, "sent", 1.8 if devices == 8 else 2.0
     yield split, "sent", 1.4 if devices == 8 else 1.5
-    yield split, "memory", 2.7
-    yield whole, "memory", 1.03 * rows["shard_map by hand"]["memory"]
-    yield whole, "moved", 1.03 * rows["shard_map by hand"]["moved"]
-    yield split, "moved", 1.03 * rows["shard_map by hand, split"]["moved"]
+    yield split, "memory", 2.25
+    yield whole, "memory", rows["shard_map by hand"]["memory"] - 0.3
+    yield whole, "moved", rows["shard_map by hand"]["moved"]
+    yield split, "moved", rows["shard_map by hand, split"]["moved"]
     for name in {LONGER, EXPLICIT} & set(rows):
         yield name, "sent", rows[split]["sent"]
-        yield name, "memory", 2.7
+        yield name, "memory", 2.25
 
 
 def low_memory(rows: Json, devices: int) -> Limits:
     peer, full = rows[PEER], rows["make_step, float32"]
     if devices == 1:
         yield from ((name, "memory", 1.05 * peer["memory"]) for name in rows if "both" in name)
-        yield OURS, "moved", peer["moved"] + 2
+        yield OURS, "memory", 2.35
+        yield CASTING, "memory", 4.3
+        yield OURS, "moved", peer["moved"]
         yield from ((name, "moved", rows[LOOP_PEER]["moved"]) for name in LOOPS)
         yield "make_step, bfloat16 sum", "memory", full["memory"] - 0.45
         return
-    for name, memory in ((OURS, 1.9), (f"{OURS}, Explicit mesh", 1.91)):
-        yield name, "memory", memory
+    for name in (OURS, f"{OURS}, Explicit mesh"):
+        yield name, "memory", 1.55
         yield name, "sent", full["sent"]
         yield name, "moved", full["moved"]
-    yield f"{OURS}, whole parameters", "memory", 2.8  # A float32 sum at the exchange makes it 3.
+    yield f"{OURS}, whole parameters", "memory", 2.6  # A float32 sum at the exchange makes it 3.
     yield f"{OURS}, FSDP", "memory", 1.05 * peer["memory"]
 
 

@@ -1,5 +1,6 @@
 """What a step holds, moves and sends in bfloat16 alone. P is the parameters' bytes in float32."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from benchmarks.measure import Json, optimizer, peak_bytes, size_in_bytes
 
 STEPS, ROWS_PER_DEVICE, WIDTH = 8, 128, 2048
 PEER, OURS = "optax.microbatch, plain bfloat16", "make_step, both"
+CASTING = "make_step, each layer casts"
 LOOP_PEER, LOOPS = "MultiSteps, plain bfloat16", ("apply_gradients, both", "tx.update, both")
 
 
@@ -38,9 +40,9 @@ def mean_loss(params: Any, batch: Any) -> tuple[jax.Array, jax.Array]:
     return total / count, count
 
 
-def microbatch(tx: Any, rows: int, data_axis: str | None) -> Callable[..., Any]:
+def microbatch(tx: Any, rows: int, _: str | None, loss: Any = summed_loss) -> Callable[..., Any]:
     def step(params: Any, state: Any, batch: Any) -> Any:
-        total, count = optax.microbatch(jax.grad(summed_loss, has_aux=True), 1, rows)(params, batch)
+        total, count = optax.microbatch(jax.grad(loss, has_aux=True), 1, rows)(params, batch)
         mean = jax.tree.map(lambda x: x / count.astype(x.dtype), total)
         updates, state = tx.update(mean, state, params)
         return optax.apply_updates(params, updates), state
@@ -51,6 +53,25 @@ def microbatch(tx: Any, rows: int, data_axis: str | None) -> Callable[..., Any]:
 def fused(tx: Any, rows: int, data_axis: str | None) -> Callable[..., Any]:
     options: Any = {"microbatch_size": rows, "compute_dtype": jnp.bfloat16, "data_axis": data_axis}
     return lambda *arguments: oa.make_step(mean_loss, tx, **options)(*arguments)[:2]
+
+
+def casting_loss(params: Any, batch: Any) -> tuple[jax.Array, jax.Array]:
+    """The same MLP, whose layers cast their own weights under `jax.checkpoint`."""
+
+    @jax.checkpoint
+    def block(x: jax.Array, w: Any) -> tuple[jax.Array, None]:
+        return x + jax.nn.gelu(x @ w["up"].astype(x.dtype)) @ w["down"].astype(x.dtype), None
+
+    x, _ = jax.lax.scan(block, batch["x"].astype(jnp.bfloat16), params)
+    return jnp.sum((x.astype(jnp.float32) ** 2).mean(1), where=batch["mask"]), batch["mask"].sum()
+
+
+def casting(tx: Any, rows: int, _: str | None) -> Callable[..., Any]:
+    def loss(params: Any, batch: Any) -> tuple[jax.Array, jax.Array]:
+        total, count = casting_loss(params, batch)
+        return total / count, count
+
+    return lambda *arguments: oa.make_step(loss, tx, microbatch_size=rows)(*arguments)[:2]
 
 
 def fsdp(tx: Any, rows: int, data_axis: str | None) -> Callable[..., Any]:
@@ -95,6 +116,10 @@ def contenders(devices: int) -> dict[str, Contender]:
             f"{OURS}, FSDP": Contender(half, both, fsdp),
         }
     return found | {
+        CASTING: Contender(jnp.float32, optimizer(), casting),
+        "optax.microbatch, each layer casts": Contender(
+            jnp.float32, optimizer(), functools.partial(microbatch, loss=casting_loss)
+        ),
         f"{OURS}, a stored sum": Contender(half, looped, fused),
         f"{OURS} + spikes + norms": Contender(half, guarded, fused),
         LOOPS[0]: Contender(half, looped, applying, 1),

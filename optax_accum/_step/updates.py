@@ -56,7 +56,7 @@ class Updater:
         last = LastCall(jnp.int32(0), found.loss_sum, found.loss_weight, found.weight)
 
         def step(summed: mean.Sum, call: Call, state: Tree) -> Tree:
-            verdict, call = mean.divide(summed, jnp.array(True), call, state)
+            verdict, call = mean.divide(summed, jnp.array(True), call, state, lazily=True)
             return mean.step(optimizer, call, state, verdict, summed.loss_scale)
 
         given = mean.Sum(total, found.weight, scale), self._call(params, last.mean_loss()), state

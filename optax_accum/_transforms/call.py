@@ -53,8 +53,8 @@ class Call(NamedTuple):
             leaves the check of its gradient to a guard of the user's.
         is_masked_later: Whether the caller replaces the updates of a skip by zeros, which then
             costs no pass of its own.
-        recipe: If the gradient comes from a sum in bfloat16, how. A gate takes in the sum, and
-            computes the gradient again inside.
+        recipe: If the gradient is computed from a sum wherever it is read, how. A gate takes in
+            the sum, and computes the gradient again inside.
     """
 
     grads: Tree

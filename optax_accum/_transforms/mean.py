@@ -42,9 +42,13 @@ def check_optimizer(state: optax.OptState) -> None:
 
 
 def divide(
-    summed: Sum, closing: jax.Array, call: Call, state: optax.OptState, rounds: bool = False
+    summed: Sum, closing: jax.Array, call: Call, state: optax.OptState, lazily: bool = False
 ) -> tuple[Verdict, Call]:
-    """Whether there is a mean to step on, and a call that holds it, or else the sum."""
+    """Whether there is a mean to step on, and a call that holds it, or else the sum.
+
+    `lazily` computes the mean wherever it is read, for a sum that it cannot replace: one in
+    bfloat16, or one that is no argument of the step, which a GPU's compiler would keep beside it.
+    """
     (total, weight, scale, dropped), inside = summed, States(state)
     # If every microbatch was dropped, the scaler gets 0 / 0, and so skips and backs off.
     stepping = closing & ((weight > 0) | (dropped & bool(inside.scalers)))
@@ -53,9 +57,9 @@ def divide(
     # Out here the division fuses with the sum and is done in place. In the gate it would cost
     # a temporary the size of the parameters. Dividing an open window by 1 changes no bit.
     weight, scale = (jnp.where(stepping, x, 1) for x in (weight, scale))
-    if rounds:  # A CPU would store a quotient that is read twice, but computes a product again.
-        factor = 1 / weight / scale
-        call = call.computing(lambda x: arithmetic.multiply(trees.widen(x), factor), total)
+    if lazily:  # A CPU would store a quotient that is read twice, but computes a product again.
+        times = arithmetic.multiply
+        call = call.computing(lambda x: times(times(trees.widen(x), 1 / scale), 1 / weight), total)
     else:
         call = call._replace(grads=arithmetic.divide(total, weight, scale))
     return Verdict(stepping, choose((closing, Outcome.EMPTY), otherwise=Outcome.ACCUMULATING)), call

@@ -1,6 +1,6 @@
 """A table's or a scanned layer's gradient goes straight into the sum, however else it is used.
 
-`MODELS=2000 make test-slow ARGS="-k drawn_model"` tries more of the drawn models.
+`MODELS=2000 make test-slow ARGS="-k adds_what_jax"` tries more of the drawn models.
 """
 
 import os
@@ -16,6 +16,7 @@ from jax import lax
 
 import optax_accum as oa
 from optax_accum._core import in_place
+from optax_accum._core.backward import Backward
 
 RNG = np.random.default_rng(0)
 TABLE = np.float32(RNG.normal(size=(6, 4)))
@@ -169,9 +170,26 @@ def drawn_model(seed):
     return loss_fn, {k: jnp.float32(0.5 * rng.normal(size=x)) for k, x in SHAPES.items()}
 
 
-@pytest.mark.parametrize("seed", sweep(range(int(os.environ.get("MODELS", 30))), quick=range(6)))
-def test_a_drawn_model_gets_the_whole_batchs_update(seed):
-    (loss_fn, params), tx = drawn_model(seed), optax.sgd(1.0)
+@pytest.mark.parametrize("seed", sweep(range(int(os.environ.get("MODELS", 40))), quick=range(6)))
+def test_a_drawn_models_backward_pass_adds_what_jax_computes(seed):
+    loss_fn, params = drawn_model(seed)
+    sink = in_place.Sink(lambda old, x, _: old + 2 * x, lambda x: 2 * x, seed % 5 > 0)
+    sink = sink if seed % 10 else sink._replace(weighted=None)
+
+    @jax.jit
+    def both(params):
+        loss, pull, _ = jax.vjp(lambda p: loss_fn(p, TOKENS), params, has_aux=True)
+        start, one = jax.tree.leaves(params), jnp.ones(())
+        return in_place.add(start, [sink] * 4, Backward.of(pull, loss), one), pull(one)
+
+    (found, grads), start = jax.device_get(both(params)), jax.device_get(jax.tree.leaves(params))
+    for x, old, grad in zip(found, start, jax.tree.leaves(grads), strict=True):
+        np.testing.assert_allclose(x, old + 2 * grad, atol=2e-5 * max(abs(grad).max(), 1))
+
+
+@pytest.mark.parametrize("seed", sweep(range(8), quick=[0, 1]))
+def test_the_step_gives_a_drawn_model_the_whole_batchs_update(seed):
+    (loss_fn, params), tx = drawn_model(10**6 + seed), optax.sgd(1.0)
     grads = jax.jit(jax.grad(loss_fn, has_aux=True))(params, TOKENS)[0]
     found = jax.jit(oa.make_step(loss_fn, tx, microbatch_size=1))(params, tx.init(params), TOKENS)
     assert_close(found[0], optax.tree.sub(params, grads), 1e-4, start=params)
