@@ -6,6 +6,7 @@ from optax_accum._check.api import check_loss
 from optax_accum._core.reasons import Reason
 from optax_accum._core.states import OptimizationStep, Outcome, WeightedAccumulationState
 from optax_accum._gradients import scale_loss, value_and_grad
+from optax_accum._map_where.api import map_where
 from optax_accum._metrics import (
     AccumulationStats,
     Metrics,
@@ -56,6 +57,7 @@ __all__ = [
     "inner_state",
     "make_eval_step",
     "make_step",
+    "map_where",
     "metrics",
     "scale_by_weight_schedule",
     "scale_loss",

@@ -15,8 +15,9 @@ from docs.build_api import public_objects, signature
 
 PACKAGE = ROOT / "optax_accum"
 # Each imports only from those before it.
-LAYERS = ["_core", "_transforms", "_metrics", "_gradients", "_sharding", "_step", "_serialization"]
-LAYERS += ["_carry_over", "_check", "__init__", "linen", "nnx", "history", "checkpoint", "demo"]
+LAYERS = ["_core", "_map_where", "_transforms", "_metrics", "_gradients", "_sharding", "_step"]
+LAYERS += ["_serialization", "_carry_over", "_check", "__init__", "linen", "nnx", "history"]
+LAYERS += ["checkpoint", "demo"]
 
 
 @pytest.mark.nnx

@@ -4,12 +4,15 @@ There one device's gradient holds parts of the other devices' losses, so it cann
 afterwards. Each weight has to enter at the start of the backward pass, as the loss's cotangent.
 """
 
+import numbers
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from optax_accum._core import checks, devices
+from optax_accum._core import checks, devices, jaxprs
 
 # These name an axis, but send nothing along it.
 _LOCAL = ("axis_index", "pvary", "pbroadcast_invariant")
@@ -35,6 +38,15 @@ def names(equation: JaxprEqn, axes: devices.Axes) -> bool:
 
 def covers(equation: JaxprEqn, axes: devices.Axes) -> bool:
     return _named(equation).issuperset(axes)
+
+
+def free_axes(jaxpr: Any) -> devices.Axes:
+    """The axes of enclosing maps that a function names."""
+    found = set()
+    for equation in jaxpr.eqns:
+        inner = {axis for x in jaxprs.inner_functions(equation) for axis in free_axes(x)}
+        found |= _named(equation) | (inner - set(equation.params.get("newly_manual_axes", ())))
+    return tuple(sorted((x for x in found if not isinstance(x, numbers.Integral)), key=str))
 
 
 def _named(equation: JaxprEqn) -> set[object]:

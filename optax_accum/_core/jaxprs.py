@@ -280,12 +280,20 @@ def evaluate(jaxpr: Any, values: dict[Any, Any], eqns: Sequence[Any], results: A
 def call(closed: Any, arguments: Sequence[Any], results: Sequence[int]) -> list[Any]:
     """Some results of a function. What they do not need is not run, and has no effects."""
     wanted = [closed.jaxpr.outvars[index] for index in results]
-    live, eqns = {x for x in wanted if not is_literal(x)}, []
-    for equation in reversed(closed.eqns):
-        if not live.isdisjoint(equation.outvars):
+    return evaluate(
+        closed.jaxpr, bound(closed, arguments), _leading_to(wanted, closed.eqns), wanted
+    )
+
+
+def _leading_to(
+    results: Sequence[Any], eqns: Sequence[Any], keep_effects: bool = False
+) -> list[Any]:
+    live, found = {x for x in results if not is_literal(x)}, []
+    for equation in reversed(eqns):
+        if not live.isdisjoint(equation.outvars) or (keep_effects and equation.effects):
             live.update(x for x in equation.invars if not is_literal(x))
-            eqns.append(equation)
-    return evaluate(closed.jaxpr, bound(closed, arguments), eqns[::-1], wanted)
+            found.append(equation)
+    return found[::-1]
 
 
 def without_constants(closed: Any) -> Any:
@@ -293,6 +301,25 @@ def without_constants(closed: Any) -> Any:
     jaxpr = closed.jaxpr
     inputs = [*jaxpr.constvars, *jaxpr.invars]
     return core.Jaxpr([], inputs, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, _unnamed(jaxpr))
+
+
+def with_constants_first(closed: Any, early: Callable[[Any], bool]) -> tuple[Any, list[Any]]:
+    """As `without_constants`, and the constants. An `early` equation on those alone is run now."""
+    jaxpr = closed.jaxpr
+    fixed, first, rest = set(jaxpr.constvars), [], []
+    for equation in jaxpr.eqns:
+        is_fixed = not equation.effects and all(
+            is_literal(x) or x in fixed for x in equation.invars
+        )
+        if is_fixed:
+            fixed.update(equation.outvars)
+            first.append(equation)
+        if not (is_fixed and early(equation)):
+            rest.append(equation)
+    known = [*jaxpr.constvars, *(x for eqn in first if early(eqn) for x in eqn.outvars)]
+    values = evaluate(jaxpr, bound(closed, ()), _leading_to(known, first), known)
+    inputs, rest = [*known, *jaxpr.invars], _leading_to(jaxpr.outvars, rest, keep_effects=True)
+    return core.Jaxpr([], inputs, jaxpr.outvars, rest, jaxpr.effects, _unnamed(jaxpr)), values
 
 
 def bound(closed: Any, arguments: Sequence[Any]) -> dict[Any, Any]:

@@ -115,7 +115,10 @@ class _Binder:
         if collectives.names(equation, self.axes):
             raise _refusal(equation, self.axes)
         params = dict(equation.params)
-        if name != "pallas_call":
+        if params.get("update_jaxpr"):  # JAX may have typed a scatter's addition on an outer mesh.
+            with jaxprs.on_mesh(mesh):
+                params["update_jaxpr"] = self._on_scalars(params["update_jaxpr"])
+        elif name != "pallas_call":
             params = {key: self._param(x) for key, x in params.items()}
         elif params["interpret"]:
             with params["grid_mapping"].trace_env(), jaxprs.on_mesh(mesh):
@@ -132,6 +135,14 @@ class _Binder:
             closed = jax.make_jaxpr(run)([self._param(x.aval) for x in jaxpr.invars])
             self.done[function] = closed.jaxpr if function is jaxpr else closed
         return self.done[function]
+
+    def _on_scalars(self, jaxpr: Any) -> Any:
+        def step(equation: Any, operands: list[Any]) -> list[Any]:
+            return jaxprs.bind(equation, operands, mesh=mesh)
+
+        mesh = jax.sharding.get_abstract_mesh()
+        types = [jax.ShapeDtypeStruct((), x.aval.dtype) for x in jaxpr.invars]
+        return jax.make_jaxpr(functools.partial(jaxprs.interpret, jaxpr, step=step))(types).jaxpr
 
     def _param(self, x: Any) -> Any:
         if type(x) is tuple:

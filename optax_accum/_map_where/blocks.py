@@ -1,0 +1,153 @@
+"""Finding the selected entries, and a loop over their chunks.
+
+Rows that the compiler splits over devices must not be sorted together, or it would gather them. So
+the entries are laid out as `[blocks, entries, ...]`, and a chunk takes as many from each block.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import lax
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from optax_accum._core import collectives, devices, jaxprs, specs, trees
+from optax_accum._core.control import zeros
+from optax_accum._core.trees import Tree
+
+
+@dataclasses.dataclass(frozen=True)
+class Blocks:
+    """`shape` is that of `where`, and `spec` says which Explicit axes of `mesh` split it."""
+
+    count: int
+    shape: tuple[int, ...]
+    spec: tuple[Any, ...]
+    mesh: AbstractMesh
+
+    @classmethod
+    def of(cls, where: jax.Array, arrays: Sequence[jax.Array]) -> Self:
+        shardings = [jax.typeof(x).sharding for x in (*arrays, where)]
+        meshes = [jax.sharding.get_abstract_mesh(), *(x.mesh for x in shardings)]
+        mesh = next((x for x in meshes if not x.empty), meshes[0])
+        spec = max((tuple(x.spec)[: where.ndim] for x in shardings), key=lambda x: any(x))
+        # Which Auto axes split the rows cannot be seen, so there is a block for all of them.
+        parts = math.prod(mesh.shape[x] for x in (*specs.axes_of(spec[0]), *mesh.auto_axes))
+        return cls(math.gcd(len(where), parts), where.shape, spec, mesh)
+
+    def split(self, x: jax.Array) -> jax.Array:
+        if size := math.prod(self.shape):
+            return self.reshaped(x, len(self.shape), (self.count, size // self.count))
+        return jnp.zeros((self.count, 1, *x.shape[len(self.shape) :]), x.dtype)
+
+    def merge(self, x: jax.Array) -> jax.Array:
+        x = x if math.prod(self.shape) else x[:, :0]
+        return self.reshaped(x, 2, self.shape, self.spec)
+
+    def select(self, where: jax.Array, chunk_size: int) -> "Selection":
+        where = self.split(where)
+        size = min(chunk_size, where.shape[1])
+        order = jnp.argsort(~where, axis=1, stable=True)
+        return Selection(where, jnp.pad(order, ((0, 0), (0, -where.shape[1] % size))), size, self)
+
+    def reshaped(self, x: jax.Array, axes: int, new: Sequence[int], spec: Any = None) -> jax.Array:
+        """With the shape `new` in place of its first `axes` axes."""
+        sharding = self.sharding(x, axes, spec or (self.spec[0], *[None] * (len(new) - 1)))
+        return lax.reshape(x, (*new, *x.shape[axes:]), out_sharding=sharding)
+
+    def sharding(self, x: jax.Array, axes: int, spec: Sequence[Any]) -> NamedSharding | None:
+        """That of `x`, with `spec` in place of its first `axes` entries."""
+        if not self.mesh.explicit_axes:
+            return None
+        used = tuple(axis for entry in spec for axis in specs.axes_of(entry))
+        rest = specs.without(jax.typeof(x).sharding.spec, used)
+        return NamedSharding(self.mesh, PartitionSpec(*spec, *tuple(rest)[axes:]))
+
+    def gather(self, x: jax.Array, indices: jax.Array) -> jax.Array:
+        """Each block's entries at its own `indices`."""
+
+        def gather(x: jax.Array, indices: jax.Array) -> jax.Array:
+            return jax.vmap(lambda x, i: x.at[i].get(mode="promise_in_bounds"))(x, indices)
+
+        return _left_to_compiler(gather, self.sharding(x, 2, (self.spec[0], None)))(x, indices)
+
+
+class Selection(struct.PyTreeNode):
+    """`order` lists each block's selected entries first, and is padded to whole chunks."""
+
+    where: jax.Array
+    order: jax.Array
+    size: int = struct.field(pytree_node=False)
+    blocks: Blocks = struct.field(pytree_node=False)
+
+    def take(self, arrays: Sequence[jax.Array], number: Any, fillers: Any = None) -> list[Any]:
+        """A chunk of each array. A spare place gets its filler, or else any entry."""
+        indices = lax.dynamic_slice_in_dim(self.order, number * self.size, self.size, axis=1)
+        found = [self.blocks.gather(x, indices) for x in arrays]
+        if fillers is not None:
+            found = [_where(self._is_real(number), x, y) for x, y in zip(found, fillers)]
+        return [self._flat(x) for x in found]
+
+    def loop(self, visit: Callable[..., tuple[Tree, Tree]], arrays: Sequence[jax.Array]) -> Tree:
+        """Calls `visit(mask, chunks)`, where `mask(x)` puts zeros in the spare places of `x`.
+
+        `visit` returns a tree of values for each entry, and a tree to add up. The first comes back
+        as `[blocks, entries, ...]` with zeros where nothing is selected, and the second as totals.
+        """
+        counts, fillers = self.where.sum(1), [*map(self._filler, arrays)]
+
+        def on_chunk(number: jax.Array) -> tuple[Tree, Tree]:
+            is_real = self._flat(self._is_real(number))
+            values, sums = visit(
+                lambda x: _where(is_real, x, jnp.zeros((), x.dtype)),
+                self.take(arrays, number, fillers),
+            )
+            shape = self.blocks.count, self.size
+            return jax.tree.map(lambda x: self.blocks.reshaped(x, 1, shape), values), sums
+
+        def trip(carry: tuple[jax.Array, Tree, Tree]) -> tuple[jax.Array, Tree, Tree]:
+            def write(buffer: jax.Array, x: jax.Array) -> jax.Array:
+                return lax.dynamic_update_slice_in_dim(buffer, x, number * self.size, axis=1)
+
+            number, buffers, totals = carry
+            values, sums = trees.with_leaves(types, jaxprs.run(closed, number))
+            totals = jax.tree.map(jnp.add, totals, trees.widen(sums))
+            return number + 1, jax.tree.map(write, buffers, values), totals
+
+        closed, types = jax.make_jaxpr(on_chunk, return_shape=True)(first := jnp.int32(0))
+        # Devices that exchange something in each trip have to make as many trips.
+        most = devices.largest(counts.max(), collectives.free_axes(closed.jaxpr))
+        length = self.order.shape[1]
+        buffers = jax.tree.map(lambda x: x.update(shape=(len(x), length, *x.shape[2:])), types[0])
+        start = first, zeros(buffers), trees.widen(zeros(types[1]))
+        _, buffers, totals = lax.while_loop(lambda x: x[0] * self.size < most, trip, start)
+        return jax.tree.map(self._unsorted, buffers), totals
+
+    def _is_real(self, number: Any) -> jax.Array:
+        return number * self.size + jnp.arange(self.size) < self.where.sum(1)[:, None]
+
+    def _flat(self, x: jax.Array) -> jax.Array:
+        return self.blocks.reshaped(x, 2, (self.blocks.count * self.size,))
+
+    def _filler(self, x: jax.Array) -> jax.Array:
+        """A selected entry. On any other value the function might give NaN, and so its gradient."""
+        firsts, has_any = self.blocks.gather(x, self.order[:, :1]), self.where.any(1)
+        pick = _left_to_compiler(lambda x, i: x[i], self.blocks.sharding(firsts, 1, ()))
+        first = pick(firsts, jnp.argmax(has_any))
+        return jnp.where(has_any.any(), first, jnp.zeros((), x.dtype))
+
+    def _unsorted(self, buffer: jax.Array) -> jax.Array:
+        found = self.blocks.gather(buffer, jnp.maximum(self.where.cumsum(1) - 1, 0))
+        return _where(self.where, found, jnp.zeros((), found.dtype))
+
+
+def _where(leading: jax.Array, x: jax.Array, other: jax.Array) -> jax.Array:
+    return jnp.where(jnp.expand_dims(leading, range(leading.ndim, x.ndim)), x, other)
+
+
+def _left_to_compiler(function: Callable[..., Any], sharding: NamedSharding | None) -> Any:
+    return jax.sharding.auto_axes(function, out_sharding=sharding) if sharding else function
