@@ -14,6 +14,7 @@ import optax
 from benchmarks import (
     checkpoints,
     growth,
+    heads,
     history,
     losses,
     optimizer_step,
@@ -36,12 +37,15 @@ SIZES = {
 
 def suites(size: str, rounds: int) -> dict[str, Callable[[], Json]]:
     (model, lighter, leaves), few, tiny = SIZES[size], max(1, rounds // 3), size == "tiny"
+    wordy = Size(32768, 256, 4) if size == "27m" else model
     return {
         "optimizer": partial(optimizer_step.run, leaves, 2 * rounds),
         "scanned": partial(whole_step.run, model, True, 2, rounds, all_peers=True),
         "unrolled": partial(whole_step.run, model, False, 2, rounds, all_peers=True),
         "unrolled-8x64": partial(whole_step.run, model, False, 8, few, all_peers=False),
         "unrolled-16x64": partial(whole_step.run, model, False, 16, few, all_peers=False),
+        "head-quarter": partial(heads.run, wordy, 0.25, rounds),
+        "head-all": partial(heads.run, wordy, 1.0, rounds),
         "ragged": partial(ragged.run, lighter, 2 * rounds),
         "checks-trimmed": partial(ragged.run_checks, lighter, 2 * rounds, pack=False),
         "checks-packed": partial(ragged.run_checks, lighter, 2 * rounds, pack=True),

@@ -88,9 +88,11 @@ def fused(params: Any, batch: jax.Array, steps: int, scaled: bool = False) -> Co
     return one_call(oa.make_step(mean_loss, tx), tx.init, params, batch)
 
 
-def summed_in_one_call(params: Any, batch: jax.Array, steps: int, by_hand: bool) -> Contender:
+def summed_in_one_call(
+    params: Any, batch: jax.Array, steps: int, by_hand: bool, loss: Any = summed_loss
+) -> Contender:
     """`optax.microbatch` or a hand-written scan, on a summed loss that is divided once."""
-    tx, grad_fn = optimizer(), jax.grad(summed_loss, has_aux=True)
+    tx, grad_fn = optimizer(), jax.grad(loss, has_aux=True)
 
     def scan(params: Any, batch: jax.Array) -> Any:
         def add(total: Any, rows: jax.Array) -> tuple[Any, None]:

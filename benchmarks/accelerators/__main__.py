@@ -19,6 +19,7 @@ from benchmarks.accelerators import (
     compilers,
     frozen_base,
     growth,
+    heads,
     limits,
     low_memory,
     many_devices,
@@ -53,6 +54,8 @@ def parts() -> dict[str, Part]:
             partial(low_memory.run, devices=devices), partial(limits.low_memory, devices=devices)
         )
     found["real models on 8 devices"] = Part(real_models.run, limits.real_models)
+    found["a head, in GiB"] = Part(heads.memory, limits.head)
+    found["a head on 8 devices"] = Part(heads.sent, limits.head_on_devices)
     found["frozen base, in units of its bytes"] = Part(frozen_base.run, limits.frozen_base)
     found["contrastive loss, in MiB"] = Part(batches.contrastive, limits.contrastive)
     found["buckets"] = Part(batches.buckets, limits.buckets)

@@ -78,6 +78,19 @@ def real_models(rows: Json) -> Limits:
     yield from ((name, "sent", 1.75) for name in rows)  # One all-reduce of the gradient.
 
 
+def head(rows: Json) -> Limits:
+    for name in ("map_where", "map_where, summed"):
+        yield name, "trained", 2.3
+        yield name, "frozen", 0.6
+
+
+def head_on_devices(rows: Json) -> Limits:
+    ours = "make_step with data_axis"
+    for name in ("map_where", "map_where, summed"):
+        yield f"{ours}, {name}", "sent", rows[f"{ours}, all logits"]["sent"]
+        yield f"{ours}, {name}", "collectives in loops", 0
+
+
 def growth(rows: Json) -> Limits:
     yield from ((name, "growth", 3.3) for name in rows if name != "MultiSteps")
 
