@@ -45,6 +45,7 @@ def suites(size: str, rounds: int) -> dict[str, Callable[[], Json]]:
         "unrolled-8x64": partial(whole_step.run, model, False, 8, few, all_peers=False),
         "unrolled-16x64": partial(whole_step.run, model, False, 16, few, all_peers=False),
         "head-quarter": partial(heads.run, wordy, 0.25, rounds),
+        "head-alone": partial(heads.run, wordy._replace(layers=0), 0.25, rounds),
         "head-all": partial(heads.run, wordy, 1.0, rounds),
         "ragged": partial(ragged.run, lighter, 2 * rounds),
         "checks-trimmed": partial(ragged.run_checks, lighter, 2 * rounds, pack=False),
