@@ -17,7 +17,8 @@ from optax_accum._metrics import (
 from optax_accum._sharding import init_sharded, shard_parameters, state_shardings, state_specs
 from optax_accum._step.batching.buckets import Buckets
 from optax_accum._step.batching.budget import fit_microbatch_size
-from optax_accum._step.evaluate import make_eval_step
+from optax_accum._step.batching.masks import attention_mask
+from optax_accum._step.evaluate import make_eval_step, make_map
 from optax_accum._step.evaluation import Evaluation
 from optax_accum._step.train import make_step
 from optax_accum._step.whole_batch import whole_batch
@@ -47,6 +48,7 @@ __all__ = [
     "WeightedAccumulationState",
     "accumulate",
     "apply_gradients",
+    "attention_mask",
     "by_path",
     "carry_over",
     "check_loss",
@@ -56,6 +58,7 @@ __all__ = [
     "init_sharded",
     "inner_state",
     "make_eval_step",
+    "make_map",
     "make_step",
     "map_where",
     "metrics",

@@ -17,7 +17,7 @@ from optax_accum._step import train
 from optax_accum._step.batching.buckets import Buckets
 from optax_accum._step.modules import ModuleParts, functional
 from optax_accum._step.options import Options
-from optax_accum._step.signatures import check_keywords, check_takes_segments
+from optax_accum._step.signatures import check_keywords, fitted
 from optax_accum._step.whole_batch import LossFn
 from optax_accum._transforms.accumulate import api
 
@@ -99,7 +99,7 @@ def make_step(
         compute_dtype=compute_dtype,
         data_axis=data_axis,
     )
-    check_takes_segments(loss_fn, options)
+    loss_fn = fitted(loss_fn, options)
 
     def step(
         model: nnx.Module,

@@ -23,9 +23,9 @@ def apart(loss_fn: LossFn, buckets: Buckets, before: Before = "nothing") -> Loss
 
     def microbatch(params: Tree, rows: Tree, /, *args: Tree, **keywords: Any) -> Tree:
         lead, columns = lead_and_columns(buckets, rows)
-        alone = sequences.Sequences.of(buckets, rows, spans.measure(buckets, rows)).apart(columns)
+        alone = sequences.Sequences.of(buckets, rows, spans.measure(buckets, rows)).apart()
         given = alone if before == "nothing" else _moved_right(alone, before)
-        keywords |= {"segment_ids": given.segment_ids, "positions": given.positions}
+        keywords |= given.keywords
         value, *rest = (whole.encode if whole else loss_fn)(params, given.rows, *args, **keywords)
 
         def in_rows(x: jax.Array, kind: str) -> jax.Array:
@@ -48,7 +48,8 @@ def apart(loss_fn: LossFn, buckets: Buckets, before: Before = "nothing") -> Loss
 
 def _moved_right(alone: PackedRows, before: Before) -> PackedRows:
     def after(x: jax.Array, copied: bool) -> jax.Array:
-        return jnp.concatenate([x if copied or is_key(x) else jnp.zeros_like(x), x], axis=1)
+        left = x[:, jnp.minimum(jnp.arange(alone.positions.shape[1]), x.shape[1] - 1)]
+        return jnp.concatenate([left if copied or is_key(x) else jnp.zeros_like(left), x], axis=1)
 
     rows = jax.tree.map(lambda x: after(x, before == "a copy"), alone.rows)
-    return PackedRows(rows, after(alone.segment_ids, False), after(alone.positions, False))
+    return PackedRows(rows, *jax.tree.map(lambda x: after(x, False), alone[1:]))

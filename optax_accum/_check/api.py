@@ -17,7 +17,7 @@ from optax_accum._gradients import Mask
 from optax_accum._step.batching.buckets import Buckets
 from optax_accum._step.loss import Arguments
 from optax_accum._step.options import Options
-from optax_accum._step.signatures import check_takes_segments
+from optax_accum._step.signatures import fitted
 from optax_accum._step.whole_batch import LossFn
 
 __tracebackhide__ = True  # pytest then shows the message alone.
@@ -85,7 +85,7 @@ def check_loss(
         keep_float32=keep_float32,
         trusts_weight=True,
     )
-    check_takes_segments(loss_fn, Options(buckets=buckets))
+    loss_fn = fitted(loss_fn, Options(buckets=buckets))
     leaves = jax.tree.leaves((params, batch, args))
     if any(checks.is_traced(x) or isinstance(x, jax.ShapeDtypeStruct) for x in leaves):
         raise TypeError("check_loss reads its arguments' values. Pass real arrays, outside jit.")

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_accum._check import causes, cuts, report
+from optax_accum._check import causes, cuts, report, sharing
 from optax_accum._check.padding import Padding
 from optax_accum._check.probe import Probe
 from optax_accum._check.report import Cause, nothing_shown
@@ -127,11 +127,16 @@ class Checker:
         cut = cuts.for_packing(buckets, self.like)
         # Of shortened rows many share a packed one, so a fault at their borders weighs more.
         batches = {"rows": self.given.batch, "shortened rows": self.padding.shortened()}
+        unshared = sharing.without(cut)
         for name, batch in batches.items():
-            trial = self._trial(f"{name} packed into {cut.widths[0]} columns", batch, cut)
+            trial = self._trial(f"{name} packed into {cut.widths[0]} columns", batch, unshared)
             if batch is not None and trial.shows_something:
                 cuts.check_packed(trial, self.subject)
                 yield trial
+        if buckets.prefix:
+            name, cut = "answers that share their prefix", sharing.exposing(buckets, self.like)
+            sharing.check(trial := self._trial(name, self.given.batch, cut), buckets)
+            yield trial
 
     def _trimmed(self, buckets: Buckets) -> Iterator[Trial]:
         def takes(rows: Tree) -> bool:

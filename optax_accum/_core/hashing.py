@@ -23,7 +23,7 @@ class Block(struct.PyTreeNode):
     """Where a part of an array lies: one layer of it, or a shard under `shard_map`."""
 
     whole: tuple[int, ...] = struct.field(pytree_node=False)
-    start: tuple[jax.Array, ...]
+    start: tuple[ArrayLike, ...]
 
 
 class Stream(NamedTuple):

@@ -152,7 +152,7 @@ def _leading_to_pieces(jaxpr: Any) -> set[Any]:
 
 def _is_real(variable: Any) -> bool:
     """A cast to anything narrower, such as float8, is meant to change the gradient."""
-    dtype = getattr(variable.aval, "dtype", bool)
+    dtype: Any = getattr(variable.aval, "dtype", bool)
     return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1
 
 

@@ -21,6 +21,7 @@ class Reason(enum.IntEnum):
         FILLING_COUNTS: The batch was rejected, because the empty part of a packed row matters.
         UNTRIMMED: The update is right, but rows were not trimmed.
         UNPACKED: The update is right, but no two rows shared a packed row.
+        UNSHARED: The update is right, but each answer was packed with its own copy of the prompt.
 
     Example:
         >>> import optax_accum as oa
@@ -35,6 +36,7 @@ class Reason(enum.IntEnum):
     FILLING_COUNTS = 4
     UNTRIMMED = 5
     UNPACKED = 6
+    UNSHARED = 7
 
     def __str__(self) -> str:
         return _SENTENCES[self]
@@ -69,6 +71,11 @@ _SENTENCES = {
     Reason.UNPACKED: (
         "The update is right, but each row was computed by itself, since packing would have "
         "changed it: keep rows apart with segment_ids, and call check_loss to find the cause."
+    ),
+    Reason.UNSHARED: (
+        "The update is right, but the prompt was computed for each answer, since sharing it would "
+        "have changed the update: let `prefix` count only tokens that all answers share and that "
+        "are no labels, pass prefix_ids to attention_mask, and call check_loss to find the cause."
     ),
 }
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from optax_accum._core import checks, devices
+from optax_accum._core import checks, devices, trees
 from optax_accum._core.trees import Tree
 from optax_accum._map_where.blocks import Blocks
 from optax_accum._map_where.passes import Passes
@@ -67,7 +67,7 @@ def map_where(
             "by where.sum()."
         )
     arrays, where = _checked(arrays, where)
-    leaves, structure = jax.tree.flatten(arrays)
+    leaves = jax.tree.leaves(arrays)
     # Under `shard_map`, each device picks its own entries if it has its own of anything.
     varying = frozenset().union(*map(devices.varying_axes, (where, *leaves)))
     where, *leaves = (devices.add_varying(x, varying) for x in (where, *leaves))
@@ -75,7 +75,7 @@ def map_where(
     blocks = Blocks.of(where, leaves)
     entries, selection = [*map(blocks.split, leaves)], blocks.select(where, int(chunk_size))
     chunk = jax.eval_shape(lambda: selection.take(entries, 0))
-    traced, shared = Traced.of(lambda x: function(*structure.unflatten(x)), chunk)
+    traced, shared = Traced.of(lambda x: function(*trees.with_leaves(arrays, x)), chunk)
     found = Passes(traced, adds_up=reduction == "sum")(selection, shared, entries)
     return traced.structure.unflatten(found if reduction else map(blocks.merge, found))
 

@@ -1,5 +1,6 @@
-"""Evaluation: the fused step's loop, forward only."""
+"""Evaluation and `make_map`: the fused step's loop, forward only."""
 
+from collections.abc import Callable
 from typing import Literal, Protocol
 
 import jax
@@ -20,8 +21,8 @@ from optax_accum._step.loss import Arguments, Form, Loss
 from optax_accum._step.objectives import features
 from optax_accum._step.options import Options
 from optax_accum._step.results import Output, as_term
-from optax_accum._step.signatures import check_takes_segments
-from optax_accum._step.whole_batch import LossFn
+from optax_accum._step.signatures import fitted
+from optax_accum._step.whole_batch import LossFn, WholeBatch
 
 
 class EvalStep(Protocol):
@@ -98,7 +99,7 @@ def make_eval_step(
         reduction=reduction,
         axes=devices.as_axes(axis_name),
     )
-    check_takes_segments(loss_fn, options)
+    loss_fn = fitted(loss_fn, options)
 
     def evaluate(
         params: Tree,
@@ -119,6 +120,60 @@ def make_eval_step(
         return Evaluation(loss, weight, aux, terms, tuple(remainders), tuple(kinds), reason)
 
     return evaluate
+
+
+def make_map(
+    fn: Callable[..., Tree],
+    *,
+    microbatch_size: int | None = None,
+    buckets: Buckets | None = None,
+    compute_dtype: DTypeLike | None = None,
+    keep_float32: Mask = False,
+    data_axis: str | tuple[str, ...] | None = None,
+) -> Callable[..., Tree]:
+    """Makes `mapped(params, batch, *args) -> values`, a forward pass for you to jit.
+
+    It equals `fn(params, batch, *args)`, but runs in microbatches, as `make_eval_step` does. The
+    values come back in the batch's own rows and columns, so they can go into the next batch. What
+    is trimmed or packed away has zeros. If `lengths` cuts content under packing, every value is
+    NaN, or the lowest integer of its type. `check_loss` on your loss names the cause.
+
+    Args:
+        fn: It is called as the loss of `make_step` is, also with `key=` if you pass one. It returns
+            a tree of arrays with an entry for each row. Under packing, each has an entry for each
+            position, or for all but the last. A shared prefix ends a segment, so its last token is
+            no label, as no token of it may be in the loss.
+        microbatch_size: As in `make_eval_step`.
+        buckets: As in `make_step`.
+        compute_dtype: As in `make_eval_step`.
+        keep_float32: As in `value_and_grad`.
+        data_axis: As in `make_step`.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, optax_accum as oa
+        >>> packing = oa.Buckets(lambda x: x != 0, widths=[4], max_tokens=4, pack=True)
+        >>> fn = lambda p, x, segment_ids, positions: p * x + positions
+        >>> print(jax.jit(oa.make_map(fn, buckets=packing))(10, jnp.array([[1, 2, 0], [0, 3, 4]])))
+        [[10 21  0]
+         [ 0 30 41]]
+    """
+    if isinstance(fn, WholeBatch):
+        raise TypeError("make_map takes a function that returns only values, and no whole_batch.")
+    options = Options(
+        microbatch_size=microbatch_size,
+        buckets=buckets,
+        keep_float32=keep_float32,
+        compute_dtype=compute_dtype,
+        data_axis=data_axis,
+        has_only_values=True,
+    )
+    function = fitted(fn, options)
+
+    def mapped(params: Tree, batch: Tree, *args: Tree, key: jax.Array | None = None) -> Tree:
+        out, reason = _forward(function, options, Arguments(params, batch, args, key, None))
+        return reductions.spoilt_if(reasons.rejects(reason), untagged(out.aux))
+
+    return mapped
 
 
 def _forward(loss_fn: LossFn, options: Options, arguments: Arguments) -> tuple[Output, jax.Array]:

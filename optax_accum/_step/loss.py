@@ -96,7 +96,7 @@ class Loss:
         changed = {i for trace in traces if floats is not None for i in trace.changed}
         self.state = {i: self._whole_state[i] for i in sorted(changed)}
         results.check_no_assignment(traces[0].origins.assigned)
-        if self.form is not Form.WHOLE_BATCH:
+        if self.form is not Form.WHOLE_BATCH and not options.has_only_values:
             refusals.check_weights(traces[0], options.packs)
         refusals.check_rows_stay_apart(examples[0], lambda x: self._trace(x, forward_only=True))
         if not (
@@ -105,7 +105,7 @@ class Loss:
             per_row = filter(is_per_row, tagged_leaves(traces[-1].types.output))
             plan = plan.balanced([x.value for x in per_row])
         reads = options.reduction == "mean" and not options.trusts_weight
-        reads = reads and self.form is not Form.WHOLE_BATCH
+        reads = reads and self.form is not Form.WHOLE_BATCH and not options.has_only_values
         self._counter = weights.Counter.of(traces, options.packs) if reads else None
         self.plan = self._checked(plan, traces[0]) if options.buckets else plan
         if self._counter:
@@ -195,8 +195,7 @@ class Loss:
         function = self.function
         keywords = {} if inputs.key is None else {"key": inputs.key}
         if isinstance(rows := inputs.rows, PackedRows):
-            keywords |= {"segment_ids": rows.segment_ids, "positions": rows.positions}
-            rows = rows.rows
+            keywords, rows = keywords | rows.keywords, rows.rows
         if fixed.model_state is not None:
             keywords["model_state"] = fixed.state_with(inputs.model_state)
         call = function.encode if isinstance(function, WholeBatch) else function
@@ -225,9 +224,9 @@ class Loss:
         if not (self.options.buckets and self.options.buckets.check):
             return plan
         is_cheap = sources.isdisjoint([COSTLY, "key", "model_state"])
-        counts = is_cheap and ("rows" in sources or not whole)
+        counts = is_cheap and ("rows" in sources or not (whole or self.options.has_only_values))
         tolerance = samples.tolerance(trace.closed)
-        return plan.checked(Sampler(self._sample, weigh if counts else None, tolerance))
+        return plan.checked(Sampler(self._sample, weigh if counts else None, tolerance, whole))
 
     def _sample(self, microbatch: Microbatch) -> Sample:
         inputs = self._inputs(microbatch, {})

@@ -16,6 +16,7 @@ from optax_accum._step.batching.buckets import Buckets
 from optax_accum._step.batching.grouping import Grouping
 from optax_accum._step.batching.packing import Packing
 from optax_accum._step.batching.plan import Plan
+from optax_accum._step.batching.sharing import SharedPacking
 from optax_accum._step.batching.split import Split
 from optax_accum._step.reductions import as_reductions
 
@@ -34,7 +35,8 @@ class Options:
 
     In training, `reduction`, `axes` and `steps` are those of `accumulate`. Inside the map of
     `data_axis`, `axes` are that map's, and `spread` says how the batch was dealt to its devices. If
-    it `trusts_weight`, the step does not look for what the loss is a mean over.
+    it `trusts_weight`, the step does not look for what the loss is a mean over. For `make_map`,
+    the function `has_only_values`.
     """
 
     microbatch_size: int | None = None
@@ -49,6 +51,7 @@ class Options:
     axes: Axes = ()
     steps: int | None = 1
     trusts_weight: bool = False
+    has_only_values: bool = False
     spread: Spread | None = None
 
     def __post_init__(self) -> None:
@@ -104,7 +107,8 @@ class Options:
             if self.buckets is None:
                 size = self.microbatch_size and self.microbatch_size // count
                 return Split.of(batch, self.steps, size)
-            return (Packing if self.packs else Grouping).of(batch, self.buckets, self.axes, count)
+            packing = SharedPacking if self.buckets.prefix else Packing
+            return (packing if self.packs else Grouping).of(batch, self.buckets, self.axes, count)
 
         if rows % count == 0:
             return evenly(batch)

@@ -64,6 +64,9 @@ class Output(NamedTuple):
 
 
 def read(results: Tree, loss_fn: LossFn, options: Options, model_state: Tree) -> Output:
+    if options.has_only_values:
+        values = reductions.tag("The result", results, ["concat"] * len(jax.tree.leaves(results)))
+        return Output(jnp.zeros(()), jnp.int32(0), values, {})
     stateful = model_state is not None
     check_results(results, loss_fn, options.has_aux, stateful)
     new_state = results[-1] if stateful else None

@@ -1,7 +1,10 @@
 """Refusing keywords that would not reach the function that they are meant for."""
 
+import dataclasses
+import functools
 import inspect
 from collections.abc import Mapping
+from typing import Any
 
 from optax_accum._core import checks
 from optax_accum._step.options import Options
@@ -29,18 +32,33 @@ def check_keywords(loss_fn: LossFn, extra_args: Mapping[str, object]) -> None:
         )
 
 
-def check_takes_segments(loss_fn: LossFn, options: Options) -> None:
+def fitted(loss_fn: LossFn, options: Options) -> LossFn:
+    """Checks that it takes the keywords of packing. A loss for prefixes also runs without any."""
     function = loss_fn.encode if isinstance(loss_fn, WholeBatch) else loss_fn
     try:
         parameters = inspect.signature(function).parameters
     except (TypeError, ValueError):  # Some compiled functions have none.
-        return
-    named = [parameters[name] for name in ("segment_ids", "positions") if name in parameters]
+        return loss_fn
+    shares = options.buckets is not None and options.buckets.prefix is not None
+    given = ["segment_ids", "positions", *["prefix_ids"] * shares] * options.packs
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-    if options.packs and len(named) < 2 and not takes_any:
+    if not takes_any and not parameters.keys() >= set(given):
         raise TypeError(
             "With pack=True, several rows share one, and the loss has to keep them apart. Define "
-            "it as loss_fn(params, microbatch, *args, segment_ids, positions)."
+            f"it as loss_fn(params, microbatch, *args, {', '.join(given)})."
         )
-    if not options.packs and any(p.kind is p.KEYWORD_ONLY and p.default is p.empty for p in named):
+    needed = {
+        x.name for x in parameters.values() if x.kind is x.KEYWORD_ONLY and x.default is x.empty
+    }
+    if not options.packs and needed & {"segment_ids", "positions"}:
         raise TypeError("This loss is for packed rows. Pass buckets=Buckets(..., pack=True).")
+    if shares or not options.packs or "prefix_ids" not in needed:
+        return loss_fn
+
+    @functools.wraps(function)
+    def without_prefixes(*args: Any, **keywords: Any) -> Any:
+        return function(*args, **keywords, prefix_ids=0 * keywords["segment_ids"])
+
+    if isinstance(loss_fn, WholeBatch):
+        return dataclasses.replace(loss_fn, encode=without_prefixes)
+    return without_prefixes

@@ -21,7 +21,7 @@ from optax_accum._metrics import Metrics
 from optax_accum._step.batching.buckets import Buckets
 from optax_accum._step.loss import Arguments
 from optax_accum._step.options import Options
-from optax_accum._step.signatures import check_keywords, check_takes_segments
+from optax_accum._step.signatures import check_keywords, fitted
 from optax_accum._step.updates import Updater, with_replays
 from optax_accum._step.whole_batch import LossFn
 from optax_accum._transforms import mean, unrounded
@@ -143,7 +143,7 @@ def make_step(
         compute_dtype=compute_dtype,
         data_axis=data_axis,
     )
-    check_takes_segments(loss_fn, options)
+    loss_fn = fitted(loss_fn, options)
     options = options_for(tx, options)
 
     def step(

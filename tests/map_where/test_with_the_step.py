@@ -38,6 +38,7 @@ def test_half_precision(dtype):
     assert_exact(run_step(tx, BATCH, loss_fn, PARAMS, microbatch_size=2)[0], 0.02)
 
 
+@pytest.mark.slow
 def test_check_loss_passes_it():
     assert oa.check_loss(loss_fn, PARAMS, BATCH)
 

@@ -2,7 +2,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import NAN, make_batch, make_mesh, make_params, mean_loss, place, summed_loss, take
+from helpers import (
+    NAN,
+    assert_close,
+    make_batch,
+    make_mesh,
+    make_params,
+    mean_loss,
+    place,
+    summed_loss,
+    take,
+)
 
 import optax_accum as oa
 
@@ -125,3 +135,29 @@ def test_values_of_unequal_width_are_padded_if_they_are_per_row_and_else_refused
     assert merged.aux.tolist() == [[1, 1, 1, 0, 0], [1, 1, 1, 1, 1]]
     with pytest.raises(ValueError, match=r"shapes \(1,\) and \(5,\)"):
         evaluate("sum", 1) + evaluate("sum", 5)
+
+
+@pytest.mark.parametrize("data_axis", [None, "data"])
+def test_make_map_returns_each_rows_values_in_its_place(data_axis):
+    def fn(params, batch, offset, key):
+        x = batch["x"].astype(params["head"].dtype) @ params["body"]["w"]
+        return {
+            "x": x + offset,
+            "length": batch["mask"].sum(1),
+            "draw": jax.random.bits(key, (len(x),)),
+        }
+
+    params, batch = place(make_params(), make_mesh((2,))), make_batch(11)
+    options = {"microbatch_size": 4, "compute_dtype": "bfloat16", "data_axis": data_axis}
+    found = jax.jit(oa.make_map(fn, **options))(params, batch, 2, key=jax.random.key(0))
+    assert found["x"].dtype == jnp.bfloat16 and len({*found["draw"].tolist()}) == 11
+    assert_close(found["x"].astype("f4"), batch["x"] @ params["body"]["w"] + 2, 1e-2)
+    np.testing.assert_array_equal(found["length"], batch["mask"].sum(1))
+
+
+def test_make_map_refuses_a_total_and_spoils_rows_that_it_would_cut():
+    with pytest.raises(ValueError, match=r"The result has shape \(\) on a microbatch"):
+        oa.make_map(lambda p, x: x.sum(), microbatch_size=2)(1.0, jnp.ones(4))
+    cut = oa.Buckets(lambda x: (x != 0).sum(1), [4], 4, pack=True)
+    mapped = oa.make_map(lambda p, x, **_: p * x, buckets=cut)
+    assert jnp.isnan(jax.jit(mapped)(1.0, jnp.array([[0, 0, 5, 7], [1, 2, 0, 0]]))).all()

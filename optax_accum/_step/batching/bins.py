@@ -15,6 +15,24 @@ from jax import lax
 _HAND = 512
 
 
+class Sharing(NamedTuple):
+    """What is known of a piece of a sequence, or of each position of a packed row.
+
+    Attributes:
+        sequence: The sequence that it is cut from.
+        columns: How many of that one's columns come before the piece.
+        positions: How many of those are real.
+        distance: How many segments earlier its prefix lies, or 0 if it has none.
+        is_repeat: Whether it is a prefix that an earlier packed row has too.
+    """
+
+    sequence: jax.Array
+    columns: jax.Array
+    positions: jax.Array
+    distance: jax.Array
+    is_repeat: jax.Array
+
+
 class Bins(NamedTuple):
     """The bins go from the fullest to the emptiest. There are as many as sequences.
 
@@ -23,12 +41,14 @@ class Bins(NamedTuple):
         first: Where each one's sequences begin in `members`, and last where the final one's end.
         members: The sequences, bin by bin.
         offsets: For each of those, its first column in its bin.
+        pieces: If prefixes are shared, `members` numbers these, and not whole sequences.
     """
 
     used: jax.Array
     first: jax.Array
     members: jax.Array
     offsets: jax.Array
+    pieces: Sharing | None = None
 
 
 class Slots(NamedTuple):
@@ -37,10 +57,16 @@ class Slots(NamedTuple):
     sequence: jax.Array
     segment: jax.Array
     position: jax.Array
+    sharing: Sharing | None = None
+
+    @property
+    def is_original(self) -> jax.Array:
+        """Whether it is the one slot that stands for a position of the batch."""
+        return (self.segment > 0) & ~self.sharing.is_repeat if self.sharing else self.segment > 0
 
 
-def first_fit(lengths: jax.Array, widths: Sequence[int], groups: Sequence[int]) -> Bins:
-    """A sequence that fits nowhere opens bins of the narrowest width that holds it.
+def first_fit(lengths: jax.Array, widths: Sequence[int], groups: Sequence[int]) -> jax.Array:
+    """Each one's bin. One that fits nowhere opens bins of the narrowest width that holds it.
 
     They are opened `groups` at a time, one number for each width, since a microbatch that is begun
     has to be computed whole.
@@ -65,7 +91,7 @@ def first_fit(lengths: jax.Array, widths: Sequence[int], groups: Sequence[int]) 
 
     bins = jax.vmap(pack)(dealt) * hands + jnp.arange(hands, dtype=jnp.int32)[:, None]
     bins = _merge_last(dealt, bins, widths[0]) if hands > 1 else bins
-    return _table(lengths[order], order, bins.T.ravel()[:count])
+    return bins.T.ravel()[jnp.argsort(order)]
 
 
 def _merge_last(lengths: jax.Array, bins: jax.Array, width: int) -> jax.Array:
@@ -85,11 +111,6 @@ def _merge_last(lengths: jax.Array, bins: jax.Array, width: int) -> jax.Array:
     return jnp.where(poured > 0, free[number].reshape(bins.shape), bins)
 
 
-def one_each(lengths: jax.Array) -> Bins:
-    places = jnp.arange(len(lengths), dtype=jnp.int32)
-    return _table(lengths, places, places)
-
-
 def slots(bins: Bins, index: jax.Array, width: int) -> Slots:
     """Those of one bin. An `index` past the last bin gives an empty one."""
     count, columns = len(bins.used), jnp.arange(width, dtype=jnp.int32)
@@ -99,12 +120,18 @@ def slots(bins: Bins, index: jax.Array, width: int) -> Slots:
     segment = jnp.zeros(width, jnp.int32).at[starts].set(1, mode="drop").cumsum(dtype=jnp.int32)
     real = (columns < bins.used.at[index].get(mode="clip")) & (first < end)
     member = jnp.clip(first + segment - 1, 0, count - 1)
-    return Slots(bins.members[member], segment * real, (columns - bins.offsets[member]) * real)
+    sequence, position = bins.members[member], (columns - bins.offsets[member]) * real
+    sharing = jax.tree.map(lambda x: x[sequence], bins.pieces)
+    return Slots(sharing.sequence if sharing else sequence, segment * real, position, sharing)
 
 
-def _table(lengths: jax.Array, sequences: jax.Array, bins: jax.Array) -> Bins:
-    """From each sequence's bin, which is less than their number. One of length 0 is left out."""
-    count = len(lengths)
+def table(lengths: jax.Array, bins: jax.Array, order: jax.Array) -> Bins:
+    """From each sequence's bin, which is less than their number, and their `order` within bins.
+
+    One of length 0 is left out.
+    """
+    count, sequences = len(lengths), order.astype(jnp.int32)
+    lengths, bins = lengths[order], bins[order]
     used = jnp.zeros_like(lengths).at[bins].add(lengths)
     fullest = jnp.argsort(-used)
     bins = jnp.where(lengths > 0, jnp.argsort(fullest)[bins], count)

@@ -52,6 +52,12 @@ class Buckets:
             With `pack`, each answer is packed by itself.
         check: False turns all those checks off, for a model that is meant to depend on the width
             or on a microbatch's other rows.
+        prefix: With `pack` and `axis=2`, `prefix(batch)` gives for each prompt how many of its
+            first real tokens all its answers share. All but the last of those are packed once, as
+            a segment of their own. The last opens each answer's segment, whose `positions` count
+            on from there. The loss gets the keyword `prefix_ids` too, for `attention_mask`: the
+            segment of each position's prefix, or 0. No token of the prefix may be a label. If one
+            is, or the answers differ there, or the model does not see it, nothing is shared.
 
     Example:
         >>> import jax, jax.numpy as jnp, optax_accum as oa
@@ -70,6 +76,7 @@ class Buckets:
     pack: bool = False
     axis: int = 1
     check: bool = True
+    prefix: Callable[[Tree], ArrayLike] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.axis, numbers.Integral) or self.axis < 1:
@@ -88,6 +95,11 @@ class Buckets:
             raise TypeError(
                 "`lengths` and `trim` must be functions, as in "
                 "lengths=lambda batch: (batch != 0).sum(1)."
+            )
+        if self.prefix is not None and not (callable(self.prefix) and self.pack and self.axis > 1):
+            raise ValueError(
+                "`prefix` must be a function, as in prefix=lambda batch: batch['prompt_length']. "
+                "It needs pack=True, and a batch of [prompts, answers, positions] with axis=2."
             )
         if np.ndim(self.widths) != 1 or not len(self.widths):
             raise ValueError(f"widths={self.widths!r} is refused. Pass ints, as in (128, 512).")
@@ -150,20 +162,20 @@ def lead_and_columns(buckets: Buckets, batch: Tree) -> tuple[tuple[int, ...], in
     for path, leaf in jax.tree.leaves_with_path(batch):
         if leaf.ndim > axis:
             shapes[f"batch{jax.tree_util.keystr(path)}"] = leaf.shape[: axis + 1]
-    # Packing repeats a single column, as `keepdims` leaves it, over its sequence.
+    # Packing repeats a single column, as `keepdims` leaves it, over its sequence. Values that go
+    # with labels have one column less.
     columns = {x[axis] for x in shapes.values()}
-    if len(columns - {1} or columns if buckets.pack else columns) != 1:
+    if not columns or columns - {max(columns), max(columns) - 1, *[1] * buckets.pack}:
         found = ", ".join(f"{name} has {x[axis]}" for name, x in shapes.items())
         fix = "Say what to cut with trim=lambda microbatch, width: ..."
         if buckets.pack:
             fix = (
                 f"If an array has a vector for each row, give it one column, as in "
-                f"jnp.expand_dims(x, {axis}). If it has a value for each label, add a column of "
-                "zeros on its left. Make keys with jax.random.key."
+                f"jnp.expand_dims(x, {axis}). Make keys with jax.random.key."
             )
         raise ValueError(
-            f"Buckets trims axis {axis}, so all arrays need the same number of columns, but "
-            f"{found or 'none has any'}. {fix}"
+            f"Buckets trims axis {axis}, so all arrays need the same number of columns, or one "
+            f"less for a value for each label. But {found or 'none has any'}. {fix}"
         )
     *lead, width = map(max, zip(*shapes.values()))
     if not width:
@@ -189,6 +201,7 @@ def shapes_for(buckets: Buckets, batch: Tree) -> list[Shape]:
         shapes.append(Shape(width, budget // width, cut))
         pairs = zip(*map(jax.tree.leaves, (batch, jax.eval_shape(cut, batch))))
         full = max(math.ceil(width * whole.size / max(1, part.size)) for whole, part in pairs)
+        full = columns if buckets.trim is None else full
         if full <= width:
             return shapes
     # A divisor of the height before it, so that this rare shape takes no rows from the others.
@@ -210,8 +223,11 @@ def _check_axis(batch: Tree, axis: int, columns: int, widths: Sequence[int]) -> 
 
 
 def _trim(axis: int, rows: Tree, width: int) -> Tree:
-    index = *[slice(None)] * axis, slice(width)
-    return jax.tree.map(lambda x: x[index] if x.ndim > axis else x, rows)
+    def cut(x: jax.Array) -> jax.Array:
+        return x[*[slice(None)] * axis, : width - columns + x.shape[axis]] if x.ndim > axis else x
+
+    columns = max(x.shape[axis] for x in jax.tree.leaves(rows) if x.ndim > axis)
+    return jax.tree.map(cut, rows)
 
 
 def _checked(trim: Callable[[Tree, int], Tree], width: int, rows: Tree) -> Tree:

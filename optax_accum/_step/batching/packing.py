@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
@@ -31,7 +31,7 @@ from optax_accum._step.batching.sequences import Sequences
 
 # In a sample, so many positions of one sequence stand before another, which has at least as many
 # if the batch allows. The shorter both are, the more a leak between them shows.
-_SAMPLED = 8
+SAMPLED = 8
 _BOTH, _FIRST, _SECOND, _NEITHER = (1, 1), (1, 0), (0, 1), (0, 0)
 
 
@@ -85,7 +85,8 @@ class Packing:
         outside = content.outside(buckets, batch, found) if buckets.check else {}
         cuts = jnp.array([x.any() for x in outside.values()], bool).any()
         reason = reasons.because(devices.anywhere(cuts, axes), Reason.WRONG_LENGTHS)
-        return cls(own, paddings, lead, columns, [*map(shape, widths)], lanes, reason)._packed()
+        self = cls(own, paddings, lead, columns, [*map(shape, widths)], lanes, reason)
+        return self._prepared(buckets, batch)._packed()
 
     @property
     def most_microbatches(self) -> int:
@@ -129,19 +130,14 @@ class Packing:
         return self
 
     def checked(self, sampler: Sampler) -> Self:
-        table, axes = self._each(bins.one_each), self.lanes.axes
+        table, axes = self._each(self._one_each), self.lanes.axes
         rank = sampler.choose(lambda rank: self._sample(_SECOND, rank, self.columns)[0], axes)
         run = functools.partial(self._run_sample, sampler, rank)
         found = lax.map(lambda x: run(x, self.columns), jnp.array([_BOTH, _FIRST, _SECOND]))
         both, first, second = (jax.tree.map(operator.itemgetter(n), found) for n in range(3))
         lost, counts_filling = sampler.differ(both, optax.tree.add(first, second)), jnp.array(False)
         if weigh := sampler.weigh:  # This is cheap enough for every row.
-            widest = self.shapes[0]  # A much wider row would hold little but filling.
-            shape = (
-                widest._replace(width=self.columns) if widest.width > 4 * self.columns else widest
-            )
-            apart = dataclasses.replace(self, shapes=[shape], bins=table, is_apart=True)
-            weights = [plan.total_weight(x, weigh) for x in (self, apart)]
+            weights = [plan.total_weight(x, weigh) for x in (self, self._apart())]
             lost |= samples.counts_differ(*devices.total(weights, axes))
             # Rows by themselves would not mend that. Up to 1 may be a floor under the count.
             counts_filling = (weigh(self._sample(_NEITHER, rank, self.columns)[0]) > 1).any()
@@ -167,13 +163,8 @@ class Packing:
     ) -> Microbatch:
         def pick(slots: Slots, pool: Sequences, extras: Tree) -> tuple[PackedRows, Tree]:
             located, column = pool.located(slots)
-
-            def shorter(x: jax.Array) -> jax.Array:
-                real = (located.segment > 0) & (column < x.shape[1])
-                found = sequences.picked(x, slots.sequence, column, real)
-                return found[:, : shape.width - self.columns + x.shape[1]]
-
-            return pool.packed(slots), jax.tree.map(shorter, extras)
+            where = located.sequence, column, located.is_original
+            return pool.packed(slots), jax.tree.map(lambda x: pool.placed(x, *where), extras)
 
         packed, others = jax.tree.map(plan.from_blocks, self._in_lanes(shape, place, pick, extras))
         return Microbatch(self._filled(packed), number, others)
@@ -190,10 +181,28 @@ class Packing:
     def keep(self, shape: Shape, place: jax.Array, room: jax.Array, x: jax.Array) -> jax.Array:
         def write(slots: Slots, pool: Sequences, _: None, room: Any, x: jax.Array) -> jax.Array:
             slots, column = jax.tree.map(lambda index: index[:, : x.shape[1]], pool.located(slots))
-            column = jnp.where(slots.segment > 0, column, self.columns)
+            column = jnp.where(slots.is_original, column, self.columns)
             return room.at[slots.sequence, column].set(x, mode="drop")
 
         return self._in_lanes(shape, place, write, None, room, plan.to_blocks(x, len(room)))
+
+    def _prepared(self, buckets: Buckets, batch: Tree) -> Self:
+        return self
+
+    def _first_fit(self, pool: Sequences, widths: Sequence[int], groups: Sequence[int]) -> Bins:
+        lengths = pool.lengths
+        return bins.table(lengths, bins.first_fit(lengths, widths, groups), jnp.argsort(-lengths))
+
+    def _one_each(self, pool: Sequences) -> Bins:
+        places = jnp.arange(len(pool.lengths), dtype=jnp.int32)
+        return bins.table(pool.lengths, places, places)
+
+    def _apart(self) -> Self:
+        """For counting weights. A much wider row would hold little but filling."""
+        widest = self.shapes[0]
+        shape = widest._replace(width=self.columns) if widest.width > 4 * self.columns else widest
+        table = self._each(self._one_each)
+        return dataclasses.replace(self, shapes=[shape], bins=table, is_apart=True)
 
     def _filled(self, packed: PackedRows) -> PackedRows:
         def fill(x: jax.Array, own: jax.Array, padding: jax.Array | None) -> jax.Array:
@@ -213,11 +222,11 @@ class Packing:
         def lane(shared: Tree, own: Sequences) -> tuple[PackedRows, jax.Array]:
             (wanted, rank), lengths = shared, own.lengths
             columns = jnp.arange(width, dtype=jnp.int32)[None]
-            too_short = lengths < jnp.minimum(_SAMPLED, lengths.max())
+            too_short = lengths < jnp.minimum(SAMPLED, lengths.max())
             short = jnp.lexsort((lengths, too_short))[jnp.minimum(rank, len(lengths) - 1)]
             pair = jax.tree.map(lambda x: x[jnp.stack([lengths.argmax(), short])], own)
             second = jnp.minimum(pair.lengths[1], max(self.columns - 2, self.columns // 2))
-            first = jnp.minimum(pair.lengths[0], jnp.minimum(_SAMPLED, self.columns - second))
+            first = jnp.minimum(pair.lengths[0], jnp.minimum(SAMPLED, self.columns - second))
             pair = pair._replace(starts=pair.starts.at[0].add(pair.lengths[0] - first))
             start = first * wanted[0]
             later, real = (columns >= start).astype(jnp.int32), columns < start + second * wanted[1]
@@ -254,7 +263,7 @@ class Packing:
     def _packed(self) -> Self:
         widths, groups = zip(*((x.width, x.height * self._sharers) for x in self.shapes[::-1]))
         pooled = dataclasses.replace(self, pool=self._pooled(self.own))
-        table = pooled._each(lambda lengths: bins.first_fit(lengths, widths, groups))
+        table = pooled._each(lambda pool: self._first_fit(pool, widths, groups))
         return dataclasses.replace(pooled, bins=table)
 
     def _pooled(self, tree: Tree) -> Tree:
@@ -262,11 +271,11 @@ class Packing:
             return self.lanes.everyones(tree)
         return self.lanes.as_blocks(tree)
 
-    def _each(self, function: Callable[[jax.Array], Bins]) -> Bins:
-        """For the lengths of each pool."""
+    def _each(self, function: Callable[[Sequences], Bins]) -> Bins:
+        """For each pool."""
         if self.moves:
-            return function(self.pool.lengths)
-        return self.lanes.map(lambda _, lengths: function(lengths), None, self.pool.lengths)
+            return function(self.pool)
+        return self.lanes.map(lambda _, pool: function(pool), None, self.pool)
 
     def _trips(self) -> list[Any]:
         if self.is_apart:  # A count that is known beforehand spares a GPU's host its waits.

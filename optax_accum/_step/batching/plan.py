@@ -27,6 +27,11 @@ class PackedRows(NamedTuple):
     rows: Tree
     segment_ids: jax.Array
     positions: jax.Array
+    prefix_ids: jax.Array | None = None
+
+    @property
+    def keywords(self) -> dict[str, jax.Array]:
+        return {name: x for name, x in zip(self._fields[1:], self[1:]) if x is not None}
 
 
 class Microbatch(NamedTuple):
@@ -149,8 +154,8 @@ def is_per_row(node: object) -> bool:
 def check_per_row(name: str, shape: tuple[int, ...], rows: int, rest: tuple[int, ...]) -> None:
     if shape != (rows, *rest):
         raise ValueError(
-            f"{name} has shape {shape} on a microbatch of {rows} rows. For 'concat', return one "
-            "entry for each row, along the first axis. For a total, use 'sum'."
+            f"{name} has shape {shape} on a microbatch of {rows} rows. Return one entry for "
+            "each row, along the first axis. For a total in `aux`, use the reduction 'sum'."
         )
 
 

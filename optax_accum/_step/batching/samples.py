@@ -18,7 +18,7 @@ _SMALL_LOSS = 0.1
 # Fractional counts are added up in other groups.
 _COUNTS = 1e-4
 # So many samples are tried to find one that has a loss.
-_CANDIDATES = 8
+CANDIDATES = 8
 
 
 class Sample(NamedTuple):
@@ -48,17 +48,21 @@ class Sample(NamedTuple):
 
 
 class Sampler(NamedTuple):
-    """`run` gives a microbatch's `Sample`, and `weigh` its weights, unless those need the model."""
+    """`run` gives a microbatch's `Sample`, and `weigh` its weights, unless those need the model.
+
+    If it `has_features`, the loss is computed from the values later, and may read any of them.
+    """
 
     run: Callable[[Any], Sample]
     weigh: Callable[[Any], jax.Array] | None
     tolerance: jax.Array
+    has_features: bool
 
     def choose(self, candidate: Callable[[jax.Array], Any], axes: devices.Axes) -> jax.Array:
         """The number of the first microbatch with weight on some device. Others show no fault."""
         if not (weigh := self.weigh):
             return jnp.int32(0)
-        numbers = jnp.arange(_CANDIDATES, dtype=jnp.int32)
+        numbers = jnp.arange(CANDIDATES, dtype=jnp.int32)
         counts = lax.map(lambda number: (weigh(candidate(number)) > 0).any(), numbers)
         return numbers[devices.anywhere(counts, axes).argmax()]
 

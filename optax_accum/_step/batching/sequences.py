@@ -16,16 +16,25 @@ from optax_accum._step.batching.plan import PackedRows
 from optax_accum._step.batching.spans import Spans
 
 
+class Prefixes(NamedTuple):
+    """For each sequence, how many of its first columns it shares, and how many of those are real."""
+
+    columns: jax.Array
+    positions: jax.Array
+
+
 class Sequences(NamedTuple):
     """Each leaf has an axis of sequences, and one of positions, which has size 1 for a constant.
 
-    `mask` is as in `Spans`. A gap in it takes up room, but is padding to the loss.
+    That axis is one shorter for values that go with labels. `mask` is as in `Spans`. A gap in it
+    takes up room, but is padding to the loss. `shared` is `None` unless the loss takes prefixes.
     """
 
     leaves: Tree
     starts: jax.Array
     lengths: jax.Array
     mask: jax.Array | None
+    shared: Prefixes | None
 
     @classmethod
     def of(cls, buckets: Buckets, batch: Tree, found: Spans) -> Self:
@@ -36,9 +45,17 @@ class Sequences(NamedTuple):
             lambda path, x: flattened(x, lead, f"batch{jax.tree_util.keystr(path)}"), batch
         )
         starts, lengths = (flattened(x, lead)[:, 0] for x in (starts, lengths))
-        return cls(
-            named, starts, lengths, None if found.mask is None else flattened(found.mask, lead)
-        )
+        mask = None if found.mask is None else flattened(found.mask, lead)
+        nothing = Prefixes(0 * lengths, 0 * lengths) if buckets.prefix else None
+        return cls(named, starts, lengths, mask, nothing)
+
+    @property
+    def columns(self) -> int:
+        return max(x.shape[1] for x in jax.tree.leaves(self.leaves))
+
+    @property
+    def is_real(self) -> jax.Array:
+        return jnp.arange(self.columns) < self.lengths[:, None] if self.mask is None else self.mask
 
     @property
     def real(self) -> jax.Array:
@@ -47,30 +64,43 @@ class Sequences(NamedTuple):
 
     def located(self, slots: Slots) -> tuple[Slots, jax.Array]:
         """Packed rows, whose gaps have no segment and no position; and each slot's own column."""
-        column = self.starts[slots.sequence] + slots.position
-        if self.mask is None:
-            return slots, column
-        real = picked(self.mask, slots.sequence, column, slots.segment > 0)
-        before = real.cumsum(1, dtype=jnp.int32) - real
-        first = jnp.arange(real.shape[1]) - slots.position
-        position = before - jnp.take_along_axis(before, first, axis=1)
-        return Slots(slots.sequence, slots.segment * real, position * real), column
+        (sequence, segment, position, sharing), real = slots, slots.segment > 0
+        column = self.starts[sequence] + position + (sharing.columns if sharing else 0)
+        if self.mask is not None:
+            real = picked(self.mask, sequence, column, real)
+            before = real.cumsum(1, dtype=jnp.int32) - real
+            first = jnp.arange(real.shape[1]) - position
+            position = before - jnp.take_along_axis(before, first, axis=1)
+        position += sharing.positions if sharing else 0
+        return Slots(sequence, segment * real, position * real, sharing), column
 
     def packed(self, slots: Slots) -> PackedRows:
         """With zeros in the rest of each row."""
         slots, column = self.located(slots)
-        where = slots.sequence, column, slots.segment > 0
-        rows = jax.tree.map(lambda x: picked(x, *where), self.leaves)
-        return PackedRows(rows, slots.segment, slots.position)
+        real, distance = slots.segment > 0, slots.sharing.distance if slots.sharing else 0
 
-    def apart(self, columns: int) -> PackedRows:
+        def pick(x: jax.Array) -> jax.Array:
+            return (picked if x.shape[1] == 1 else self.placed)(x, slots.sequence, column, real)
+
+        prefix_ids = jnp.where(real & (distance > 0), slots.segment - distance, 0)
+        rows = jax.tree.map(pick, self.leaves)
+        return PackedRows(rows, slots.segment, slots.position, prefix_ids if self.shared else None)
+
+    def placed(self, x: Any, sequence: jax.Array, column: jax.Array, real: jax.Array) -> jax.Array:
+        """As `picked`. If `x` has no value for the last position, the packed rows have none."""
+        found = picked(x, sequence, column, real & (column < x.shape[1]))
+        return found[:, : column.shape[1] - self.columns + x.shape[1]]
+
+    def apart(self) -> PackedRows:
         """Each sequence in a row of its own, at the columns where it is, and with its padding."""
-        real = jnp.arange(columns) < self.lengths[:, None] if self.mask is None else self.mask
-        rows = jax.tree.map(
-            lambda x: jnp.broadcast_to(x, (len(x), columns, *x.shape[2:])), self.leaves
-        )
+
+        def repeated(x: jax.Array) -> jax.Array:
+            shape = len(x), self.columns if x.shape[1] == 1 else x.shape[1], *x.shape[2:]
+            return jnp.broadcast_to(x, shape)
+
+        real, rows = self.is_real.astype(jnp.int32), jax.tree.map(repeated, self.leaves)
         return PackedRows(
-            rows, real.astype(jnp.int32), (real.cumsum(1, dtype=jnp.int32) - 1) * real
+            rows, real, (real.cumsum(1) - 1) * real, 0 * real if self.shared else None
         )
 
 
@@ -101,7 +131,7 @@ def missing_columns(name: str, value: Any, rows: int, width: int) -> int:
     if value.shape[:2] not in ((rows, width), (rows, width - 1)):
         raise ValueError(
             f"{name} has shape {value.shape} on {rows} packed rows of {width} positions. With "
-            "pack=True, 'concat' needs an entry for each position, or for all but the last. Add "
+            "pack=True, return an entry for each position, or for all but the last. Add "
             "them up over a sequence afterwards, or in the `loss` of whole_batch."
         )
     return width - value.shape[1]
