@@ -101,7 +101,9 @@ def summed_in_one_call(
         zeros = optax.tree.zeros_like(params), jnp.int32(0)
         return jax.lax.scan(add, zeros, batch.reshape(steps, -1, batch.shape[1]))[0]
 
-    sums = scan if by_hand else optax.microbatch(grad_fn, 1, len(batch) // steps)
+    sums = (
+        scan if by_hand else optax.microbatch(grad_fn, 1, len(jax.tree.leaves(batch)[0]) // steps)
+    )
 
     def step(params: Any, state: Any, batch: jax.Array) -> tuple[Any, Any]:
         total, tokens = sums(params, batch)

@@ -125,17 +125,20 @@ class SharedPacking(Packing):
         that cannot be told from a label that is lost, since their weight need not follow the shift.
         """
 
-        def cut(own: Any, only_last: bool) -> Sequences:
-            shares, columns = own.shared.columns > 0, own.shared.columns
-            if only_last:
-                lengths = shares.astype(jnp.int32) * (not has_features)
-                return own._replace(starts=own.starts + columns, lengths=lengths)
-            return own._replace(lengths=(columns + 1) * shares)
+        def cut(part: jax.Array, own: Any) -> Sequences:
+            """The whole sequence, its prefix, or that one's last token."""
+            shares, columns = (own.shared.columns > 0).astype(jnp.int32), own.shared.columns
+            lengths = own.lengths, (columns + 1) * shares, shares * (not has_features)
+            starts = own.starts + columns * (part == 2)
+            return own._replace(starts=starts, lengths=lax.select_n(part, *lengths))
 
-        plans = [self, *(self._with(functools.partial(cut, only_last=x)) for x in (False, True))]
-        plans = [self, *(x._sharing_if(False)._apart() for x in plans)]
-        weights = devices.total([plan.total_weight(x, weigh) for x in plans], self.lanes.axes)
-        return samples.counts_differ(*weights[:2]) | samples.counts_differ(*weights[2:])
+        def weight_of(part: jax.Array) -> jax.Array:
+            found = self._with(functools.partial(cut, part))._sharing_if(False)._apart()
+            return plan.total_weight(found, weigh)
+
+        weights = plan.total_weight(self, weigh), lax.map(weight_of, jnp.arange(3, dtype=jnp.int32))
+        shared, (whole, prefix, last) = devices.total(weights, self.lanes.axes)
+        return samples.counts_differ(shared, whole) | samples.counts_differ(prefix, last)
 
     def _sample_differs(self, sampler: Sampler, differ: list[jax.Array]) -> jax.Array:
         """Tries answers until one has a loss. In GRPO many have an advantage of zero."""
