@@ -1,4 +1,4 @@
-"""GRPO and DPO on answers that share a prompt: with `prefix`, without it, and laid out on the host."""
+"""GRPO and DPO on answers that share a prompt: with `prefix`, without, and packed on the host."""
 
 import functools
 import time
@@ -17,9 +17,11 @@ from benchmarks.whole_step import one_call, summed_in_one_call
 from optax_accum._step.options import Options
 
 
-def rollout(prompts: int, answers: int, vocabulary: int, pad: int = PAD) -> dict[str, Any]:
+def rollout(
+    prompts: int, answers: int, vocabulary: int, pad: int = PAD, seed: int = 0
+) -> dict[str, Any]:
     """Prompts of 96 to 256 tokens and answers of 8 to 96, padded to the longest row."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     starts = rng.permutation(96 + (np.arange(prompts) + 0.5) * 160 / prompts).astype(np.int32)
     ends = starts[:, None, None] + rng.integers(8, 97, (prompts, answers, 1))
     columns = np.arange(ends.max())
@@ -129,7 +131,7 @@ def run_dpo(size: transformer.Size, rounds: int) -> Json:
 
 
 def run_planning(rounds: int, counts: tuple[int, ...] = (64, 640, 6400)) -> Json:
-    """A step with no model, which packs 8 answers to each prompt, checks that, and picks the rows."""
+    """A step with no model: it packs 8 answers to each prompt, checks that, and picks rows."""
 
     def loss_fn(param: Any, rows: Any, **_: Any) -> Any:
         return param * (rows["tokens"] * rows["answer"]).mean(where=rows["answer"]), rows[
@@ -149,4 +151,15 @@ def run_planning(rounds: int, counts: tuple[int, ...] = (64, 640, 6400)) -> Json
         results[f"{prompts} prompts, ms"] = quartiles(1e3 * np.array(seconds[1:]))
         results[f"{prompts} prompts, MiB"] = quartiles([peak_bytes(program) / 2**20])
         results[f"{prompts} prompts, positions"] = quartiles([m.positions / distinct(batch)])
+
+    def share(batch: Any) -> float:
+        wide = {
+            k: np.pad(batch[k], ((0, 0), (0, 0), (0, 352 - batch[k].shape[2])), constant_values=x)
+            for k, x in (("tokens", PAD), ("answer", False))
+        }
+        return step(0.0, tx.init(0.0), batch | wide)[2].positions / distinct(batch)
+
+    shares = [share(rollout(counts[0], 8, 256, seed=seed)) for seed in range(20)]
+    results[f"{counts[0]} prompts, positions in 20 batches"] = quartiles(shares)
+    results[f"{counts[0]} prompts, positions in the worst of them"] = quartiles([max(shares)])
     return {"figures": results}

@@ -107,7 +107,7 @@ class Metrics(struct.PyTreeNode):
         positions: From `make_step` with buckets: the positions that one pass over the batch
             computed on all devices, padding included.
         padding: How many of those lay outside the rows' lengths.
-        reason: From `make_step`: 0, or why the batch was rejected, or not trimmed or packed, as a
+        reason: From `make_step`: 0, or why the batch was rejected, or not cut as asked, as a
             `Reason`.
     """
 

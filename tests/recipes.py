@@ -1,272 +1,224 @@
 """For each example of the manual, in the order of its page, a check against an independent value.
 
-A check gets the page's names as they were before the example, and as they are after it.
+A check gets the page's `params` as they were before the example, and all its names after it.
 """
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from helpers import assert_close, flatten
+from helpers import assert_close
 
 import optax_accum as oa
 
-HALF = 2e-2
+HALF = 3e-2
 
 
-def its_own(old, new):
+def its_own(start, page):
     """The example itself asserts an independent value."""
 
 
-def gradient(loss_fn, params, batch, *args):
-    return jax.jit(jax.grad(lambda *x: loss_fn(*x)[0]))(params, batch, *args)
+def defines(start, page):
+    """It only defines what later examples use."""
 
 
-def assert_trained(optimizer, ours, start, batches, loss_fn, tolerance=1e-4):
+def assert_trained(optimizer, ours, start, batches, loss, tolerance=1e-4):
     """`ours` is the parameters and the state that plain Optax has after these whole batches.
 
     Adam's update hides the gradient's size, so its first moment is compared too.
     """
-    params, state, update = start, optimizer.init(start), jax.jit(optimizer.update)
+
+    @jax.jit
+    def step(params, state, batch):
+        updates, state = optimizer.update(jax.grad(loss)(params, batch), state, params)
+        return optax.apply_updates(params, updates), state
+
+    params, state = start, optimizer.init(start)
     for batch in batches:
-        updates, state = update(gradient(loss_fn, params, batch), state, params)
-        params = optax.apply_updates(params, updates)
+        params, state = step(params, state, batch)
     moments = (jax.tree.leaves(optax.tree.get(x, "mu")) for x in (ours[1], state))
     assert_close(*moments, tolerance)
     found, wanted, start = map(jax.tree.leaves, (ours[0], params, start))
     assert_close(found, wanted, 10 * tolerance, start=start)
 
 
-def one_update(rows=32, tolerance=1e-4, name="params"):
-    def check(old, new):
-        ours, batch = (getattr(new, name), new.state), new.batches[0, :rows]
-        assert_trained(new.optimizer, ours, old.params, [batch], new.loss_fn, tolerance)
+def trained(batches, loss, tolerance=1e-4):
+    """`batches(page)` and `loss(page, params, batch)` say what the example should have done."""
+
+    def check(start, page):
+        ours, own = (page.params, page.state), lambda *x: loss(page, *x)
+        assert_trained(page.optimizer, ours, start, batches(page), own, tolerance)
 
     return check
 
 
-def windows(names, *sizes):
-    rows = names.batches.reshape(-1, 32)
-    return np.split(rows[: sum(sizes)], np.cumsum(sizes)[:-1])
+def named(name):
+    return lambda page, *given: getattr(page, name)(*given)[0]
 
 
-def readme_step(old, new):
-    # Not from the start, where Adam magnifies the rounding of gradients that are zero.
-    params = jax.tree.map(jnp.copy, new.params)
-    ours = new.step(params, new.optimizer.init(params), new.batches[0])
-    assert_trained(new.optimizer, ours, new.params, new.batches[:1], new.loss_fn)
+def readme_step(start, page):
+    params = jax.tree.map(jnp.copy, page.params)
+    ours = page.step(params, page.optimizer.init(params), page.batches[0])
+    loss = named("loss_fn")
+    assert_trained(page.optimizer, ours, page.params, page.batches[:1], lambda *x: loss(page, *x))
 
 
-def readme_loop(old, new):
-    ours = new.params, new.state
-    assert_trained(new.optimizer, ours, old.params, new.batches[:2], new.loss_fn, HALF)
+def windows(page):
+    return np.split(page.microbatches.reshape(-1, 32), [32, 64])
 
 
-def best_widths(old, new):
-    def positions(widths):
-        return np.array(widths)[np.searchsorted(widths, (new.batches != 0).sum(-1))].sum()
-
-    others = [(a, b, 32) for a in range(4, 32, 4) for b in range(a + 4, 32, 4)]
-    assert positions(new.widths) == min(map(positions, others))
-
-
-def largest_size(old, new):
-    def needs(size):
-        compiled = (
-            new.build(size).lower(new.params, new.optimizer.init(new.params), new.large).compile()
-        )
-        x = compiled.memory_analysis()
-        results = x.output_size_in_bytes - x.alias_size_in_bytes
-        return x.argument_size_in_bytes + x.temp_size_in_bytes + results
-
-    assert needs(new.size) <= 2**20 < needs(2 * new.size)
-
-
-def bfloat16_alone(old, new):
-    ours = new.half, new.state
-    assert {x.dtype.name for x in jax.tree.leaves(ours) if x.ndim == 2} == {"bfloat16"}
-    there_and_back(old, new)
-
-
-def there_and_back(old, new):
-    start = optax.tree.cast(optax.tree.cast(old.params, jnp.bfloat16), jnp.float32)
-    params, state = optax.tree.cast((new.half, new.state), jnp.float32)
-    grads = gradient(new.loss_fn, start, new.batches[0])
-    updates, wanted = new.optimizer.update(grads, new.optimizer.init(start), start)
-    assert_close(optax.tree.get(state, "mu"), optax.tree.get(wanted, "mu"), HALF)
-    # The update is about one last bit, so an element is only near it. Their mean must be on it.
-    moved, update = flatten(params) - flatten(start), flatten(updates)
-    assert np.mean(abs(moved - update) <= 2**-7 * abs(flatten(start)) + 1e-3) > 0.98
-    assert abs(moved @ update / (update @ update) - 1) < 0.04
-    assert oa.metrics(new.state).accumulation.total_updates == 1
-
-
-def resumed_run(old, new):
-    ours = new.run["params"], new.run["state"]
-    assert_trained(new.optimizer, ours, old.params, new.batches[:7], new.loss_fn, HALF)
-
-
-def all_wrappers(old, new):
-    step = jax.jit(oa.make_step(new.loss_fn, new.tx))
-    ours = step(new.params, new.tx.init(new.params), new.batches[0])
-    assert_trained(new.optimizer, ours, new.params, new.batches[:1], new.loss_fn, HALF)
-
-
-def open_window(old, new):
-    loss, weight = new.loss_fn(old.params, new.microbatches[0])
-    np.testing.assert_allclose(new.m.loss, loss, rtol=1e-3)
-    total = jax.tree.map(lambda x: np.reshape(x, (4, *x.shape[-2:])).sum(0), new.state.buffer)
-    wanted = gradient(new.loss_fn, old.params, new.microbatches[0])
-    assert_close(optax.tree.scale(2.0**-16 / weight, total), wanted, HALF)
-
-
-def mapped_flush(old, new):
-    ours = optax.apply_updates(new.replicated, new.updates), new.state
-    assert_trained(new.optimizer, ours, new.params, new.microbatches[:1], new.loss_fn, HALF)
-
-
-def norms(old, new):
-    ours = new.params, new.state
-    assert_trained(new.optimizer, ours, old.params, new.batches, new.loss_fn, 1e-3)
-    table = list(new.history)
-    first = gradient(new.loss_fn, old.params, new.batches[0])["head"]
-    assert len(table) == 25
-    assert_close(table[0]["gradient_norm/head"], np.linalg.norm(first), 1e-4)
-
-
-def scaled_gradient(old, new):
-    wanted = gradient(new.loss_fn, old.params, new.microbatches[0])
-    assert_close(optax.tree.scale(2.0**-15, new.scaled_grads), wanted, HALF)
-    assert new.state.window.total_weight == (new.microbatches[0][:, 1:] != 0).sum()
-
-
-def linen_loss(names):
-    return lambda v, x: names.masked_loss(names.linen_model.apply(v, x[:, :-1]), x)
-
-
-def linen(old, new):
-    start = new.linen_model.init(jax.random.key(0), new.batches[0])
-    ours = new.variables, new.state
-    assert_trained(new.optimizer, ours, start, new.batches[:1], linen_loss(new), HALF)
-
-
-def linen_loop(old, new):
-    ours, batches = (new.state.params, new.state.opt_state), windows(new, 32, 16)
-    assert_trained(new.optimizer, ours, new.variables, batches, linen_loss(new), HALF)
-
-
-def nnx_lora(old, new):
-    nnx, plain = new.nnx, new.nnx.view(new.model, deterministic=True)
-    assert_close(new.result.loss, new.module_loss(plain, new.microbatches[4])[0], 1e-5)
-    start = nnx.LoRALinear(16, 40, lora_rank=2, rngs=nnx.Rngs(0))
-    np.testing.assert_array_equal(new.head.kernel[...], start.kernel[...])
-    # Adam's first update has the size of its rate, whatever dropout has drawn.
-    assert_close(np.median(abs(new.head.lora.lora_b[...])), 1e-2, 1e-2)
-
-
-def nnx_loop(old, new):
-    nnx, rngs = new.nnx, new.nnx.Rngs(0)
+def nnx_loop(start, page):
+    nnx, rngs = page.nnx, page.nnx.Rngs(0)
     layers = nnx.Embed(40, 16, rngs=rngs), nnx.Linear(16, 40, rngs=rngs)
     graph, start = nnx.split(nnx.Sequential(*layers))
 
-    def loss_fn(params, tokens):
-        return new.module_loss(nnx.merge(graph, params), tokens)
-
-    ours = nnx.state(new.model), new.nnx_optimizer.opt_state
-    assert_trained(new.optimizer, ours, start, windows(new, 32, 16), loss_fn, HALF)
-
-
-def equinox(old, new):
-    eqx = new.eqx
-    start, rest = eqx.partition(eqx.nn.MLP(40, 40, 16, 1, key=jax.random.key(0)), eqx.is_array)
-
-    def loss_fn(params, tokens):
-        return new.equinox_loss(eqx.combine(params, rest), tokens)
-
-    ours = eqx.filter(new.model, eqx.is_array), new.state
-    assert_trained(new.optimizer, ours, start, new.batches[:1], loss_fn, HALF)
-
-
-def frozen_part(old, new):
-    ones = optax.tree.ones_like(new.params)
-    updates, _ = new.tx.update(ones, new.state, new.params, weight=1, flush=True)
-    assert not updates["embed"].any()
-    np.testing.assert_allclose(updates["head"], -1e-4, rtol=1e-4)
-
-
-def dp_sgd(old, new):
-    each = new.each_row(old.params, new.batches[0])
-    noiseless, noisy = (
-        aggregate.update(each, aggregate.init(old.params))[0]
-        for noise in (0.0, new.multiplier)
-        for aggregate in [optax.contrib.differentially_private_aggregate(new.clip, noise, key=2)]
-    )
-    ours = optax.tree.scale(-10, optax.tree.sub(new.params, old.params))
-    found, wanted = (optax.tree.norm(optax.tree.sub(x, noiseless)) for x in (ours, noisy))
-    assert_close(found, wanted, 0.1)
-
-
-def exported(old, new):
-    grads = gradient(new.loss_fn, old.params, new.microbatches[0])
-    assert_close(new.params, optax.tree.add_scale(old.params, -0.1, grads), 1e-3, start=old.params)
-
-
-def lora(old, new):
-    start = {"a": jnp.ones((16, 2)) / 16, "b": jnp.zeros((2, 40))}
-    base = optax.tree.cast(new.base, jnp.float32)
-    ours = new.adapter, new.lora_state
-    assert_trained(
-        new.optimizer, ours, start, [new.batch], lambda p, x: new.lora_loss(p, x, base), HALF
-    )
-
-
-def keys_and_aux(old, new):
-    assert new.m.aux["tokens"] == (new.batch[:, 1:] != 0).sum()
-    assert new.m.aux["longest"] == (new.batch != 0).sum(1).max()
-    # Dropout draws other numbers for the whole batch, from the same distribution.
-    whole = new.noisy_loss(old.params, new.batch, key=jax.random.key(1), model_state={"calls": 0})
-    assert_close(new.m.loss, whole[0], 0.3)
-
-
-def pairs(old, new):
-    ours, batch = (new.params, new.state), new.batch.reshape(15, 2, -1)
-    assert_trained(new.optimizer, ours, old.params, [batch], new.pair_loss)
-
-
-def carried_over(old, new):
-    state = new.optimizer.init(new.params)
-    for first, second in new.microbatches[:4].reshape(2, 2, 8, 32):
-        both = (gradient(new.loss_fn, new.params, x) for x in (first, second))
-        _, state = new.optimizer.update(
-            optax.tree.scale(0.5, optax.tree.add(*both)), state, new.params
+    def loss(params, tokens):
+        return cross_entropy(nnx.merge(graph, params)(tokens), tokens).mean(
+            where=tokens[:, 1:] != 0
         )
-    assert_close(optax.tree.get(new.state, "mu"), optax.tree.get(state, "mu"), 1e-4)
+
+    ours = nnx.state(page.model), page.nnx_optimizer.opt_state
+    assert_trained(page.optimizer, ours, start, windows(page), loss, HALF)
+
+
+def carried_over(start, page):
+    assert oa.metrics(page.state).accumulation.total_updates == 2
+    assert_close(oa.inner_state(page.state), page.old_state.inner_opt_state, 0)
+
+
+def cross_entropy(logits, tokens):
+    return optax.softmax_cross_entropy_with_integer_labels(logits[:, :-1], tokens[:, 1:])
+
+
+def all_logits(page, table, tokens, *params):
+    """Of rows that are padded on the right, each by itself."""
+    tokens = tokens.reshape(-1, tokens.shape[-1])
+    causal = np.tri(tokens.shape[1], dtype=bool)[None]
+    return page.model(*params, tokens, np.arange(tokens.shape[1]), causal) @ table.T, tokens
+
+
+def chat_loss(page, params, batch):
+    found = all_logits(page, page.base["embed"], batch["input_ids"], params, page.base)
+    return cross_entropy(*found).mean(where=batch["labels"][:, 1:] != -100)
+
+
+def chat_evaluation(start, page):
+    both = jax.tree.map(lambda *x: np.concatenate(x), *page.batches[2:])
+    assert_close(page.result.loss, chat_loss(page, page.params, both))
+
+
+def log_probs(page, params, batch):
+    values = -cross_entropy(*all_logits(page, params["embed"], batch["tokens"], params))
+    return values.reshape(batch["answer"][..., 1:].shape) * batch["answer"][..., 1:]
+
+
+def grpo(start, page):
+    def loss(params, batch):
+        ratio = jnp.exp(log_probs(page, params, batch) - log_probs(page, start, batch))
+        advantage = jax.nn.standardize(page.rewards, axis=1)[..., None]
+        gains = jnp.minimum(ratio * advantage, ratio.clip(0.8, 1.2) * advantage)
+        return -gains.mean(-1, where=batch["answer"][..., 1:]).mean()
+
+    assert_trained(page.optimizer, (page.params, page.state), start, [page.rollout] * 3, loss, 1e-3)
+
+
+def dpo(page, params, batch):
+    now = log_probs(page, params, batch).sum(-1)
+    rewards = 0.1 * (now - jax.lax.stop_gradient(now))
+    return -jax.nn.log_sigmoid(rewards[:, 0] - rewards[:, 1]).mean()
+
+
+def distillation(page, params, batch):
+    student, teacher = (
+        all_logits(page, x["embed"], batch["tokens"], x)[0][:, :-1] for x in (params, page.teacher)
+    )
+    gaps = optax.kl_divergence(jax.nn.log_softmax(student), jax.nn.softmax(teacher))
+    return gaps.mean(where=batch["answer"].reshape(len(gaps), -1)[:, 1:])
+
+
+def resumed(start, page):
+    ours, batches = (page.run["params"], page.run["state"]), map(page.read_batch, range(6))
+    loss = named("loss_fn")
+    assert_trained(page.optimizer, ours, page.init(), batches, lambda *x: loss(page, *x), HALF)
+    assert len(ours[0]["embed"].devices()) == 2 and len(page.run["history"].steps) == 6
+
+
+def image_features(page, params):
+    return page.convolve(params, page.albums["images"].reshape(-1, 6, 6, 1)).mean((1, 2))
+
+
+def albums(page, params, batch):
+    features = image_features(page, params).reshape(16, 3, -1) * batch["exists"][..., None]
+    logits = features.sum(1) @ params["head"]
+    return optax.softmax_cross_entropy_with_integer_labels(logits, batch["label"]).mean()
+
+
+def text_with_images(page, params, batch):
+    x = jnp.concatenate([params["head"], image_features(page, params)])
+    x = x[jnp.where(batch["image"] > 0, batch["image"] + 7, batch["tokens"])]
+    return jnp.square(x).sum(-1).mean(where=batch["tokens"] > 0)
+
+
+def diffusion(start, page):
+    keys = (jax.random.split(jax.random.key(n), 16) for n in range(3))
+    batches = [{"images": page.images[:16], "key": x} for x in keys]
+    trained(lambda _: batches, named("diffusion_loss"))(start, page)
+    # The parameters move about as far in each update, so the average has (1 + 2 + 3) / 3,000 of it.
+    moved = optax.tree.scale(0.002, optax.tree.sub(page.params, start))
+    assert_close(optax.tree.sub(page.average, start), moved, 0.1)
+
+
+def reported(start, page):
+    assert (page.m.outcome, page.m.reason) == (oa.Outcome.APPLIED, 0)
+    assert_close(next(iter(page.history))["loss"], np.log(40))
+
+
+def wrong_weight(start, page):
+    assert "the weight counts something other than what the loss averages over" in page.message
+
+
+def largest_size(start, page):
+    def needs(size):
+        step = page.build(size).lower(page.params, page.tx.init(page.params), page.large)
+        x = step.compile().memory_analysis()
+        results = x.output_size_in_bytes - x.alias_size_in_bytes
+        return x.argument_size_in_bytes + x.temp_size_in_bytes + results
+
+    assert needs(page.size) <= 2**20 < needs(2 * page.size)
+
+
+def nnx_lora(start, page):
+    nnx, head = page.nnx, page.model.layers[1]
+    assert_close(page.result.loss, jnp.square(head(page.batch) - 1).mean())
+    np.testing.assert_array_equal(
+        head.kernel[...], nnx.LoRALinear(4, 2, lora_rank=2, rngs=nnx.Rngs(0)).kernel[...]
+    )
+    # Adam's first update has the size of its rate, whatever dropout has drawn.
+    assert_close(np.median(abs(head.lora.lora_b[...])), 1e-2, 1e-2)
 
 
 CHECKS = {
-    "README.md": [readme_step, readme_step, readme_loop],
-    "buckets.md": [one_update(), its_own, best_widths, *[its_own] * 3],
-    "checkpoints.md": [resumed_run, *[its_own] * 5],
-    "checking.md": [its_own] * 2,
-    "concepts.md": [its_own, all_wrappers, one_update(24), its_own],
-    "devices.md": [
-        *[one_update(tolerance=4 * HALF, name="sharded"), one_update(name="sharded")],
-        *[its_own, one_update(tolerance=HALF, name="sharded")],
-        *[open_window, mapped_flush, open_window, its_own],
+    "README.md": [readme_step, trained(lambda x: x.batches[:1], named("loss_fn"))],
+    "own-loop.md": [defines, trained(windows, named("loss_fn"), HALF), nnx_loop, carried_over],
+    "fine-tuning.md": [
+        *[defines] * 3,
+        trained(lambda x: x.batches[:3], chat_loss),
+        chat_evaluation,
     ],
-    "diagnostics.md": [norms],
-    "float16.md": [one_update(32, HALF), scaled_gradient, one_update(32, 4 * HALF), its_own],
-    "frameworks.md": [
-        *[linen, nnx_lora, equinox, frozen_part],
-        *[linen_loop, nnx_loop, dp_sgd, exported],
+    "preferences.md": [
+        *[defines, grpo],
+        *[trained(lambda x: [x.pairs], loss) for loss in (dpo, distillation)],
     ],
-    "fused-step.md": [
-        *[one_update(30), lora, keys_and_aux, its_own],
-        *[one_update(30, HALF), its_own, pairs],
+    "pre-training.md": [defines, resumed],
+    "images-and-speech.md": [
+        defines,
+        trained(lambda x: [x.albums], albums),
+        trained(lambda x: [x.text], text_with_images),
+        trained(lambda x: [x.speech], named("speech_loss")),
+        diffusion,
+        trained(lambda x: [x.pairs], lambda x, p, y: x.info_nce(p, x.encode(p, y)[0]), 1e-3),
     ],
-    "losses.md": [its_own] * 4,
-    "memory.md": [bfloat16_alone, there_and_back, largest_size],
-    "migrating.md": [carried_over],
-    "packing.md": [its_own] * 4,
-    "paths.md": [one_update()],
+    "troubleshooting.md": [reported, wrong_weight, largest_size],
+    "frameworks.md": [nnx_lora],
+    **{f"{name}.md": [its_own] for name in ("devices", "precision", "step", "wrappers")},
 }

@@ -8,10 +8,11 @@ import pytest
 from helpers import ROOT, need_devices
 from recipes import CHECKS, its_own
 
+import optax_accum as oa
 from docs import build_api
 
 README = ROOT / "README.md"
-PAGES = sorted((ROOT / "docs").glob("*.md"))
+PAGES = sorted((ROOT / "docs").rglob("*.md"))
 
 
 def blocks(page):
@@ -35,37 +36,38 @@ def anchors(page):
 
 def kept(x):
     """An example may donate an array, or an earlier one may have."""
-    return None if x.is_deleted() else jnp.copy(x)
+    return None if isinstance(x, jax.Array) and x.is_deleted() else jnp.copy(x)
 
 
-def run(page, names, checked=True):
+def run(page):
+    """From an empty file."""
+    names = {}
     for index, (block, check) in enumerate(zip(blocks(page), CHECKS[page.name], strict=True), 1):
-        assert check is not its_own or re.search(r"assert |oa.check_loss\(", block)
-        old = SimpleNamespace(params=jax.tree.map(kept, names.get("params")))
+        assert check is not its_own or "assert " in block
+        start = jax.tree.map(kept, names.get("params"))
         exec(compile(block, f"{page.name}, block {index}", "exec"), names)
-        if checked:
-            check(old, SimpleNamespace(**names))
-    return names
+        check(start, SimpleNamespace(**names))
 
 
-@pytest.fixture(scope="module")
-def after_the_readme():
-    return run(README, {}, checked=False)
-
-
-def test_the_readmes_example_learns_as_the_whole_batch_does(capsys):
-    run(README, {})
+def test_the_readmes_examples_learn_as_the_whole_batch_does(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run(README)
     losses = [float(x) for x in re.findall(r"loss ([\d.]+)", capsys.readouterr().out)]
     assert losses[-1] < 0.5 * losses[0]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [marked(page) for page in PAGES if blocks(page)])
-def test_each_example_gives_an_independent_value(page, after_the_readme, tmp_path, monkeypatch):
-    need_devices(4 if page.name in ("devices.md", "checkpoints.md") else 1)
+def test_each_example_gives_an_independent_value(page, tmp_path, monkeypatch):
+    need_devices(4 if page.name in ("devices.md", "pre-training.md") else 1)
     monkeypatch.chdir(tmp_path)
-    copies = jax.tree.map(jnp.copy, {name: after_the_readme[name] for name in ("params", "state")})
-    run(page, after_the_readme | copies)
+    run(page)
+
+
+def test_the_guide_explains_each_outcome_and_reason():
+    text = (ROOT / "docs/guide/troubleshooting.md").read_text("utf-8")
+    names = {*oa.Outcome.__members__, *oa.Reason.__members__} - {"NONE"}
+    assert set(re.findall(r"^\| `([A-Z_]+)` \|", text, re.MULTILINE)) == names
 
 
 @pytest.mark.nnx

@@ -108,7 +108,7 @@ def contrastive(rows: Json) -> Limits:
 def buckets(rows: Json) -> Limits:
     for layers in ("scanned", "unrolled"):
         plain = rows[f"make_step, {layers}"]
-        # The aim is 1.05. The TPU misses it for unrolled layers, as docs/performance.md says.
+        # The aim is 1.05. The TPU misses it for unrolled layers.
         yield (
             f"buckets, {layers}",
             "memory",

@@ -69,6 +69,21 @@ def computed_once(flag: jax.Array) -> jax.Array:
     return conform(lax.cond(flag, lambda: True, lambda: False), flag) if is_traced(flag) else flag
 
 
+def stored(tree: Tree, count: jax.Array) -> Tree:
+    """The same arrays, which the compiler now keeps in memory. `count` is traced and not negative.
+
+    It would otherwise compute them again in each kernel that reads them, for each element there.
+    """
+
+    def on_a_cpu() -> Tree:  # Its compiler drops a barrier too early, but keeps a conditional.
+        return lax.cond(count < 0, lambda: optax.tree.zeros_like(tree), lambda: tree)
+
+    def elsewhere() -> Tree:
+        return lax.optimization_barrier(tree)
+
+    return lax.platform_dependent(cpu=on_a_cpu, default=elsewhere)
+
+
 def part_by_part(function: Callable[[Tree, list[int]], Tree], tree: Tree, parts: int = 4) -> Tree:
     """`function(part, places)` for parts of about equal size, each after the last has finished.
 

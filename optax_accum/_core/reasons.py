@@ -52,17 +52,17 @@ _SENTENCES = {
         "weight: return a count, or 0 for padding."
     ),
     Reason.OPEN_WINDOW: (
-        "The batch was rejected, because `tx.update` has left a window open, and a loss with terms "
-        "or a whole_batch must be the whole window: call optax_accum.flush first."
+        "The batch was rejected, because `tx.update` has added microbatches, and a loss with terms "
+        "or a whole_batch cannot join them: call optax_accum.flush first."
     ),
     Reason.WRONG_LENGTHS: (
-        "The batch was rejected, because a row has content outside what `lengths` gives, which "
+        "The batch was rejected, because a row has tokens outside what `lengths` gives, which "
         "packing would drop: cover every token, with a mask if padding is on the left, or "
         "overwrite with padding what the loss ignores. check_loss names the array."
     ),
     Reason.FILLING_COUNTS: (
-        "The batch was rejected, because the loss reads or counts the filling of a packed row: "
-        "leave out those whose segment_ids are 0."
+        "The batch was rejected, because the loss reads or counts the empty end of a packed row: "
+        "leave out the positions whose segment_ids are 0."
     ),
     Reason.UNTRIMMED: (
         "The update is right, but rows were not trimmed, since that would have changed it: mask "

@@ -115,7 +115,7 @@ def _needed(backward: Backward, seeds: int) -> Tree:
     found = jaxprs.propagate(backward.jaxpr, labels, lambda _, x: jaxprs.union(x))
     if frozenset(["residual"]) in found:
         raise ValueError(
-            "A custom gradient in the function of `map_where` is no true gradient, and cannot be "
-            "added up over chunks. Flax's FP8 layers keep their state so. Use a plain layer here."
+            "The function of `map_where` has a layer that returns its state as a gradient, as "
+            "Flax's FP8 layers do. That cannot be added up over chunks. Use a plain layer here."
         )
     return backward.structure.unflatten(map(bool, found))

@@ -23,7 +23,7 @@ class Evaluation(struct.PyTreeNode):
         terms: If the loss has terms, the `.loss` and `.weight` of each.
         remainders: For each leaf of those four, what rounding has taken from it so far.
         kinds: For each leaf, its reduction.
-        reason: 0, or why a batch was rejected, or not trimmed or packed, as a `Reason`.
+        reason: 0, or why a batch was rejected, or not cut as asked, as a `Reason`.
     """
 
     loss: jax.Array

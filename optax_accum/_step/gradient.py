@@ -219,7 +219,7 @@ def _check_summing(loss: Loss, summing: Summing) -> None:
     if loss.crosses and summing.track_noise:
         raise ValueError(
             "The model's collectives mix the devices' gradients, so they are not the "
-            "independent samples that track_noise needs. Leave it out, or use sharded jit."
+            "independent samples that track_noise needs. Leave it out, or use jit and no map."
         )
     if loss.form is not Form.MEAN and (summing.drop_nonfinite or not summing.weighted):
         option = "drop_nonfinite" if summing.drop_nonfinite else "weighted=False"

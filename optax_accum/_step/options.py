@@ -86,7 +86,7 @@ class Options:
             )
         if self.steps is size is buckets is None:
             raise ValueError(
-                "Nothing says how to cut a batch: a schedule or a target_weight does not. Pass "
+                "A schedule or a target_weight does not say how large a microbatch is. Pass "
                 "microbatch_size or buckets, or give `accumulate` an int for accumulation_steps."
             )
 

@@ -218,7 +218,7 @@ def options_for(tx: optax.GradientTransformation, options: Options) -> Options:
     if not isinstance(pipeline.end, Accumulator):
         if options.microbatch_size is options.buckets is None:
             raise TypeError(
-                "Nothing says how to cut a batch. Pass microbatch_size or buckets. To cut it by "
+                "Nothing says how large a microbatch is. Pass microbatch_size or buckets. To use "
                 f"accumulation_steps, {_OUTERMOST}"
             )
         return options

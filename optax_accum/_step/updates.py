@@ -140,6 +140,6 @@ def _check_not_open(form: Form, state: AccumulateState) -> None:
     weight = state.window.total_weight
     if form is not Form.MEAN and not checks.is_traced(weight) and float(weight) > 0:
         raise ValueError(
-            f"The state has an open window, but {form.value} needs its batch to be the whole "
+            f"`tx.update` left an open window, but {form.value} needs its batch to be the whole "
             "window. Close the window first, with optax_accum.flush."
         )

@@ -37,7 +37,7 @@ class Optimizer:
         except TypeError as error:
             if HANDOVER in keywords and keywords[HANDOVER].keywords:
                 error.add_note(
-                    "A link that follows `accumulate` gets no weight= or value=, since those are "
+                    "What is chained after `accumulate` gets no weight= or value=, since those are "
                     "of one microbatch. If it needs them, put it inside `accumulate`."
                 )
             raise

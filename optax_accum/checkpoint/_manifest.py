@@ -34,14 +34,14 @@ def read(folder: epath.Path) -> Manifest:
     # Two marks, so that damage to one does not make the step somebody else's.
     if "optax_accum_format" not in text and '"leaves": {"/' not in text:
         raise ValueError(
-            f"{folder} has no optax_accum manifest: it was written by plain Orbax. Read it with "
+            f"{folder} is not from a Checkpointer: it was written by plain Orbax. Read it with "
             "Orbax, and give the Checkpointer a directory of its own."
         )
     with reading():
         stored = document["custom_metadata"]
         version = int(stored["optax_accum_format"])
         if not _is_sound(stored, version):
-            raise Damage("its manifest does not have the checksum that it was saved with")
+            raise Damage("its list of leaves does not have the checksum that it was saved with")
     if version > FORMAT:
         raise ValueError(
             f"{folder} has format {version}, and this optax_accum reads up to {FORMAT}. Upgrade "

@@ -150,7 +150,7 @@ def _load(
     for name, array in arrays.items():
         expected = _leaves.stored_type(entries[name])
         if not isinstance(array, jax.Array | np.ndarray) or (array.shape, array.dtype) != expected:
-            raise Damage(f"{name} is not stored as its manifest says")
+            raise Damage(f"{name} is not stored as its list of leaves says")
     return arrays
 
 

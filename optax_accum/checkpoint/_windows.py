@@ -47,8 +47,8 @@ def with_buffers_for_open_windows(target: Tree, entries: dict[str, Entry]) -> Tr
             return node
         if node.axes.content:
             raise ValueError(
-                "This checkpoint has an open window, and accumulation_steps=1 has no per-device "
-                "buffer for it. Pass accumulation_steps=lambda _: 1, which has one."
+                "This checkpoint has an open window, and accumulation_steps=1 stores no sum for "
+                "it. Pass accumulation_steps=lambda _: 1, which does."
             )
         return sums.of(node).abstract()
 
@@ -67,7 +67,7 @@ def check_windows(tree: Tree, context: str, unsaved: frozenset[str] = frozenset(
         if not valid.all():
             problems.append(f"{name}/window has total_weight {weight} with {count} microbatches")
         if count.any() and _under(f"{name}/buffer", unsaved):
-            problems.append(f"{name}/window has {count} microbatches but no gradient buffer")
+            problems.append(f"{name}/window has {count} microbatches but no sum of gradients")
     for name, stored in scales.items():
         scale = _layout.to_host(stored)
         if not (np.isfinite(scale) & (scale > 0)).all():

@@ -114,7 +114,7 @@ def _lost_microbatches(run: Run) -> Iterator[Finding]:
             "warning",
             f"{run.total_rejected} microbatches were rejected.",
             "look for a negative or non-finite weight with check_loss, or for a per-device state "
-            "that was restored from one replica instead of through `fold`. If the loss has terms "
+            "that was restored from one device and not through `fold`. If the loss has terms "
             "or is a whole_batch, close an open window with `flush` before the step.",
         )
     if run.total_dropped:

@@ -47,7 +47,7 @@ def embed(table, index):
 
 
 def log_probs(params, batch, *, segment_ids, positions, prefix_ids, mask=oa.attention_mask):
-    """Two layers of attention, so that a prefix's own context matters. The prompt has values too."""
+    """Two layers of attention, so that a prefix's own context matters. The prompt has values."""
     x = embed(params["embed"], batch["tokens"]) + embed(params["place"], positions)
     x += batch.get("style", jnp.zeros(()))[..., None] * params["head"][:, 0]
     for _ in range(2):
@@ -167,12 +167,6 @@ def test_the_layout_that_the_loss_sees():
         [0, 1, 2, 3, 4, 2, 3, 0],
         [0, 0, 1, 1, 1, 1, 1, 0],
     ]
-
-
-def changed(name, index, value):
-    x = GROUPS.get(name, np.zeros((4, 3), "f4")).copy()
-    x[index] = value
-    return GROUPS | {name: x}
 
 
 def faulty(params, batch, *, segment_ids, mask=oa.attention_mask, **rest):

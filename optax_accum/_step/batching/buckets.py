@@ -29,6 +29,9 @@ class Buckets:
     such a row is not trimmed, and with `pack` the batch is rejected. `metrics.reason` says which of
     these happened, and `check_loss` finds the cause.
 
+    All arrays with positions have the same number of columns. One with a value for each label may
+    have one less, and then has one less in each microbatch too.
+
     Args:
         lengths: `lengths(batch)` gives, for each row, how many leading columns matter. Or it gives
             a boolean mask of the positions that do. A row then reaches from its first true
@@ -174,8 +177,8 @@ def lead_and_columns(buckets: Buckets, batch: Tree) -> tuple[tuple[int, ...], in
                 f"jnp.expand_dims(x, {axis}). Make keys with jax.random.key."
             )
         raise ValueError(
-            f"Buckets trims axis {axis}, so all arrays need the same number of columns, or one "
-            f"less for a value for each label. But {found or 'none has any'}. {fix}"
+            f"Buckets takes axis {axis} for the positions, so all arrays need the same number of "
+            f"columns, or one less for a value for each label. But {found or 'none has any'}. {fix}"
         )
     *lead, width = map(max, zip(*shapes.values()))
     if not width:

@@ -18,7 +18,7 @@ import optax
 from jax import lax
 
 from optax_accum._core import devices, reasons, trees
-from optax_accum._core.control import zeros
+from optax_accum._core.control import stored, zeros
 from optax_accum._core.reasons import Reason
 from optax_accum._core.trees import Tree
 from optax_accum._step.batching import bins, content, plan, samples, sequences, spans, trips
@@ -167,6 +167,8 @@ class Packing:
             return pool.packed(slots), jax.tree.map(lambda x: pool.placed(x, *where), extras)
 
         packed, others = jax.tree.map(plan.from_blocks, self._in_lanes(shape, place, pick, extras))
+        # An attention mask reads these for each pair of positions.
+        packed = packed._replace(**stored(packed.keywords, number))
         return Microbatch(self._filled(packed), number, others)
 
     def room(self, name: str, types: list[Any]) -> jax.Array:

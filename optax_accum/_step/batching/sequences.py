@@ -17,7 +17,7 @@ from optax_accum._step.batching.spans import Spans
 
 
 class Prefixes(NamedTuple):
-    """For each sequence, how many of its first columns it shares, and how many of those are real."""
+    """For each sequence, the first columns that it shares, and how many of them are real."""
 
     columns: jax.Array
     positions: jax.Array
@@ -109,8 +109,8 @@ def flattened(x: jax.Array, lead: tuple[int, ...], name: str = "") -> jax.Array:
     given, x = x.shape, jnp.expand_dims(x, range(x.ndim, len(lead) + 1))
     if any(n not in (1, size) for n, size in zip(x.shape, lead)):
         raise ValueError(
-            f"{name} has the shape {given}, but the sequences to pack have {lead}. Give it one "
-            "value for each row, each sequence or each position, or put it into every sequence."
+            f"{name} has the shape {given}, but the rows and answers have {lead}. Give it one "
+            "value for each row, each answer or each position, or repeat it for each answer."
         )
     x = jnp.broadcast_to(x, (*lead, *x.shape[len(lead) :]))
     return plan.reshape(x, len(lead), (math.prod(lead),), (jax.typeof(x).sharding.spec[0],))
@@ -132,6 +132,6 @@ def missing_columns(name: str, value: Any, rows: int, width: int) -> int:
         raise ValueError(
             f"{name} has shape {value.shape} on {rows} packed rows of {width} positions. With "
             "pack=True, return an entry for each position, or for all but the last. Add "
-            "them up over a sequence afterwards, or in the `loss` of whole_batch."
+            "them up over a row afterwards, or in the `loss` of whole_batch."
         )
     return width - value.shape[1]

@@ -28,6 +28,8 @@ from optax_accum._step.batching.sequences import Sequences
 
 # Which of its four pieces each row of a sample has: a stranger, a prefix and two answers.
 _ROWS = (1, 1, 1, 1), (0, 1, 1, 0), (0, 1, 0, 1)
+# A row of a sample is no wider. This width suits the blocks of any attention kernel.
+_WIDTH = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +60,7 @@ class SharedPacking(Packing):
         return Positions(computed, real - self._in_each_lane(saved).sum())
 
     def checked(self, sampler: Sampler) -> Self:
-        """What shows that sharing is right shows it for packing too, so that is checked only else."""
+        """If sharing is right, so is packing. That is checked only if nothing is shared."""
         assert self.own.shared
         differ = self.differences()
         is_unequal = jnp.array(prefixes.in_content(self.own, differ)).any()
@@ -170,7 +172,7 @@ class SharedPacking(Packing):
         sample = sampler.run(Microbatch(self._filled(packed), jnp.int32(0)))
 
         def placed(x: jax.Array) -> jax.Array:
-            sequences.missing_columns("A value", x, len(columns), self.columns)
+            sequences.missing_columns("A value", x, len(columns), columns.shape[1] + 1)
             x = self.lanes.map(lambda _, x, i: x.at[i].get(mode="clip"), None, x, columns)
             return sequences.zeroed(x, real)
 
@@ -189,7 +191,7 @@ def _sample(
     Also returns where the positions of the prefix and the last answer lie, and which to compare.
     """
     assert own.shared
-    width, shared = own.columns, own.shared.columns
+    width, shared = min(own.columns, _WIDTH), own.shared.columns
     rest, is_together = own.lengths - shared, wanted[0] > 0
     too_short = rest < jnp.minimum(SAMPLED, (rest * (shared > 0)).max())
     second = jnp.lexsort((rest, too_short, shared == 0))[jnp.minimum(rank, len(rest) - 1)]
@@ -206,8 +208,7 @@ def _sample(
     # The prefix is cut short, so its positions begin anew.
     starts = pieces.starts + (shared[rows] - full[1]) * (jnp.arange(4) > 0)
     columns = jnp.arange(width, dtype=jnp.int32)
-    is_tail = (columns >= starts[1]) & (columns < starts[1] + full[1])
-    tail = (pieces.is_real[1] & is_tail).sum(dtype=jnp.int32)
+    tail = sequences.picked(pieces.is_real, jnp.int32(1), starts[1] + columns, columns < full[1])
 
     def changed(x: jax.Array, differs: jax.Array) -> jax.Array:
         other = jnp.where(differs & is_together, _changed(x[:2]), x[:2])
@@ -220,7 +221,9 @@ def _sample(
     segments = jnp.where(is_together, (lengths > 0).cumsum(dtype=jnp.int32), 1)
     is_answer, real = (piece >= 2).astype(jnp.int32), columns < ends[3]
     distance = (segments[piece] - segments[1]) * is_answer
-    sharing = Sharing(piece, full[1] * is_answer, tail * is_answer, distance, columns < 0)
+    sharing = Sharing(
+        piece, full[1] * is_answer, tail.sum(dtype=jnp.int32) * is_answer, distance, columns < 0
+    )
     slots = Slots(
         piece, segments[piece] * real, (columns - (ends - lengths)[piece]) * real, sharing
     )

@@ -79,7 +79,7 @@ class Accumulator:
         self.rules.check_state(state)
         if self.rules.needs_buffer and not sums.is_stored(state):
             raise ValueError(
-                "This state was made for accumulation_steps=1 and has no gradient buffer. Call "
+                "This state was made for accumulation_steps=1 and stores no sum. Call "
                 "`init` again, and move the run to it with optax_accum.carry_over."
             )
         if self.rules.summing.weighted and call.extra_args.get("weight") is None:

@@ -178,8 +178,8 @@ class PerDevice(Whole):
         else:
             raise ValueError(
                 f"This open window was summed on {parts[0][1]} devices, but the state holds the "
-                f"shares of {sorted({index for index, _ in parts})} only. Pass the state with all "
-                "its replicas, and use optax_accum.state_specs(state) with shard_map."
+                f"sums of {sorted({index for index, _ in parts})} only. Pass the state of all "
+                "devices, and use optax_accum.state_specs(state) with shard_map."
             )
 
         def counting(x: jax.Array) -> jax.Array:
