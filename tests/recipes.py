@@ -190,9 +190,10 @@ def largest_size(start, page):
 def nnx_lora(start, page):
     nnx, head = page.nnx, page.model.layers[1]
     assert_close(page.result.loss, jnp.square(head(page.batch) - 1).mean())
-    np.testing.assert_array_equal(
-        head.kernel[...], nnx.LoRALinear(4, 2, lora_rank=2, rngs=nnx.Rngs(0)).kernel[...]
-    )
+    rngs = nnx.Rngs(0)
+    nnx.Dropout(0.1, rngs=rngs)  # It draws before the layer does.
+    untrained = nnx.LoRALinear(4, 2, lora_rank=2, rngs=rngs)
+    np.testing.assert_array_equal(head.kernel[...], untrained.kernel[...])
     # Adam's first update has the size of its rate, whatever dropout has drawn.
     assert_close(np.median(abs(head.lora.lora_b[...])), 1e-2, 1e-2)
 
