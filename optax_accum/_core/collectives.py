@@ -40,12 +40,14 @@ def covers(equation: JaxprEqn, axes: devices.Axes) -> bool:
     return _named(equation).issuperset(axes)
 
 
-def free_axes(jaxpr: Any) -> devices.Axes:
-    """The axes of enclosing maps that a function names."""
+def free_axes(jaxpr: Any, sending: bool = False) -> devices.Axes:
+    """The axes of enclosing maps that a function names, or only those it is `sending` along."""
     found = set()
     for equation in jaxpr.eqns:
-        inner = {axis for x in jaxprs.inner_functions(equation) for axis in free_axes(x)}
-        found |= _named(equation) | (inner - set(equation.params.get("newly_manual_axes", ())))
+        inner = {axis for x in jaxprs.inner_functions(equation) for axis in free_axes(x, sending)}
+        found |= inner - set(equation.params.get("newly_manual_axes", ()))
+        if not (sending and equation.primitive.name in _LOCAL):
+            found |= _named(equation)
     return tuple(sorted((x for x in found if not isinstance(x, numbers.Integral)), key=str))
 
 

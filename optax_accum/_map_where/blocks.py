@@ -120,7 +120,7 @@ class Selection(struct.PyTreeNode):
 
         closed, types = jax.make_jaxpr(on_chunk, return_shape=True)(first := jnp.int32(0))
         # Devices that exchange something in each trip have to make as many trips.
-        most = devices.largest(counts.max(), collectives.free_axes(closed.jaxpr))
+        most = devices.largest(counts.max(), collectives.free_axes(closed.jaxpr, sending=True))
         length = self.order.shape[1]
         buffers = jax.tree.map(lambda x: x.update(shape=(len(x), length, *x.shape[2:])), types[0])
         start = first, zeros(buffers), trees.widen(zeros(types[1]))

@@ -48,9 +48,9 @@ class Traced:
             inexact = [x for x in dtypes if jnp.issubdtype(x, jnp.inexact)]
             return "custom_vjp" not in equation.primitive.name and all(x in wide for x in inexact)
 
-        return all(map(fits, jaxprs.equations(self.jaxpr))) and not collectives.free_axes(
-            self.jaxpr
-        )
+        # What is only copied to the devices counts too, since its gradient is an exchange.
+        is_local = not collectives.free_axes(self.jaxpr)
+        return is_local and all(map(fits, jaxprs.equations(self.jaxpr)))
 
 
 def _is_copied_to_devices(equation: Any) -> bool:

@@ -45,7 +45,7 @@ def data_files(folder):
 def test_one_bit_of_the_manifest_cannot_move_the_position(path):
     manifest = path / "3/_CHECKPOINT_METADATA"
     manifest.write_text(manifest.read_text().replace('"value": 30', '"value": 70'))
-    with pytest.raises(ValueError, match=r"Step 3 .* damaged .*manifest"):
+    with pytest.raises(ValueError, match=r"Step 3 .* damaged .*list of leaves"):
         Checkpointer(path).restore(tree(0))
 
 

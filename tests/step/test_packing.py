@@ -321,7 +321,7 @@ def test_nnx_and_evaluation_pack_too(nnx):
             {},
             "an entry for each position",
         ),
-        (packed_loss, {"labels": np.ones((4, 11))}, "add a column of zeros"),
+        (packed_loss, {"labels": np.ones((4, 9))}, "the same number of columns"),
     ],
 )
 def test_mistakes_are_named(loss_fn, more, message):
