@@ -181,7 +181,7 @@ def test_flush_passes_the_optimizers_keywords_on():
         ({"optimizer": SGD}, "Pass nnx.Optimizer"),
         ({"wrt": nnx.LoRAParam}, "selects nothing"),
         ({"tx": SGD}, "outermost"),
-        ({"loss": lambda model, x: model.w[...]}, r"must return \(loss, weight\)\."),
+        ({"loss": lambda model, x: model.w[...]}, r"must return \(loss, weight\),"),
         ({"keywords": {"model_state": {}}}, "holds its own state"),
     ],
 )

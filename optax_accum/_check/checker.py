@@ -127,6 +127,7 @@ class Checker:
         cut = cuts.for_packing(buckets, self.like)
         # Of shortened rows many share a packed one, so a fault at their borders weighs more.
         batches = {"rows": self.given.batch, "shortened rows": self.padding.shortened()}
+        cuts.check_gaps(self.probe, buckets, self.given.batch)
         unshared = sharing.without(cut)
         for name, batch in batches.items():
             trial = self._trial(f"{name} packed into {cut.widths[0]} columns", batch, unshared)

@@ -10,11 +10,12 @@ import numpy as np
 
 from optax_accum._check import causes
 from optax_accum._check.apart import Before, apart
-from optax_accum._check.probe import Measured
+from optax_accum._check.probe import Measured, Probe
 from optax_accum._check.report import Cause
 from optax_accum._check.subject import Subject, Trace
 from optax_accum._check.trial import Trial
 from optax_accum._core import draws
+from optax_accum._core.reasons import Reason
 from optax_accum._core.trees import Tree
 from optax_accum._step.batching import content
 from optax_accum._step.batching.buckets import Buckets, lead_and_columns, shapes_for, trim_of
@@ -42,6 +43,18 @@ def check_lengths(buckets: Buckets, batch: Tree) -> None:
             "If the loss ignores that content, overwrite it with padding, drop the array, or pass "
             "Buckets(check=False).",
         ).error(f"{name} holds more than padding outside the rows' lengths.")
+
+
+def check_gaps(probe: Probe, buckets: Buckets, batch: Tree) -> None:
+    """Likewise, for padding inside a row."""
+    found = measure(buckets, batch)
+    has_gaps = found.mask is not None and (found.mask.sum(-1) < found.lengths).any()
+    if has_gaps and probe(batch, buckets).reason == Reason.LABEL_AFTER_GAP:
+        raise Cause(
+            "a label follows padding",
+            "It is predicted from that padding, and not from the token before.",
+            "pad the prompts on the left, so that each answer follows its prompt directly.",
+        ).error("The step rejects this batch, which has padding inside a row.")
 
 
 def check_draws(whole: Trace, fewer_rows: Trace, narrower: Trace | None) -> None:

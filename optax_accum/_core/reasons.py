@@ -19,6 +19,7 @@ class Reason(enum.IntEnum):
         OPEN_WINDOW: The batch was rejected, because its loss cannot join an open window.
         WRONG_LENGTHS: The batch was rejected, because packing would drop some of its content.
         FILLING_COUNTS: The batch was rejected, because the empty part of a packed row matters.
+        LABEL_AFTER_GAP: The batch was rejected, because padding inside a row precedes a label.
         UNTRIMMED: The update is right, but rows were not trimmed.
         UNPACKED: The update is right, but no two rows shared a packed row.
         UNSHARED: The update is right, but each answer was packed with its own copy of the prompt.
@@ -34,9 +35,10 @@ class Reason(enum.IntEnum):
     OPEN_WINDOW = 2
     WRONG_LENGTHS = 3
     FILLING_COUNTS = 4
-    UNTRIMMED = 5
-    UNPACKED = 6
-    UNSHARED = 7
+    LABEL_AFTER_GAP = 5
+    UNTRIMMED = 6
+    UNPACKED = 7
+    UNSHARED = 8
 
     def __str__(self) -> str:
         return _SENTENCES[self]
@@ -63,6 +65,11 @@ _SENTENCES = {
     Reason.FILLING_COUNTS: (
         "The batch was rejected, because the loss reads or counts the empty end of a packed row: "
         "leave out the positions whose segment_ids are 0."
+    ),
+    Reason.LABEL_AFTER_GAP: (
+        "The batch was rejected, because an answer follows padding inside its row, and its first "
+        "token would be predicted from that padding: pad the prompts on the left, and let the "
+        "mask of `lengths` cover a real token that equals the padding."
     ),
     Reason.UNTRIMMED: (
         "The update is right, but rows were not trimmed, since that would have changed it: mask "

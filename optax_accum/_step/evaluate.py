@@ -13,6 +13,7 @@ from optax_accum._core.trees import Tree
 from optax_accum._gradients import Mask, cast_parameters
 from optax_accum._metrics import Term
 from optax_accum._step import reductions
+from optax_accum._step.batching import spans
 from optax_accum._step.batching.buckets import Buckets
 from optax_accum._step.batching.plan import Microbatch, tagged_leaves, untagged
 from optax_accum._step.data_axis import DataAxis, once_cast
@@ -135,14 +136,15 @@ def make_map(
 
     It equals `fn(params, batch, *args)`, but runs in microbatches, as `make_eval_step` does. The
     values come back in the batch's own rows and columns, so they can go into the next batch. What
-    is trimmed or packed away has zeros. If `lengths` cuts content under packing, every value is
-    NaN, or the lowest integer of its type. `check_loss` on your loss names the cause.
+    is trimmed or packed away has zeros. It checks its cut as the step does. Where the step would
+    reject the batch, every value is NaN, or the lowest integer of its type. `check_loss` on your
+    loss names the cause.
 
     Args:
         fn: It is called as the loss of `make_step` is, also with `key=` if you pass one. It returns
             a tree of arrays with an entry for each row. Under packing, each has an entry for each
-            position, or for all but the last. A shared prefix ends a segment, so its last token is
-            no label, as no token of it may be in the loss.
+            position, or one for each label, which is 0 where that label is padding. A prefix
+            is shared only if that changes no value, so give values for the answers alone.
         microbatch_size: As in `make_eval_step`.
         buckets: As in `make_step`.
         compute_dtype: As in `make_eval_step`.
@@ -171,7 +173,10 @@ def make_map(
 
     def mapped(params: Tree, batch: Tree, *args: Tree, key: jax.Array | None = None) -> Tree:
         out, reason = _forward(function, options, Arguments(params, batch, args, key, None))
-        return reductions.spoilt_if(reasons.rejects(reason), untagged(out.aux))
+        values = untagged(out.aux)
+        if buckets and buckets.pack:
+            values = spans.without_stray_labels(buckets, batch, values)
+        return reductions.spoilt_if(reasons.rejects(reason), values)
 
     return mapped
 

@@ -224,9 +224,10 @@ class Loss:
         if not (self.options.buckets and self.options.buckets.check):
             return plan
         is_cheap = sources.isdisjoint([COSTLY, "key", "model_state"])
-        counts = is_cheap and ("rows" in sources or not (whole or self.options.has_only_values))
+        all_read = whole or self.options.has_only_values
+        counts = is_cheap and ("rows" in sources or not all_read)
         tolerance = samples.tolerance(trace.closed)
-        return plan.checked(Sampler(self._sample, weigh if counts else None, tolerance, whole))
+        return plan.checked(Sampler(self._sample, weigh if counts else None, tolerance, all_read))
 
     def _sample(self, microbatch: Microbatch) -> Sample:
         inputs = self._inputs(microbatch, {})

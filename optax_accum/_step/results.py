@@ -100,10 +100,11 @@ def check_results(results: Tree, loss_fn: LossFn, has_aux: bool, stateful: bool)
         wanted = "loss, weight" + ", aux" * has_aux + state
         found = "The first value is no float, so see that the loss comes before the weight."
         if count != 2 + has_aux:
-            found = f"Their number was {max(count + stateful, 1)}."
+            found = f"It returned {max(count + stateful, 1)} value{'s' * (count + stateful > 1)}."
             found += " To return aux, pass has_aux=True." * (count == 3)
         raise TypeError(
-            f"With has_aux={has_aux}, loss_fn must return ({wanted}). {found} "
+            f"{'With has_aux=True, ' * has_aux}loss_fn must return ({wanted}), where the weight is "
+            f"the count that the loss is a mean over. {found} "
             "For several terms, the loss and the weight are two dicts with the same keys."
         )
 

@@ -44,6 +44,12 @@ CASES = {
         buckets(pack=True),
         None,
     ),
+    "LABEL_AFTER_GAP": (
+        lambda p, x, **_: (p * x[:, 1:].mean(where=x[:, 1:] > 1), (x[:, 1:] > 1).sum()),
+        jnp.array([[1, 2, 0, 0], [1, 0, 3, 0]]),
+        {"buckets": oa.Buckets(lambda x: x != 0, [4], 8, pack=True)},
+        None,
+    ),
     "UNTRIMMED": (by_width, ROWS, buckets(), 0.75),
     "UNPACKED": (across_borders, jnp.array([[1, 2, 0, 0], [3, 4, 0, 0]]), buckets(pack=True), 3.0),
 }

@@ -1,6 +1,7 @@
 """A prompt that is packed once for its answers gives the padded batch's update and values."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -302,6 +303,57 @@ def test_what_make_map_returns_goes_straight_into_the_next_batch(cut):
     assert not m.reason and abs(m.loss - 1) < 1e-5
 
 
+def of_answers(params, batch, *, segment_ids, by_segment=False, **rest):
+    """As the guide's: the mask of the answers alone says what a label is."""
+    mask = functools.partial(rest.pop("mask", oa.attention_mask), segment_ids)
+    ids = segment_ids if by_segment else jnp.ones_like(segment_ids)
+    found = log_probs(params, batch, segment_ids=ids, mask=lambda _, of: mask(of), **rest)
+    return found * batch["answer"][:, 1:]
+
+
+@pytest.mark.parametrize("by_segment", [False, True])
+def test_make_map_is_right_with_a_prefix_that_reaches_into_the_answers(by_segment):
+    function = functools.partial(of_answers, by_segment=by_segment)
+    score = jax.jit(oa.make_map(function, buckets=buckets()))
+    plain = jax.jit(functools.partial(padded, function, PARAMS))
+    for seed, begin_alike, extra in itertools.product(range(4), (False, True), range(4)):
+        batch = make_groups(seed, np.arange(2, 8), np.arange(18).reshape(6, 3) % 4 + 2, left=True)
+        if begin_alike:
+            batch["tokens"][batch["answer"] & (batch["answer"].cumsum(-1) == 1)] = 1
+        found = score(PARAMS, batch | {"prompt": batch["prompt"] + extra})
+        assert_close(found, plain(batch).reshape(found.shape), 1e-5)
+
+
+def with_a_gap():
+    """Its last prompt is padded on the right."""
+    batch = make_groups(0, [3, 4, 5, 4], np.full((4, 3), 3))
+    for name in ("tokens", "answer"):
+        batch[name][3, :, 4:] = np.roll(batch[name][3, :, 4:], 2, -1)
+    return batch
+
+
+def answers_loss(params, batch, *, prefix_ids, **rest):
+    count = batch["answer"][:, 1:].sum()
+    return of_answers(params, batch, prefix_ids=prefix_ids, **rest).sum() / count, count
+
+
+@pytest.mark.parametrize("way", sweep(["one", "data_axis", "explicit"], quick=["one"]))
+def test_a_label_that_follows_padding_is_rejected(way):
+    run = stepper(way, answers_loss, buckets(prefix=None))
+    assert run(with_a_gap())[1].reason == oa.Reason.LABEL_AFTER_GAP
+    assert not run(make_groups(0, [3, 4, 5, 4], np.full((4, 3), 3), gaps=True))[1].reason
+
+
+def test_make_map_rejects_padding_between_a_prefix_and_its_answers():
+    assert np.isnan(jax.jit(oa.make_map(of_answers, buckets=buckets()))(PARAMS, with_a_gap())).all()
+
+
+@pytest.mark.slow
+def test_check_loss_names_a_gap():
+    with pytest.raises(AssertionError, match="a label follows padding"):
+        oa.check_loss(answers_loss, PARAMS, with_a_gap(), buckets=buckets(prefix=None))
+
+
 @pytest.mark.slow
 def test_nnx_trains_evaluates_and_maps(nnx):
     def of_module(function):
@@ -321,7 +373,7 @@ def test_nnx_trains_evaluates_and_maps(nnx):
 
 def test_bad_arguments_are_refused():
     for options in ({"pack": False}, {"axis": 1}, {"prefix": 3}):
-        with pytest.raises(ValueError, match="It needs pack=True"):
+        with pytest.raises(ValueError, match="needs pack=True"):
             oa.Buckets(len, [4], 4, **{"pack": True, "axis": 2, "prefix": len} | options)
     with pytest.raises(ValueError, match=r"`prefix` gave int32\[4, 3\] for 4 prompts"):
         runner(cut=buckets(prefix=lambda x: x["answer"].sum(-1)))(GROUPS)

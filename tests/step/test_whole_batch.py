@@ -236,7 +236,12 @@ def test_one_invalid_weight_rejects_the_whole_batch():
     [
         (towers, info_nce, "mean", "Use 'concat', 'sum'"),
         (towers, info_nce, {"other": "sum"}, "`reduction` does not fit"),
-        (experts, balanced, "concat", r"features\['chosen'\] has shape \(4,\).*use 'sum'"),
+        (
+            experts,
+            balanced,
+            "concat",
+            r"features\['chosen'\] has shape \(4,\).*reduction 'sum'",
+        ),
         (towers, info_nce, "sum", "mixes unrelated rows"),
         (lambda p, x: towers(p, x)[0], info_nce, "concat", r"return \(features, weight\)"),
         (towers, lambda p, x: (info_nce(p, x), 1), "concat", "loss alone, with no weight"),

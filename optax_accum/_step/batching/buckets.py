@@ -101,8 +101,8 @@ class Buckets:
             )
         if self.prefix is not None and not (callable(self.prefix) and self.pack and self.axis > 1):
             raise ValueError(
-                "`prefix` must be a function, as in prefix=lambda batch: batch['prompt_length']. "
-                "It needs pack=True, and a batch of [prompts, answers, positions] with axis=2."
+                "`prefix` needs pack=True, and a batch of [prompts, answers, positions] with "
+                "axis=2. It is a function, as in prefix=lambda batch: batch['prompt_length']."
             )
         if np.ndim(self.widths) != 1 or not len(self.widths):
             raise ValueError(f"widths={self.widths!r} is refused. Pass ints, as in (128, 512).")
@@ -173,6 +173,7 @@ def lead_and_columns(buckets: Buckets, batch: Tree) -> tuple[tuple[int, ...], in
         fix = "Say what to cut with trim=lambda microbatch, width: ..."
         if buckets.pack:
             fix = (
+                "Pad an array that covers only the answers to the whole row. "
                 f"If an array has a vector for each row, give it one column, as in "
                 f"jnp.expand_dims(x, {axis}). Make keys with jax.random.key."
             )

@@ -130,6 +130,35 @@ class Packing:
         return self
 
     def checked(self, sampler: Sampler) -> Self:
+        if sampler.weigh is None or self.own.mask is None:
+            return self._compared(sampler)
+        reason = self._reason_if(self._gap_counts(sampler.weigh), Reason.LABEL_AFTER_GAP)
+        return dataclasses.replace(self, reason=reason)._compared(sampler)
+
+    def _gap_counts(self, weigh: Callable[[Microbatch], jax.Array]) -> jax.Array:
+        """Whether the token after a sequence's last gap has more weight with that gap before it."""
+
+        def cut(with_gap: jax.Array, own: Any) -> Sequences:
+            columns = jnp.arange(1, own.mask.shape[-1], dtype=jnp.int32)
+            follows = own.mask[..., 1:] & ~own.mask[..., :-1] & (columns > own.starts[..., None])
+            token = (follows * columns).max(-1, initial=0)
+            lengths, shared = (token > 0) * (1 + with_gap), optax.tree.zeros_like(own.shared)
+            return own._replace(starts=token + 1 - lengths, lengths=lengths, shared=shared)
+
+        def weight_of(with_gap: jax.Array) -> jax.Array:
+            return plan.total_weight(self._with(functools.partial(cut, with_gap))._apart(), weigh)
+
+        alone, both = lax.map(weight_of, jnp.arange(2, dtype=jnp.int32))
+        return (both > alone).any()
+
+    def _reason_if(self, condition: jax.Array, reason: Reason) -> jax.Array:
+        found = reasons.because(devices.anywhere(condition, self.lanes.axes), reason)
+        return reasons.first(self.reason, found)
+
+    def _with(self, change: Callable[[Any], Sequences]) -> Self:
+        return dataclasses.replace(self, own=change(self.own), pool=change(self.pool))
+
+    def _compared(self, sampler: Sampler) -> Self:
         table, axes = self._each(self._one_each), self.lanes.axes
         rank = sampler.choose(lambda rank: self._sample(_SECOND, rank, self.columns)[0], axes)
         run = functools.partial(self._run_sample, sampler, rank)

@@ -29,15 +29,33 @@ def given(prefix: Callable[[Tree], Any], batch: Tree, prompts: int) -> jax.Array
 
 
 def measure(own: Sequences, prefix: jax.Array, answers: int) -> Prefixes:
-    """All but the last token of each prefix, which is no longer than the shortest answer."""
-    real = own.is_real
-    counts = real.sum(1, dtype=jnp.int32)
+    """All but the last token of each prefix, which is no longer than the shortest answer.
+
+    It is one shorter if the answers differ at that token, as labels that were shifted beforehand
+    do. A token that is left to open each answer is then one that they all have.
+    """
+    counts = own.is_real.sum(1, dtype=jnp.int32)
     shortest = jnp.where(counts > 0, counts, 2**30).reshape(-1, answers).min(1)
-    positions = jnp.repeat(jnp.maximum(jnp.minimum(prefix, shortest) - 1, 0), answers) * (
-        counts > 0
-    )
-    ends = (real.cumsum(1, dtype=jnp.int32) <= positions[:, None]).sum(1, dtype=jnp.int32)
-    return Prefixes((ends - own.starts) * (positions > 0), positions)
+    prefix = jnp.minimum(prefix, shortest)
+
+    def of(prefix: jax.Array) -> Prefixes:
+        positions = jnp.repeat(jnp.maximum(prefix - 1, 0), answers) * (counts > 0)
+        return Prefixes((_column_of(own, positions) - own.starts) * (positions > 0), positions)
+
+    first, unequal = of(prefix), counts < 0
+    leader, place = leaders(own, answers), jnp.arange(len(counts), dtype=jnp.int32)
+    last = own.starts + first.columns
+    for x in filter(_is_content, jax.tree.leaves(own.leaves)):
+        ours, theirs = (sequences.picked(x, i, last[i], counts > 0) for i in (place, leader))
+        unequal |= (ours != theirs).any(range(1, ours.ndim))
+    return of(prefix - unequal.reshape(-1, answers).any(1))
+
+
+def precedes_gap(own: Sequences, prefix: jax.Array, answers: int) -> jax.Array:
+    """Whether some answer is parted from its prefix by padding."""
+    prefix = jnp.repeat(prefix, answers)
+    last, following = (_column_of(own, prefix - n) for n in (1, 0))
+    return ((prefix > 0) & (following > last + 1) & (following < own.columns)).any()
 
 
 def leaders(own: Sequences, answers: int) -> jax.Array:
@@ -48,26 +66,24 @@ def leaders(own: Sequences, answers: int) -> jax.Array:
 
 def differences(own: Sequences, answers: int) -> list[jax.Array]:
     """For each leaf, and last for the mask, whether some answers differ in their prefix."""
-    leader, column, inside = _in_leader(own, answers)
+    place = jnp.arange(len(own.lengths))[:, None], jnp.arange(own.columns)[None]
 
-    def differs(x: jax.Array, where: jax.Array) -> jax.Array:
-        x = jax.random.key_data(x) if is_key(x) else x
+    def differs(x: jax.Array, where: Any) -> jax.Array:
+        leader, column, inside = _in_leader(own, answers, with_last=_is_content(x))
+        x, inside = jax.random.key_data(x) if is_key(x) else x, inside & where
         return (
-            sequences.picked(x, leader, column, where) != sequences.picked(x, *place, where)
+            sequences.picked(x, leader, column, inside) != sequences.picked(x, *place, inside)
         ).any()
 
-    place = jnp.arange(len(leader))[:, None], jnp.arange(own.columns)[None]
-    found = [differs(x, inside & own.is_real) for x in jax.tree.leaves(own.leaves)]
+    found = [differs(x, own.is_real) for x in jax.tree.leaves(own.leaves)]
     assert own.shared
-    is_longer = (own.shared.columns != own.shared.columns[leader[:, 0]]) & (own.lengths > 0)
-    return [*found, differs(own.is_real, inside) | is_longer.any()]
+    is_longer = own.shared.columns != own.shared.columns[leaders(own, answers)]
+    return [*found, differs(own.is_real, True) | (is_longer & (own.lengths > 0)).any()]
 
 
 def in_content(own: Sequences, differ: list[jax.Array]) -> list[jax.Array]:
     """Those of the `differences` that are in the mask or in tokens. Others may never be read."""
-    leaves = [*jax.tree.leaves(own.leaves), own.is_real]
-    counts = [x.shape[1] > 1 and not is_key(x) and not trees.is_inexact(x) for x in leaves]
-    return [x & y for x, y in zip(differ, counts)]
+    return [x & _is_content(y) for x, y in zip(differ, [*jax.tree.leaves(own.leaves), own.is_real])]
 
 
 def copied(own: Sequences, answers: int, x: jax.Array) -> jax.Array:
@@ -133,10 +149,21 @@ def _table(
     return bins.table(lengths, chosen[part], order)._replace(pieces=pieces)
 
 
-def _in_leader(own: Sequences, answers: int, columns: int | None = None) -> tuple[Any, ...]:
+def _is_content(x: jax.Array) -> bool:
+    return x.shape[1] > 1 and not is_key(x) and not trees.is_inexact(x)
+
+
+def _column_of(own: Sequences, position: jax.Array) -> jax.Array:
+    """Where each sequence has that real token, or the width if it has fewer."""
+    return (own.is_real.cumsum(1, dtype=jnp.int32) <= position[:, None]).sum(1, dtype=jnp.int32)
+
+
+def _in_leader(
+    own: Sequences, answers: int, columns: int | None = None, with_last: bool = False
+) -> tuple[Any, ...]:
     """For each position: the leader, the same column there, and whether it is in the prefix."""
     assert own.shared
-    leader = leaders(own, answers)
+    leader, shared = leaders(own, answers), own.shared.columns
     place = jnp.arange(columns or own.columns, dtype=jnp.int32) - own.starts[:, None]
-    inside = (place >= 0) & (place < own.shared.columns[:, None])
+    inside = (place >= 0) & (place < (shared + (with_last & (shared > 0)))[:, None])
     return leader[:, None], (own.starts[leader][:, None] + place) * inside, inside

@@ -50,7 +50,7 @@ class Sample(NamedTuple):
 class Sampler(NamedTuple):
     """`run` gives a microbatch's `Sample`, and `weigh` its weights, unless those need the model.
 
-    If it `has_features`, the loss is computed from the values later, and may read any of them.
+    If it `has_features`, a loss is computed from the values later, and may read any of them.
     """
 
     run: Callable[[Any], Sample]

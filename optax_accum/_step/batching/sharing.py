@@ -59,7 +59,7 @@ class SharedPacking(Packing):
         computed, real = super().positions()
         return Positions(computed, real - self._in_each_lane(saved).sum())
 
-    def checked(self, sampler: Sampler) -> Self:
+    def _compared(self, sampler: Sampler) -> Self:
         """If sharing is right, so is packing. That is checked only if nothing is shared."""
         assert self.own.shared
         differ = self.differences()
@@ -70,7 +70,7 @@ class SharedPacking(Packing):
             holds &= ~self._weight_differs(sampler.weigh, sampler.has_features)
 
         def unshared() -> Tree:
-            plain = Packing.checked(self._sharing_if(False)._packed(), sampler)
+            plain = Packing._compared(self._sharing_if(False)._packed(), sampler)
             reason = reasons.first(plain.reason, reasons.because(wanted, Reason.UNSHARED))
             return jax.tree.map(conform, (plain.bins, reason, plain.least_width), kept)
 
@@ -94,7 +94,12 @@ class SharedPacking(Packing):
         given = like_rows(prefixes.given(buckets.prefix, batch, self.lead[0]), first)
         found = self._in_each_lane(lambda own, x: prefixes.measure(own, x, self._answers), given)
         shared = jax.tree.map(lambda x: like_rows(plan.from_blocks(x), first), found)
-        return dataclasses.replace(self, own=self.own._replace(shared=shared))
+        reason = self.reason
+        if buckets.check:  # Not every function has a weight that would show this.
+            has_gap = functools.partial(prefixes.precedes_gap, answers=self._answers)
+            gaps = self._in_each_lane(has_gap, given)
+            reason = self._reason_if(gaps.any(), Reason.LABEL_AFTER_GAP)
+        return dataclasses.replace(self, own=self.own._replace(shared=shared), reason=reason)
 
     def _first_fit(self, pool: Sequences, widths: Sequence[int], groups: Sequence[int]) -> Bins:
         return prefixes.first_fit(pool, self._answers, widths, groups)
@@ -105,9 +110,6 @@ class SharedPacking(Packing):
     def _sharing_if(self, condition: Any) -> Self:
         """The bins stay as they are."""
         return self._with(lambda x: x._replace(shared=trees.keep_if(condition, x.shared)))
-
-    def _with(self, change: Callable[[Any], Sequences]) -> Self:
-        return dataclasses.replace(self, own=change(self.own), pool=change(self.pool))
 
     def _in_each_lane(self, function: Callable[..., Tree], *rows: Tree) -> Tree:
         blocks = self.lanes.as_blocks((self.own, *rows))

@@ -39,13 +39,13 @@ def measure(buckets: Buckets, rows: Tree) -> Spans:
         ends = (found * jnp.arange(1, found.shape[-1] + 1, dtype=jnp.int32)).max(-1)
         return Spans(starts, ends - starts, found)
     if found.dtype == bool or found.shape not in (lead[:1], lead):
-        mask = f", or a boolean mask of the shape {(*lead, columns)}, as in batch != 0"
+        mask = f", or a boolean mask of the shape {(*lead, columns)}, as in attention_mask == 1"
         other = ". A mask cannot be combined with `trim`" if buckets.trim else mask
         if not buckets.trim and found.ndim > len(lead) + (found.dtype == bool):
             other += f". If the positions are not axis {buckets.axis}, name theirs with `axis`"
         raise ValueError(
             f"`lengths` gave {found.dtype}{list(found.shape)} for {lead[0]} rows. Return one count "
-            f"for each row, as in (batch != 0).sum(1){other}."
+            f"for each row, as in attention_mask.sum(1){other}."
         )
     if trees.is_half(found):
         raise ValueError(f"`lengths` gave {found.dtype}, which rounds. Sum the mask as integers.")
@@ -53,3 +53,18 @@ def measure(buckets: Buckets, rows: Tree) -> Spans:
     found = jnp.ceil(jnp.nan_to_num(jax.lax.stop_gradient(found), nan=2**30))
     found = (found.clip(0, 2**30) if found.dtype.itemsize >= 4 else found).astype(jnp.int32)
     return Spans(None, jnp.broadcast_to(jnp.expand_dims(found, range(found.ndim, len(lead))), lead))
+
+
+def without_stray_labels(buckets: Buckets, batch: Tree, values: Tree) -> Tree:
+    """Zeros for a label beyond a sequence's end, where a packed row has the next one's token."""
+    found, columns = measure(buckets, batch), lead_and_columns(buckets, batch)[1]
+    ends = found.lengths + (0 if found.starts is None else found.starts)
+    is_inside = jnp.arange(1, columns) < ends[..., None]
+
+    def cleared(x: jax.Array) -> jax.Array:
+        if x.shape[: is_inside.ndim] != is_inside.shape:
+            return x
+        where = jnp.expand_dims(is_inside, range(is_inside.ndim, x.ndim))
+        return jnp.where(where, x, jnp.zeros((), x.dtype))
+
+    return jax.tree.map(cleared, values)

@@ -240,7 +240,7 @@ def test_mismatched_gradients_are_named_by_path(steps):
 
 def test_a_state_from_another_configuration_is_refused():
     tx = oa.accumulate(MEAN, 2)
-    with pytest.raises(ValueError, match="no gradient buffer"):
+    with pytest.raises(ValueError, match="stores no sum"):
         tx.update(1.0, oa.accumulate(MEAN, 1).init(0.0), weight=1)
     with pytest.raises(ValueError, match="track_noise"):
         tx.update(1.0, oa.accumulate(MEAN, 2, track_noise=True).init(0.0), weight=1)
