@@ -44,13 +44,13 @@ def places(
 
     The factor comes first, since a CPU would store an index that several arrays share.
     """
-    index, whole = jnp.uint32(0), block.whole if block else shape
+    index, start, whole = jnp.uint32(0), jnp.uint32(0), block.whole if block else shape
     for axis in range(len(shape)):
         stride = factor * jnp.uint32(math.prod(whole[axis + 1 :]) % 2**32)
         index += lax.broadcasted_iota(jnp.uint32, shape, axis, out_sharding=sharding) * stride
         if block:
-            index += jnp.asarray(block.start[axis]).astype(jnp.uint32) * stride
-    return index
+            start += jnp.asarray(block.start[axis]).astype(jnp.uint32) * stride
+    return index + start if block else index
 
 
 def mix(words: ArrayLike) -> jax.Array:

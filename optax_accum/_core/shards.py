@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from optax_accum._core import collectives, devices, jaxprs
 from optax_accum._core.devices import Axes
@@ -84,6 +85,8 @@ def _follow(equation: Any, operands: list[Labels], axes: Axes) -> Labels:
         return frozenset() if collectives.covers(equation, axes) else labels
     if name == "axis_index":  # An optimizer that asks where it runs was written for shards.
         return frozenset([_SHARD])
+    if name == "add" and _PARTIAL not in labels and any(map(_is_offset, equation.invars, operands)):
+        return labels - {_PATTERN}  # Each device moves a row of indices to its own part.
     if name in _ENTRY_BY_ENTRY | _REARRANGING or (
         name == "broadcast_in_dim" and sizes[0] == sizes[1]
     ):
@@ -96,3 +99,7 @@ def _follow(equation: Any, operands: list[Labels], axes: Axes) -> Labels:
     if _PARTIAL in labels or name == "broadcast_in_dim":
         return labels
     return frozenset([_PATTERN, cause] if max(sizes[-1:], default=0) > 1 else [])
+
+
+def _is_offset(x: Any, labels: Labels) -> bool:
+    return _SHARD in labels and not x.aval.shape and jnp.issubdtype(x.aval.dtype, jnp.integer)

@@ -256,7 +256,7 @@ def test_the_budget_sees_the_saving():
             return jax.jit(step, donate_argnums=(0, 1))
 
         params, batch = (jax.ShapeDtypeStruct(x, dtype) for x in [(32, 256, 256), (512, 256)])
-        state, limit = jax.eval_shape(tx.init, params), 4.9 * 4 * params.size
+        state, limit = jax.eval_shape(tx.init, params), 3.9 * 4 * params.size
         return oa.fit_microbatch_size(build, params, state, batch, memory_limit=limit, sizes=[8])
 
     assert fit(both(optax.adam(1e-3), 8), HALF) == 8
