@@ -7,16 +7,16 @@ OUT ?= build/notebooks
 # Add `tpu` if your package index has libtpu.
 COMPILERS ?= h100
 
-.PHONY: demo test test-slow corpus lint notebooks benchmarks accelerators api install-check
+.PHONY: demo test test-all corpus lint notebooks benchmarks accelerators api install-check
 
 demo: $(VENV)/.plot
 	$(BIN)/python -m optax_accum.demo $(ARGS)
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m "not slow" $(ARGS)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m "not slow" --one-case $(ARGS)
 
-test-slow: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m slow $(ARGS)
+test-all: $(VENV)/.test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
 
 corpus: $(VENV)/.test
 	PYTHONPATH=tests $(BIN)/python -m corpus $(ARGS)

@@ -41,7 +41,8 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--one-case"):
         first = {item.nodeid.partition("[")[0]: item for item in reversed(items)}
-        items[:] = [item for item in items if first[item.nodeid.partition("[")[0]] is item]
+        chosen = set(first.values())
+        items[:] = [x for x in items if x in chosen or x.get_closest_marker("every_case")]
 
 
 @pytest.fixture

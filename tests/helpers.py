@@ -182,7 +182,7 @@ def data_parallel(step, mesh, **options):
 
 
 def sweep(cases, quick):
-    """Parameters of which `make test` runs those in `quick`, and `make test-slow` the others."""
+    """Parameters, which are marked as slow unless they are in `quick`."""
     return [
         pytest.param(
             *(case if isinstance(case, tuple) else [case]),

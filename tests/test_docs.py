@@ -57,6 +57,7 @@ def test_the_readmes_examples_learn_as_the_whole_batch_does(capsys, tmp_path, mo
 
 
 @pytest.mark.slow
+@pytest.mark.every_case
 @pytest.mark.parametrize("page", [marked(page) for page in PAGES if blocks(page)])
 def test_each_example_gives_an_independent_value(page, tmp_path, monkeypatch):
     need_devices(4 if page.name in ("devices.md", "pre-training.md") else 1)
@@ -75,6 +76,7 @@ def test_the_api_page_is_up_to_date():
     assert build_api.PAGE.read_text("utf-8") == build_api.render(), "Run `make api`."
 
 
+@pytest.mark.every_case
 @pytest.mark.parametrize("page", [README, ROOT / "CONTRIBUTING.md", *PAGES], ids=lambda p: p.name)
 def test_links_lead_to_a_file_and_a_heading(page):
     for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):

@@ -1,6 +1,6 @@
 """Models drawn from parts, crossed with every option and path, against the full batch.
 
-`MODELS=1000 make test-slow ARGS="-k random_models"` tries more of them.
+`MODELS=1000 make test-all ARGS="-k random_models"` tries more of them.
 """
 
 import os

@@ -184,6 +184,7 @@ def test_a_mask_that_drops_the_prompt_is_refused():
     assert "batch['tokens'] holds more than padding" in message
 
 
+@pytest.mark.slow
 def test_right_losses_for_packed_rows_pass():
     report = oa.check_loss(
         packed(None), parameters(), text(), buckets=PACK, compute_dtype="bfloat16"

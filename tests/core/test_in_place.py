@@ -1,6 +1,6 @@
 """A table's or a scanned layer's gradient goes straight into the sum, however else it is used.
 
-`MODELS=2000 make test-slow ARGS="-k adds_what_jax"` tries more of the drawn models.
+`MODELS=2000 make test-all ARGS="-k adds_what_jax"` tries more of the drawn models.
 """
 
 import os

@@ -170,6 +170,7 @@ def test_the_stacked_metrics_of_a_scan_are_so_many_calls():
     assert [step.loss for step in history.steps] == [0.5, 2.5, 4.5]
 
 
+@pytest.mark.slow
 def test_it_keeps_and_plots_scalar_aux_and_reports_the_padding():
     name = "$\\oops{$"
     history = History.from_bytes(

@@ -146,6 +146,7 @@ def test_a_shard_map_of_ones_own_whose_devices_have_unequal_work(how, reduction)
         assert "pmax" not in str(grads.trace(PARAMS, BATCH).jaxpr)
 
 
+@pytest.mark.slow
 def test_an_image_encoder_runs_only_on_the_images_that_exist_also_when_packed():
     rng = np.random.default_rng(0)
     counts, lengths = np.array([0, 3, 1, 0, 2, 1]), np.array([2, 5, 3, 4, 6, 2])

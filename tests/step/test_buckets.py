@@ -133,6 +133,7 @@ def test_devices_stay_in_step_for_a_model_with_collectives():
     assert_close(jax.jit(mapped)(params, batch), full_batch(SGD, params, [batch]), start=params)
 
 
+@pytest.mark.slow
 def test_with_terms_keys_model_state_and_replay():
     def loss_fn(params, batch, *, key, model_state):
         text, tokens = mean_loss(params, batch)

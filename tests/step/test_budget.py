@@ -25,6 +25,7 @@ def build(size):
     return jax.jit(oa.make_step(loss_fn, TX, microbatch_size=size), donate_argnums=(0, 1))
 
 
+@pytest.mark.slow
 def test_it_finds_what_compiling_every_size_finds_and_allocates_nothing():
     params, key, sizes = abstract(8, 2**24), jax.random.key(0), [2**n for n in range(6, 11)]
     args = params, jax.eval_shape(TX.init, params), abstract(1024, 8), 0.5

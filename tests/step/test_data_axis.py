@@ -282,6 +282,7 @@ def test_an_nnx_module_with_dropout_and_a_frozen_layer(nnx, explicit):
     assert model.layers[2].kernel[...].addressable_data(0).shape == (3, 4)
 
 
+@pytest.mark.slow
 @SLOW_EXPLICIT
 def test_it_works_eagerly_on_whole_parameters_and_a_batch_on_the_host(explicit):
     mesh = make_mesh((4,), explicit=explicit)

@@ -110,6 +110,7 @@ def test_the_users_arithmetic_is_left_alone(mapped):
 LOSSES = {"mean": mean, "terms": terms, "whole": oa.whole_batch(features, lambda _, y: y.var())}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "more"), sweep(itertools.product(LOSSES, [False, True]), [("mean", False)])
 )

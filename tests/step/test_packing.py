@@ -138,6 +138,7 @@ def test_any_lengths_masks_widths_budget_and_devices_give_the_padded_update_and_
         assert m.positions - m.padding == count(batch).sum()
 
 
+@pytest.mark.slow
 def test_a_large_batch_is_packed_in_parts_and_loses_no_token_and_little_room():
     rng = np.random.default_rng(0)
     batch = make_rows(rng, (1301,), lengths=rng.geometric(0.25, 1301).clip(1, COLUMNS + 1) - 1)
@@ -154,6 +155,7 @@ def preference(params, features):
     return jax.nn.softplus(scores[:, 0] - scores[:, 1]).mean() + (features * jnp.arange(11)).std()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pack", [True, False])
 @pytest.mark.parametrize("way", sweep(["one", "auto", "data_axis", "shard_map"], ["data_axis"]))
 def test_a_loss_on_whole_sequences_gets_its_features_in_the_batchs_own_layout(way, pack):
@@ -167,6 +169,7 @@ def test_a_loss_on_whole_sequences_gets_its_features_in_the_batchs_own_layout(wa
     assert_close((grads, m.loss), (wanted, loss), 1e-4)
 
 
+@pytest.mark.slow
 def test_the_loss_gets_what_other_packers_give():
     seen = []
 
@@ -189,6 +192,7 @@ def test_the_loss_gets_what_other_packers_give():
     assert seen == [(rows, [[1, 1, 1, 2, 2, 3, 0]], [[0, 1, 2, 0, 1, 0, 0]])]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pack", [True, False])
 @pytest.mark.parametrize("way", sweep(["auto", "explicit", "data_axis", "shard_map"], ["auto"]))
 def test_a_batch_that_is_sorted_by_length_costs_eight_devices_what_it_costs_one(way, pack):
@@ -199,6 +203,7 @@ def test_a_batch_that_is_sorted_by_length_costs_eight_devices_what_it_costs_one(
     assert (m.positions, m.padding) == (384, 0) if pack else m.positions <= 480 < 64 * 12
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pack", [True, False])
 @pytest.mark.parametrize("data_axis", [None, "data"])
 def test_rows_move_once_and_each_device_then_computes_only_its_own(data_axis, pack):
@@ -243,6 +248,7 @@ def test_rows_stay_on_a_device_that_the_loss_can_tell_from_the_others(tie):
     assert result.aux.tolist() == ([2, 0, 2, 0] if tie == "collective" else [1, 1, 2, 2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", sweep(["auto", "data_axis", "shard_map"], ["data_axis"]))
 def test_a_key_in_the_batch_draws_the_same_wherever_its_row_runs(way):
     def draws(keys, positions):
@@ -262,6 +268,7 @@ def test_a_key_in_the_batch_draws_the_same_wherever_its_row_runs(way):
     np.testing.assert_array_equal(run(batch | {"key": keys})[1].aux, wanted)
 
 
+@pytest.mark.slow
 def test_with_terms_keys_model_state_and_replay():
     def loss_fn(params, batch, *, key, model_state, **segments):
         loss, tokens, _ = packed_loss(params, batch, **segments)
@@ -291,6 +298,7 @@ def test_with_terms_keys_model_state_and_replay():
     assert m.replays > 0 and (calls, m.positions, m.terms["rows"].weight) == (3, 36, 5)
 
 
+@pytest.mark.slow
 def test_nnx_and_evaluation_pack_too(nnx):
     def loss_fn(model, batch, *, segment_ids, positions):
         params = jax.tree.map(jnp.asarray, PARAMS) | {"head": model.head[...]}

@@ -25,6 +25,7 @@ def evaluate(buckets, loss_fn=total, **options):
     return jax.jit(oa.make_eval_step(loss_fn, buckets=buckets, **options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [8000, 80_000])
 def test_thousands_of_rows_fill_no_more_packed_rows_than_they_must(width):
     lengths = np.random.default_rng(0).integers(2, 65, 4096)

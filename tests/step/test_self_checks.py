@@ -268,6 +268,7 @@ def of_features(table, features):
     return jnp.square(features.sum(1)).mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", sweep(["auto", "data_axis", "explicit"], ["data_axis"]))
 def test_features_that_leak_on_one_device_are_unpacked_on_all(way):
     mesh, tokens = make_mesh((2,), explicit=way == "explicit"), TOKENS.copy()

@@ -123,6 +123,7 @@ def test_any_prompts_and_answers_in_one_program(widths):
     assert not traces
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "way",
     sweep(
@@ -214,6 +215,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 def test_where_sharing_would_be_wrong_each_answer_is_packed_by_itself():
     run = runner(function=faulty)
     assert_exact(run, changed("mask", EVERY, 0), oa.Reason.NONE, faulty)
@@ -245,6 +247,7 @@ def test_check_loss_passes_the_right_loss():
     assert "share their prefix" in str(report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "features", sweep(["all positions", "all labels"], quick=["all positions"])
 )
@@ -267,6 +270,7 @@ def test_whole_batch(features):
     assert m.reason == (oa.Reason.UNSHARED if features == "all labels" else 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cut", sweep(["shared", "packed", "trimmed"], quick=["shared", "trimmed"]))
 def test_what_make_map_returns_goes_straight_into_the_next_batch(cut):
     def rows(function, params, batch):
@@ -311,6 +315,7 @@ def of_answers(params, batch, *, segment_ids, by_segment=False, **rest):
     return found * batch["answer"][:, 1:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_segment", [False, True])
 def test_make_map_is_right_with_a_prefix_that_reaches_into_the_answers(by_segment):
     function = functools.partial(of_answers, by_segment=by_segment)
@@ -337,6 +342,7 @@ def answers_loss(params, batch, *, prefix_ids, **rest):
     return of_answers(params, batch, prefix_ids=prefix_ids, **rest).sum() / count, count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", sweep(["one", "data_axis", "explicit"], quick=["one"]))
 def test_a_label_that_follows_padding_is_rejected(way):
     run = stepper(way, answers_loss, buckets(prefix=None))
@@ -344,6 +350,7 @@ def test_a_label_that_follows_padding_is_rejected(way):
     assert not run(make_groups(0, [3, 4, 5, 4], np.full((4, 3), 3), gaps=True))[1].reason
 
 
+@pytest.mark.slow
 def test_make_map_rejects_padding_between_a_prefix_and_its_answers():
     assert np.isnan(jax.jit(oa.make_map(of_answers, buckets=buckets()))(PARAMS, with_a_gap())).all()
 

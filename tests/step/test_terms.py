@@ -152,6 +152,7 @@ def test_counting_costs_no_forward_pass_unless_the_weights_need_one():
     assert_close(compiled(confident)(*args)[0], expected, start=args[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("devices", [1, 4])
 def test_an_open_window_is_refused_and_kept(devices):
     params, batch, mesh = make_params(), make_data(), make_mesh((devices,))

@@ -126,6 +126,7 @@ def test_an_explicit_mesh():
     assert_close(params, whole("info_nce")[0], start=PARAMS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("devices", sweep([1, 4], [1]))
 def test_both_passes_drop_out_alike_and_the_state_advances_once(devices):
     def encode(params, batch, shift, *, key, model_state):
@@ -254,6 +255,7 @@ def test_mistakes_are_named(encode, loss, reduction, message):
         run(oa.whole_batch(encode, loss, reduction))
 
 
+@pytest.mark.slow
 def test_uses_that_would_be_wrong_are_refused():
     with pytest.raises(TypeError, match="one microbatch only"):
         run(lambda *args: LOSSES["cox"](*args))

@@ -98,6 +98,7 @@ def test_each_path_is_unbiased_over_many_windows_and_exchanges_in_float32(way):
     assert len({np.asarray(x.data).tobytes() for x in params.addressable_shards}) == 1
 
 
+@pytest.mark.slow
 def test_devices_add_up_what_bfloat16_could_not():
     """In bfloat16, 256 + 1 is 256."""
     tx = oa.accumulate(optax.identity(), 1, dtype=HALF, axis_name="data", reduction="sum")
