@@ -68,6 +68,8 @@ class Checker:
 
     def trials(self) -> Iterator[Trial]:
         """Yields each one that has passed."""
+        if self.buckets and self.buckets.pack:  # First, since `make_map` gives such a batch NaNs.
+            cuts.check_gaps(self.probe, self.buckets, self.given.batch)
         self._check_usable()
         yield self._passed(self.given)
         if self.given.tolerance > _MOST_TOLERANCE:
@@ -127,7 +129,6 @@ class Checker:
         cut = cuts.for_packing(buckets, self.like)
         # Of shortened rows many share a packed one, so a fault at their borders weighs more.
         batches = {"rows": self.given.batch, "shortened rows": self.padding.shortened()}
-        cuts.check_gaps(self.probe, buckets, self.given.batch)
         unshared = sharing.without(cut)
         for name, batch in batches.items():
             trial = self._trial(f"{name} packed into {cut.widths[0]} columns", batch, unshared)
