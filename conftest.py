@@ -40,8 +40,9 @@ def pytest_addoption(parser):
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--one-case"):
-        first = {item.nodeid.partition("[")[0]: item for item in reversed(items)}
-        chosen = set(first.values())
+        # A slow test's sweep marks its other cases as slow again, so its quick case comes first.
+        ranked = sorted(items, key=lambda item: len([*item.iter_markers("slow")]))
+        chosen = set({item.nodeid.partition("[")[0]: item for item in reversed(ranked)}.values())
         items[:] = [x for x in items if x in chosen or x.get_closest_marker("every_case")]
 
 

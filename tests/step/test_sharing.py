@@ -316,6 +316,23 @@ def of_answers(params, batch, *, segment_ids, by_segment=False, **rest):
 
 
 @pytest.mark.slow
+def test_make_map_shares_the_prefix():
+    """Its values cannot tell, since it gives the same ones when it does not."""
+    seen = []
+
+    def watched(params, batch, *, prefix_ids, **rest):
+        if prefix_ids.shape[1] == 24:  # The samples of its checks are narrower.
+            jax.debug.callback(seen.append, prefix_ids)
+        return of_answers(params, batch, prefix_ids=prefix_ids, **rest)
+
+    found = jax.jit(oa.make_map(watched, buckets=buckets()))(PARAMS, GROUPS)
+    assert_close(found, padded(of_answers, PARAMS, GROUPS).reshape(found.shape), 1e-5)
+    jax.effects_barrier()
+    assert np.any(seen)
+
+
+@pytest.mark.slow
+@pytest.mark.every_case
 @pytest.mark.parametrize("by_segment", [False, True])
 def test_make_map_is_right_with_a_prefix_that_reaches_into_the_answers(by_segment):
     function = functools.partial(of_answers, by_segment=by_segment)
