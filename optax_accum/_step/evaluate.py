@@ -136,9 +136,9 @@ def make_map(
 
     It equals `fn(params, batch, *args)`, but runs in microbatches, as `make_eval_step` does. The
     values come back in the batch's own rows and columns, so they can go into the next batch. What
-    is trimmed or packed away has zeros. It checks its cut as the step does. Where the step would
-    reject the batch, every value is NaN, or the lowest integer of its type. `check_loss` on your
-    loss names the cause.
+    is trimmed or packed away has zeros. It makes those of the step's checks that need no weight.
+    If they reject the batch, every value is NaN, or the lowest integer of its type. `check_loss` on
+    your loss names the cause.
 
     Args:
         fn: It is called as the loss of `make_step` is, also with `key=` if you pass one. It returns

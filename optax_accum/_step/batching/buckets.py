@@ -60,7 +60,8 @@ class Buckets:
             a segment of their own. The last opens each answer's segment, whose `positions` count
             on from there. The loss gets the keyword `prefix_ids` too, for `attention_mask`: the
             segment of each position's prefix, or 0. No token of the prefix may be a label. If one
-            is, or the answers differ there, or the model does not see it, nothing is shared.
+            is, or the answers differ there, or the model does not see it, nothing is shared. If
+            they differ only at its last token, the prefix is one shorter.
 
     Example:
         >>> import jax, jax.numpy as jnp, optax_accum as oa
