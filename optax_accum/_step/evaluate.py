@@ -136,9 +136,12 @@ def make_map(
 
     It equals `fn(params, batch, *args)`, but runs in microbatches, as `make_eval_step` does. The
     values come back in the batch's own rows and columns, so they can go into the next batch. What
-    is trimmed or packed away has zeros. It makes those of the step's checks that need no weight.
-    If they reject the batch, every value is NaN, or the lowest integer of its type. `check_loss` on
-    your loss names the cause.
+    is trimmed or packed away has zeros.
+
+    It makes those of the step's checks that need no weight. It also rejects a packed batch if `fn`
+    has a value for a label that follows a gap in the mask, so pad prompts on the left. Every value
+    of a rejected batch is NaN, or the lowest integer of its type. `check_loss` on your loss names
+    the cause.
 
     Args:
         fn: It is called as the loss of `make_step` is, also with `key=` if you pass one. It returns
@@ -170,13 +173,19 @@ def make_map(
         has_only_values=True,
     )
     function = fitted(fn, options)
+    checks_gaps = buckets is not None and buckets.pack and buckets.check
+
+    def watched(*args: Tree, **keywords: jax.Array) -> tuple[Tree, list[jax.Array]]:
+        values = function(*args, **keywords)
+        return values, spans.labels_after_gaps(values, **keywords) if checks_gaps else []
 
     def mapped(params: Tree, batch: Tree, *args: Tree, key: jax.Array | None = None) -> Tree:
-        out, reason = _forward(function, options, Arguments(params, batch, args, key, None))
-        values = untagged(out.aux)
+        out, reason = _forward(watched, options, Arguments(params, batch, args, key, None))
+        values, lost = untagged(out.aux)
         if buckets and buckets.pack:
             values = spans.without_stray_labels(buckets, batch, values)
-        return reductions.spoilt_if(reasons.rejects(reason), values)
+        is_lost = jnp.array([x.any() for x in lost], bool).any()
+        return reductions.spoilt_if(reasons.rejects(reason) | is_lost, values)
 
     return mapped
 

@@ -1,6 +1,6 @@
 """Reducing what a loss returns besides its value, over microbatches and devices."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import jax
@@ -35,7 +35,7 @@ def as_reductions(reductions: Tree, nested: bool = False) -> Tree:
     return jax.tree.map(name, reductions)
 
 
-def tag(name: str, tree: Tree, kinds: list[str]) -> Tree:
+def tag(name: str, tree: Tree, kinds: Iterable[str]) -> Tree:
     """Marks each leaf of `tree` with its reduction."""
     pairs = zip(jax.tree.leaves_with_path(tree), kinds)
     return trees.with_leaves(

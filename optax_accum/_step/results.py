@@ -1,5 +1,6 @@
 """Checking what the user's function returns, and giving it one form."""
 
+import itertools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -64,8 +65,8 @@ class Output(NamedTuple):
 
 
 def read(results: Tree, loss_fn: LossFn, options: Options, model_state: Tree) -> Output:
-    if options.has_only_values:
-        values = reductions.tag("The result", results, ["concat"] * len(jax.tree.leaves(results)))
+    if options.has_only_values:  # `make_map` returns the user's tree, and one of its own.
+        values = [reductions.tag("The result", x, itertools.repeat("concat")) for x in results]
         return Output(jnp.zeros(()), jnp.int32(0), values, {})
     stateful = model_state is not None
     check_results(results, loss_fn, options.has_aux, stateful)

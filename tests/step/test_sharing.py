@@ -373,6 +373,20 @@ def test_make_map_rejects_padding_between_a_prefix_and_its_answers():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("way", sweep(["one", "data_axis", "explicit"], quick=["one"]))
+def test_make_map_rejects_a_value_that_a_gap_would_lose(way):
+    mesh = make_mesh((1 if way == "one" else 2,), explicit=way == "explicit")
+    axis = "data" if way == "data_axis" else None
+    function = functools.partial(of_answers, prefix_ids=None)
+    score = jax.jit(oa.make_map(function, buckets=buckets(prefix=None), data_axis=axis))
+    harmless = make_groups(0, [3, 4, 5, 4], np.full((4, 3), 3), gaps=True)
+    with jax.set_mesh(mesh):
+        lost, found = (score(PARAMS, place(x, mesh, "data")) for x in (with_a_gap(), harmless))
+    assert np.isnan(lost).all()
+    assert_close(found, padded(of_answers, PARAMS, harmless).reshape(found.shape), 1e-5)
+
+
+@pytest.mark.slow
 def test_check_loss_names_a_gap():
     with pytest.raises(AssertionError, match="a label follows padding"):
         oa.check_loss(answers_loss, PARAMS, with_a_gap(), buckets=buckets(prefix=None))

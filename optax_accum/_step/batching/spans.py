@@ -68,3 +68,16 @@ def without_stray_labels(buckets: Buckets, batch: Tree, values: Tree) -> Tree:
         return jnp.where(where, x, jnp.zeros((), x.dtype))
 
     return jax.tree.map(cleared, values)
+
+
+def labels_after_gaps(
+    values: Tree, segment_ids: jax.Array, positions: jax.Array, **_: object
+) -> list[jax.Array]:
+    """For each value of packed rows' labels, the tokens after a gap for which it is not 0.
+
+    Such a value lies in the gap, and so would not come back.
+    """
+    follows = (segment_ids[:, :-1] == 0) & (positions[:, 1:] > 0)
+    labels = (x for x in jax.tree.leaves(values) if jnp.shape(x)[:2] == follows.shape)
+    found = (follows & (x != 0).any(tuple(range(2, x.ndim))) for x in labels)
+    return [jnp.pad(x, ((0, 0), (1, 0))) for x in found]
