@@ -51,6 +51,7 @@ def suites(size: str, rounds: int) -> dict[str, Callable[[], Json]]:
         "ragged": partial(ragged.run, lighter, 2 * rounds),
         "checks-trimmed": partial(ragged.run_checks, lighter, 2 * rounds, pack=False),
         "checks-packed": partial(ragged.run_checks, lighter, 2 * rounds, pack=True),
+        "checks-masked": partial(ragged.run_checks, lighter, 2 * rounds, pack=True, mask=True),
         "positions": ragged.run_positions,
         "planning": partial(ragged.run_planning, rounds),
         "prefix-grpo": partial(prefixes.run_grpo, lighter, rounds),

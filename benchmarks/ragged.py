@@ -190,10 +190,12 @@ def run(size: transformer.Size, rounds: int) -> Json:
     }
 
 
-def run_checks(size: transformer.Size, rounds: int, pack: bool) -> Json:
-    """What the step's checks of its cut cost."""
+def run_checks(size: transformer.Size, rounds: int, pack: bool, mask: bool = False) -> Json:
+    """What the step's checks of its cut cost. With `mask`, packing also checks for gaps."""
     batch, params = jnp.asarray(paragraphs()), transformer.init(size, scanned=False)
     cut, contenders = packing(PACKED[0]) if pack else buckets(), {}
+    if mask:
+        cut = dataclasses.replace(cut, lengths=lambda rows: rows != PAD)
     for name, check in {"check=False": False, "with checks": True}.items():
         step = oa.make_step(mean_loss, optimizer(), buckets=dataclasses.replace(cut, check=check))
         contenders[name] = one_call(step, optimizer().init, params, batch)
