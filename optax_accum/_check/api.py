@@ -39,10 +39,11 @@ def check_loss(
 ) -> LossCheck:
     """Raises `AssertionError` unless accumulating this loss gives the whole batch's gradient.
 
-    It compares the gradient of the whole batch with that of its microbatches, combined by their
-    reported weights as in a loop of your own. It does so again with rows that it has shortened,
-    with an empty microbatch, and with trimmed or packed rows if you pass `buckets`. The tolerance
-    comes from the rounding that it measures. Call it outside `jit`. It changes no argument.
+    It compares the gradient of the whole batch with the one that `make_step` adds up from
+    microbatches, by running the step's own code. A loop of your own combines them by the same
+    weights. It compares again with rows that it has shortened, with an empty microbatch, and with
+    trimmed or packed rows if you pass `buckets`. The tolerance comes from the rounding that it
+    measures. Call it outside `jit`. It changes no argument.
 
     Args:
         loss_fn: As in `make_step`.
@@ -83,7 +84,6 @@ def check_loss(
         reduction=reduction,
         compute_dtype=compute_dtype,
         keep_float32=keep_float32,
-        trusts_weight=True,
     )
     loss_fn = fitted(loss_fn, Options(buckets=buckets))
     leaves = jax.tree.leaves((params, batch, args))

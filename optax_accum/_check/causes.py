@@ -3,6 +3,7 @@
 import dataclasses
 
 import numpy as np
+from scipy import optimize
 
 from optax_accum._check.report import Cause, percent
 from optax_accum._check.subject import Subject
@@ -46,14 +47,9 @@ def of(trial: Trial, subject: Subject) -> Cause:
         )
     if cause := _on_copies(trial, subject.options.reduction):
         return cause
-    reading = dataclasses.replace(
-        trial, probe=trial.probe.of(subject.with_options(trusts_weight=False))
-    )
-    if not reading.gradient_differs():
-        detail = "Combined by the loss's own divisor, the microbatches give the right gradient. "
-        return Cause(
-            _WEIGHT, detail + "make_step does that, but a loop of your own cannot.", _COUNT
-        )
+    if _is_a_weighted_mean_of_rows(trial):
+        detail = "With other weights than those that it returns, the loss accumulates exactly."
+        return Cause(_WEIGHT, detail, _COUNT)
     return Cause(
         "the loss is not one mean over rows that are independent",
         "It may add means over different counts, or have a wrong weight. Or its rows may affect "
@@ -93,3 +89,42 @@ def _on_copies(trial: Trial, reduction: str) -> Cause | None:
         fix = "return the sum, or leave reduction='sum' out, of `accumulate` and of this check."
         return Cause("a mean is taken for a sum", detail, fix)
     return None
+
+
+def _is_a_weighted_mean_of_rows(trial: Trial) -> bool:
+    """Whether some weight for each row explains the gradient of any batch made from these rows.
+
+    Let `g[r]` be the gradient on copies of row `r`. If the loss is a mean with the weights `w`, a
+    batch that holds row `r` `n[r]` times has the gradient `G` with `sum(n * w * (g - G)) = 0`. That
+    is linear in `w`, so the weights are fitted to more random batches than there are rows.
+    """
+
+    def gradient_of(rows: np.ndarray) -> np.ndarray:
+        return trial.probe(take(trial.batch, rows), trial.rows).gradient / trial.whole.norm
+
+    size = trial.rows
+    row_gradients = np.stack([gradient_of(np.full(size, row)) for row in range(size)])
+    # A row without labels has no gradient of its own, and needs no weight.
+    usable_rows = np.flatnonzero(np.isfinite(row_gradients).all(1) & row_gradients.any(1))
+    if len(usable_rows) < 2:
+        return False
+    batches = np.random.default_rng(0).choice(usable_rows, (size + 2, size))
+    multiplicities = (batches[:, :, None] == usable_rows).sum(1)  # [batches, usable rows]
+
+    # For each batch, the Gram matrix of the vectors n[r] * (g[r] - G).
+    grams = []
+    for rows, counts in zip(batches, multiplicities):
+        gaps = counts[:, None] * (row_gradients[usable_rows] - gradient_of(rows))
+        grams.append(gaps @ gaps.T)
+    if not np.isfinite(grams).all():
+        return False
+
+    # Least squares over weights that are not negative. The last equation asks for a sum of 1.
+    eigenvalues, eigenvectors = np.linalg.eigh(sum(grams))
+    equations = np.sqrt(eigenvalues.clip(0))[:, None] * eigenvectors.T
+    equations = np.vstack([equations, np.ones(len(usable_rows))])
+    weights, _ = optimize.nnls(equations, np.eye(len(equations))[-1])
+
+    squared_errors = np.array([weights @ gram @ weights for gram in grams])
+    allowed = min(trial.tolerance, trial.error / 4) * (multiplicities @ weights)
+    return bool((squared_errors <= allowed**2).all())

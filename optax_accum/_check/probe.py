@@ -1,8 +1,8 @@
 """Running the fused step's own loop on a batch, and bringing a sketch of its gradient to the host.
 
 A sketch adds up a gradient's entries with fixed random signs, along all axes but the longest. It is
-linear, and it keeps norms and distances to within a few percent. So the window can add up
-sketches, and no whole gradient is ever kept for a comparison.
+linear, and it keeps norms and distances to within a few percent. So no whole gradient is ever kept
+for a comparison.
 """
 
 import dataclasses
@@ -18,6 +18,7 @@ from optax_accum._check.subject import Subject, Trace
 from optax_accum._core import arithmetic, draws, hashing, jaxprs, reasons, trees
 from optax_accum._core.summing import Summing
 from optax_accum._core.trees import Tree
+from optax_accum._step.batching import plan
 from optax_accum._step.batching.buckets import Buckets
 from optax_accum._step.gradient import Start, batch_gradient
 
@@ -123,24 +124,22 @@ class Probe:
         )
 
 
-class _SummingSketches(Summing):
+class _PlainSumming(Summing):
+    """For the reference, whose gradient is built whole, as `jax.grad` builds it."""
+
     adds_in_place = False
-
-    def zeros(self, like: Tree) -> Tree:
-        return super().zeros(_sketch(like))
-
-    def widened(self, grads: Tree) -> Tree:
-        return super().widened(_sketch(grads))
 
 
 def _window(subject: Subject, cut: int | Buckets, scale: jax.Array) -> Any:
     how: Any = {"buckets" if isinstance(cut, Buckets) else "microbatch_size": cut}
     options, arguments = dataclasses.replace(subject.options, **how), subject.arguments
     function = subject.packed if subject.packed and options.packs else subject.function
-    summing = _SummingSketches(trees.working_dtype(arguments.params), options.reduction)
+    is_reference = cut == plan.count_rows(arguments.batch)
+    summing_class = _PlainSumming if is_reference else Summing
+    summing = summing_class(trees.working_dtype(arguments.params), options.reduction)
     start = Start(scale.astype(summing.dtype))
     total, summary, _ = batch_gradient(function, options, summing, arguments, start)
-    sums, total = summary.counts.sums, arithmetic.without_fp8(total)
+    sums, total = summary.counts.sums, _sketch(arithmetic.without_fp8(total))
     gradient = [
         x / scale / jnp.where(sums.weight > 0, sums.weight, 1) for x in jax.tree.leaves(total)
     ]

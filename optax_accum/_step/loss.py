@@ -13,7 +13,7 @@ from optax_accum._core.backward import Backward
 from optax_accum._core.control import conform
 from optax_accum._core.trees import Tree
 from optax_accum._gradients import warn_of_float16
-from optax_accum._step import refusals, results, weights
+from optax_accum._step import refusals, results
 from optax_accum._step.batching import samples
 from optax_accum._step.batching.plan import (
     Carry,
@@ -104,12 +104,7 @@ class Loss:
         ):
             per_row = filter(is_per_row, tagged_leaves(traces[-1].types.output))
             plan = plan.balanced([x.value for x in per_row])
-        reads = options.reduction == "mean" and not options.trusts_weight
-        reads = reads and self.form is not Form.WHOLE_BATCH and not options.has_only_values
-        self._counter = weights.Counter.of(traces, options.packs) if reads else None
         self.plan = self._checked(plan, traces[0]) if options.buckets else plan
-        if self._counter:
-            self._rates = weights.rates(self.plan, self._count, options.axes)
 
     def __call__(self, microbatch: Microbatch, state: Tree) -> Results:
         inputs = self._inputs(microbatch, state)
@@ -118,11 +113,6 @@ class Loss:
         if microbatch.is_real is not True:
             weight, counts = trees.keep_if(microbatch.is_real, (out.weight, out.counts))
             out = out._replace(weight=weight, counts=counts)
-        if self._counter:
-            reported = weights.of_terms(out)
-            worth = self._counter(self._trace(inputs), inputs, reported)[0] * self._rates
-            boost = worth / lax.stop_gradient(jnp.where(reported > 0, reported, 1))
-            out = out.boosted(jnp.where(self._rates > 0, boost, 1))
         return Results(out, backward)
 
     def only(self, pick: Callable[[Output], Tree], microbatch: Microbatch, state: Tree) -> Tree:
@@ -150,7 +140,7 @@ class Loss:
                 out.model_state,
                 carried[1],
             )
-            return (carry, state), out._replace(model_state=None, counts=None, boost=None)
+            return (carry, state), out._replace(model_state=None, counts=None)
 
         start = carry, devices.vary(self.state, self.options.axes)
         (carry, state), outputs = self.plan.loop(body, start, extras)
@@ -207,12 +197,6 @@ class Loss:
         out = results.read(found, function, self.options, fixed.state_with({}))
         return out._replace(assigned=assigned)
 
-    def _count(self, microbatch: Microbatch) -> tuple[jax.Array, jax.Array]:
-        assert self._counter
-        inputs, exact = self._inputs(microbatch, {}), self.only(_exact_weight, microbatch, {})
-        reported = trees.keep_if(microbatch.is_real, jnp.atleast_1d(exact).astype(float))
-        return reported, self._counter(self._trace(inputs), inputs, reported)
-
     def _checked(self, plan: Plan, trace: Trace) -> Plan:
         def weigh(microbatch: Microbatch) -> jax.Array:
             return self.only(_exact_weight, microbatch, {})
@@ -239,10 +223,9 @@ class Loss:
             sums = [x.value for x in floats if x.kind == "sum" and x.name.startswith("features")]
             return Sample.of([], [], trees.keep_if(out.weight > 0, sums), values)
         terms = out.terms or {"": results.as_term(out.value, out.weight, self.options.reduction)}
-        reported = weights.of_terms(out)
-        found = self._counter(trace, inputs, reported) if self._counter else [reported] * 2
+        weights = jnp.atleast_1d(out.exact_weight).astype(float)
         means = [term.loss for term in terms.values()]
-        return Sample.of([*zip(means, found[0])], [reported, found[1]], [], values)
+        return Sample.of([*zip(means, weights)], [weights], [], values)
 
 
 def _exact_weight(out: Output) -> jax.Array:

@@ -34,9 +34,8 @@ class Options:
     """The arguments of `make_step` and `make_eval_step`, which describe them.
 
     In training, `reduction`, `axes` and `steps` are those of `accumulate`. Inside the map of
-    `data_axis`, `axes` are that map's, and `spread` says how the batch was dealt to its devices. If
-    it `trusts_weight`, the step does not look for what the loss is a mean over. For `make_map`,
-    the function `has_only_values`.
+    `data_axis`, `axes` are that map's, and `spread` says how the batch was dealt to its devices.
+    For `make_map`, the function `has_only_values`.
     """
 
     microbatch_size: int | None = None
@@ -50,7 +49,6 @@ class Options:
     reduction: str = "mean"
     axes: Axes = ()
     steps: int | None = 1
-    trusts_weight: bool = False
     has_only_values: bool = False
     spread: Spread | None = None
 

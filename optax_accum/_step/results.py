@@ -26,8 +26,6 @@ class Output(NamedTuple):
         model_state: The leaves of the model's new state, by their numbers.
         terms: Each term's mean loss and weight, if the loss has terms.
         counts: Their weights in the order of their names, as integers if they all are.
-        boost: For the loss or each term, what its gradient has yet to be multiplied by, because it
-            is a mean over something other than its weight. `value` and `terms` have it already.
         assigned: The old and the new array of each `nnx.Param` that the loss may have changed.
     """
 
@@ -37,27 +35,11 @@ class Output(NamedTuple):
     model_state: Tree = None
     terms: dict[str, Term] | None = None
     counts: jax.Array | None = None
-    boost: jax.Array | None = None
     assigned: Tree = None
 
     @property
     def exact_weight(self) -> jax.Array:
         return self.weight if self.counts is None else self.counts
-
-    def boosted(self, boost: jax.Array) -> "Output":
-        def times(x: jax.Array, factor: jax.Array) -> jax.Array:
-            return trees.keep_if(factor > 0, trees.widen(x) * factor)
-
-        if not self.terms:
-            return self._replace(
-                value=times(self.value, boost[0]).astype(self.value.dtype), boost=boost
-            )
-        factors = dict(zip(self.terms, boost))
-        value = {name: times(x, factors[name]).astype(x.dtype) for name, x in self.value.items()}
-        terms = {
-            name: x._replace(loss=times(x.loss, factors[name])) for name, x in self.terms.items()
-        }
-        return self._replace(value=value, terms=terms, boost=boost)
 
     @property
     def is_valid(self) -> jax.Array:

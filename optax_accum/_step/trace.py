@@ -8,12 +8,11 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from optax_accum._core import checks, collectives, devices, draws, graphs, jaxprs, replica, trees
+from optax_accum._core import checks, collectives, devices, draws, jaxprs, replica, trees
 from optax_accum._core.backward import Backward
 from optax_accum._core.devices import Axes
 from optax_accum._core.jaxprs import Labels
 from optax_accum._core.trees import Tree
-from optax_accum._step import divisors
 from optax_accum._step.options import Options
 from optax_accum._step.results import Output
 
@@ -65,15 +64,6 @@ class Trace:
         wanted = pick(self._numbers)
         found = jaxprs.call(self.closed, jax.tree.leaves(inputs), jax.tree.leaves(wanted))
         return trees.with_leaves(wanted, map(jnp.asarray, found))
-
-    def divisors(self, packs: bool) -> list[tuple[divisors.Divisor | None, graphs.Node]]:
-        """For the loss or each of its terms: what it is a mean over, and its reported weight."""
-        nodes = graphs.of(self.closed, self._inputs, divisors.follow)
-        out = trees.with_leaves(self.types, nodes).output
-        rows = jax.tree.leaves(self.given.unflatten(self.closed.in_avals).rows)[0].shape[0]
-        weights = [x.weight for x in out.terms.values()] if out.terms else [out.weight]
-        losses = jax.tree.leaves(out.value)
-        return [(divisors.read(x, None if packs else rows), w) for x, w in zip(losses, weights)]
 
     def without_draws(self) -> Self:
         """With the same random number everywhere, so that a row draws alike wherever it lies."""

@@ -227,11 +227,7 @@ def options_for(tx: optax.GradientTransformation, options: Options) -> Options:
     rules = pipeline.end.rules
     steps = int(rules.steps) if isinstance(rules.steps, numbers.Integral) else None
     return dataclasses.replace(
-        options,
-        reduction=rules.summing.reduction,
-        axes=rules.axes,
-        steps=steps,
-        trusts_weight=not rules.summing.weighted,
+        options, reduction=rules.summing.reduction, axes=rules.axes, steps=steps
     )
 
 

@@ -1,4 +1,4 @@
-"""A wrong weight, mask or length gives the right update or a rejected batch, under `jit`."""
+"""With buckets, a wrong mask or length gives the right update or a rejected batch, under `jit`."""
 
 import functools
 
@@ -10,11 +10,7 @@ import pytest
 from corpus import RECIPES, alone
 from helpers import (
     assert_close,
-    data_parallel,
-    make_batch,
     make_mesh,
-    make_params,
-    mean_loss,
     place,
     sweep,
 )
@@ -22,15 +18,14 @@ from helpers import (
 import optax_accum as oa
 
 SGD, RNG = optax.sgd(1.0), np.random.default_rng(0)
-MENDED = [
-    name for name, x in RECIPES.items() if x.cause not in ("reduction", "part", "penalty", "rows")
+WRONG_WITH_BUCKETS = [
+    name for name, x in RECIPES.items() if x.cause in ("padding", "width", "packing", "lengths")
 ]
-MENDED.remove("missing_targets")  # Its count comes from the model's output: a stated limit.
-QUICK = ["class_weights", "dpo", "encoder", "trimmed_sft", "packed_short_convolution"]
+QUICK = ["encoder", "trimmed_sft", "packed_short_convolution"]
 
 
-@pytest.mark.parametrize("name", sweep(MENDED[::3] + QUICK, QUICK))
-def test_a_wrong_loss_of_the_corpus_is_mended_or_rejected(name):
+@pytest.mark.parametrize("name", sweep(WRONG_WITH_BUCKETS, QUICK))
+def test_a_loss_that_buckets_would_change_runs_without_them_or_is_rejected(name):
     assert alone.verdict(RECIPES[name], True) != "wrong"
 
 
@@ -38,97 +33,6 @@ def test_a_wrong_loss_of_the_corpus_is_mended_or_rejected(name):
 @pytest.mark.parametrize("name", sweep(["mean_pooling", "packed_prefix_lm"], ["packed_prefix_lm"]))
 def test_rounding_raises_no_alarm(name, precision):
     assert not alone.has_false_alarm(RECIPES[name], precision)
-
-
-X, MASK = np.float32(RNG.normal(size=(7, 4))), np.arange(4) < np.array([[1, 4, 0, 2, 3, 1, 4]]).T
-# Each takes the values and their mask. All are means over the mask.
-MEANS = {
-    "where": lambda x, m: x.mean(where=m),
-    "a floor": lambda x, m: (x * m).sum() / jnp.maximum(m.sum(), 1),
-    "an epsilon": lambda x, m: (x * m).sum() / (m.sum() + 1e-9),
-    "a guard": lambda x, m: jnp.where(m.any(), (x * m).sum() / jnp.where(m.any(), m.sum(), 1), 0),
-    "a branch": lambda x, m: jax.lax.cond(m.any(), lambda: (x * m).sum() / m.sum(), lambda: 0.0),
-    "average": lambda x, m: jnp.average(x, weights=m * 0.25),
-    "a reciprocal": lambda x, m: -2 * (x * m).sum() * (1 / m.sum()),
-    "two means": lambda x, m: (x * m).mean() / m.mean(),
-    "shares": lambda x, m: (x * (m / m.sum())).sum(),
-    "scaled shares": lambda x, m: (x * m / m.mean()).mean(),
-    "a product": lambda x, m: x.ravel() @ m.ravel() / m.sum(),
-    "two parts": lambda x, m: x.mean(where=m) + 0.1 * (x**2).mean(where=m),
-}
-
-
-@pytest.mark.parametrize("is_right", [False, True])
-@pytest.mark.parametrize("name", MEANS)
-def test_any_way_to_write_a_mean_gives_the_whole_batchs_update(name, is_right):
-    def loss_fn(p, rows):
-        x, mask = rows
-        return MEANS[name](jnp.sin(p * x), mask) + p**2, mask.sum() if is_right else len(x)
-
-    (loss, weight), grad = jax.value_and_grad(loss_fn, has_aux=True)(1.0, (X, MASK))
-    new, _, m = jax.jit(oa.make_step(loss_fn, SGD, microbatch_size=3))(
-        1.0, SGD.init(1.0), (X, MASK)
-    )
-    result = jax.jit(oa.make_eval_step(loss_fn, microbatch_size=3))(1.0, (X, MASK))
-    np.testing.assert_allclose([1 - new, m.loss, result.loss], [grad, loss, loss], rtol=1e-5)
-    assert m.weight == result.weight == weight
-
-
-@pytest.mark.parametrize("unit", [lambda m: m.sum(), lambda m: m.size])
-def test_a_divisor_that_is_no_plain_count_leaves_a_right_weight_alone(unit):
-    def loss_fn(p, rows):
-        x, mask = rows
-        return jnp.average(jnp.sin(p * x), weights=mask / unit(mask)), mask.sum()
-
-    new = jax.jit(oa.make_step(loss_fn, SGD, microbatch_size=3))(1.0, SGD.init(1.0), (X, MASK))[0]
-    np.testing.assert_allclose(
-        1 - new, jax.grad(loss_fn, has_aux=True)(1.0, (X, MASK))[0], rtol=1e-5
-    )
-
-
-def by_rows(params, batch):
-    return mean_loss(params, batch)[0], len(batch["x"])
-
-
-def with_terms(params, batch):
-    late = batch | {"mask": batch["mask"] & (jnp.arange(9) > 3)}
-    losses = {"all": by_rows(params, batch)[0], "late": by_rows(params, late)[0]}
-    return losses, dict.fromkeys(losses, len(batch["x"]))
-
-
-@pytest.mark.parametrize("loss_fn", [by_rows, with_terms])
-@pytest.mark.parametrize("way", ["data_axis", "shard_map"])
-def test_devices_combine_by_the_divisor_too(way, loss_fn):
-    start, mesh, batch = (
-        make_params(),
-        make_mesh((4,)),
-        make_batch(14 if way == "data_axis" else 16),
-    )
-    tx = oa.accumulate(SGD, 2, axis_name="data" if way == "shard_map" else None)
-    step = oa.make_step(loss_fn, tx, data_axis="data" if way == "data_axis" else None)
-    step = jax.jit(step) if way == "data_axis" else data_parallel(step, mesh)
-    found = step(*place((start, tx.init(start)), mesh), batch)[0]
-    whole = jax.grad(lambda p: sum(jax.tree.leaves(loss_fn(p, batch)[0])))(start)
-    assert_close(jax.device_get(found), optax.tree.sub(start, whole), start=start)
-
-
-def test_an_open_window_stays_in_the_users_units():
-    tx, start, batch = oa.accumulate(SGD, 4), make_params(), make_batch(6)
-    ones, whole = optax.tree.ones_like(start), jax.grad(by_rows, has_aux=True)(start, batch)[0]
-    state = tx.update(ones, tx.init(start), weight=2)[1]
-    found, _, m = jax.jit(oa.make_step(by_rows, tx))(start, state, batch)
-    assert m.weight == 8
-    assert_close(found, jax.tree.map(lambda p, g: p - (2 + 6 * g) / 8, start, whole), start=start)
-
-
-def test_a_right_weight_costs_no_trace_and_no_loop():
-    def loops(loss_fn):
-        calls = []
-        step = oa.make_step(lambda *x: calls.append(1) or loss_fn(*x), SGD, microbatch_size=2)
-        text = str(jax.make_jaxpr(step)(make_params(), SGD.init(make_params()), make_batch(8)))
-        return len(calls), text.count("scan[")
-
-    assert (loops(mean_loss), loops(by_rows)) == ((1, 1), (1, 2))
 
 
 TABLE = np.float32(RNG.normal(size=12))

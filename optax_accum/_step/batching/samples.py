@@ -27,7 +27,7 @@ class Sample(NamedTuple):
     Attributes:
         totals: Each term's loss times its count, and each feature that is summed.
         sizes: For each of those, the size that its rounding is in proportion to.
-        counts: Each term's weight, and what it is a mean over.
+        counts: Each term's weight.
         values: The floats that have an entry for each row.
     """
 
@@ -40,7 +40,7 @@ class Sample(NamedTuple):
     def of(
         cls, terms: list[Any], counts: list[Any], sums: list[Any], values: list[Any]
     ) -> "Sample":
-        """`terms` has a mean and its denominator for each."""
+        """`terms` has a mean and its weight for each."""
         totals = [trees.keep_if(count > 0, mean * count) for mean, count in terms]
         sizes = [abs(x) + _SMALL_LOSS * count for x, (_, count) in zip(totals, terms)]
         sums, values = trees.widen((sums, values))

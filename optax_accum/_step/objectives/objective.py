@@ -51,10 +51,6 @@ class Objective(NamedTuple):
 def one_mean(loss: Loss, summing: Summing) -> Objective:
     def seed(out: Output, _: Microbatch) -> Seed:
         weighting = summing.weighting(out.weight, out.value)
-        if out.boost is not None:
-            weighting = weighting._replace(
-                factor=weighting.factor * out.boost[0].astype(summing.dtype)
-            )
         if not loss.crosses:
             return Seed(weighting, jnp.ones((), summing.dtype))
         factor = trees.keep_if(weighting.is_needed, weighting.factor)

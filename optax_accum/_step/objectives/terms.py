@@ -27,8 +27,6 @@ def objective(loss: Loss, summing: Summing) -> Objective:
         shares = trees.keep_if(present, summing.factor(weights) / jnp.where(present, totals, 1))
         losses = jnp.stack([out.value[name].astype(summing.dtype) for name in names])
         value = trees.keep_if(present, shares * losses).sum()
-        if out.boost is not None:
-            shares, present = shares * out.boost.astype(shares.dtype), present & (out.boost > 0)
         # The largest cotangent is 1, as for one loss, so float16 keeps its range.
         largest = jax.lax.stop_gradient(shares.max())
         largest = devices.largest(largest, loss.options.axes) if loss.crosses else largest
