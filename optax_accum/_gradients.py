@@ -10,24 +10,17 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from optax_accum._core import (
-    arithmetic,
-    boxes,
-    checks,
-    collectives,
-    devices,
-    partition,
-    shards,
-    trees,
-)
-from optax_accum._core.backward import Backward
-from optax_accum._core.control import conform, run_if
-from optax_accum._core.empty_losses import backward_without
+from optax_accum._core import arithmetic, boxes, checks, devices, partition, trees
+from optax_accum._core.control import conform
 from optax_accum._core.partition import Partition
 from optax_accum._core.reader import States, only
 from optax_accum._core.states import LossScaleState
 from optax_accum._core.trees import Tree
+from optax_accum._jaxpr.backward import Backward
+from optax_accum._jaxpr.empty_losses import backward_without
 from optax_accum._transforms import order
+from optax_accum._transforms.conditional import run_if
+from optax_accum._transforms.summing import split_factor
 
 # A tree of booleans, a prefix of one, or a function of the parameters that returns one.
 Mask: TypeAlias = Tree | Callable[[Tree], Tree]
@@ -141,7 +134,7 @@ def value_and_grad(
 
         loss, pull, out = jax.vjp(scaled, devices.vary(floats, axes), has_aux=True)
         checks.as_scalar("loss", loss, "Reduce it over the microbatch.")
-        backward = Backward.of(pull, loss)
+        backward = Backward.from_vjp(pull, loss)
         if jax.tree.leaves(floats) and backward.is_zero:
             warnings.warn(NO_GRADIENT, stacklevel=2)
         crosses = backward.crosses(axes)
@@ -166,7 +159,7 @@ def _weighable_gradient(
     backward: Backward, loss: jax.Array, factor: jax.Array, axes: devices.Axes
 ) -> Tree:
     """Gradients whose sum over the devices is exact once each is multiplied by its `factor`."""
-    share, _ = collectives.shares(factor.astype(loss.dtype), axes)
+    share, _ = split_factor(factor.astype(loss.dtype), axes)
     share = devices.vary(share, axes)
     grads = trees.widen(backward_without(share == 0, backward, conform(share, loss), axes))
     all_shares = devices.total(share, axes)
@@ -182,7 +175,7 @@ def _weighable_gradient(
 
 def _check_whole(floats: Tree, state: optax.OptState, axes: devices.Axes) -> None:
     scalar = States(state).accumulators[0].window.total_weight
-    if any(shards.split_axes(floats, scalar, axes)):
+    if any(devices.split_axes(floats, scalar, axes)):
         raise ValueError(
             f"Some parameters are split over {axes}, and `update` would add up the gradients of "
             "different shards. Use make_step, or split them along an axis that is left to jit."

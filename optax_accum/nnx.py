@@ -8,10 +8,10 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from optax_accum._core import boxes
-from optax_accum._core.dropped import refuse_to_drop
 from optax_accum._core.states import Outcome
 from optax_accum._core.trees import Tree
 from optax_accum._gradients import Mask
+from optax_accum._jaxpr.dropped import refuse_to_drop
 from optax_accum._metrics import Metrics, metrics
 from optax_accum._step import train
 from optax_accum._step.batching.buckets import Buckets

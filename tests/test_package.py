@@ -15,7 +15,16 @@ from docs.build_api import public_objects, signature
 
 PACKAGE = ROOT / "optax_accum"
 # Each imports only from those before it.
-LAYERS = ["_core", "_map_where", "_transforms", "_metrics", "_gradients", "_sharding", "_step"]
+LAYERS = [
+    "_core",
+    "_jaxpr",
+    "_map_where",
+    "_transforms",
+    "_metrics",
+    "_gradients",
+    "_sharding",
+    "_step",
+]
 LAYERS += ["_serialization", "_carry_over", "_check", "__init__", "linen", "nnx", "history"]
 LAYERS += ["checkpoint", "demo"]
 

@@ -11,10 +11,11 @@ from optax_accum._check import causes, cuts, report, sharing
 from optax_accum._check.padding import Padding
 from optax_accum._check.probe import Probe
 from optax_accum._check.report import Cause, nothing_shown
-from optax_accum._check.subject import REFUSALS, Subject, Trace, with_rows
+from optax_accum._check.subject import REFUSALS, Subject, with_rows
 from optax_accum._check.trial import LEAST_NOISE, Trial, take
-from optax_accum._core import draws
 from optax_accum._core.trees import Tree
+from optax_accum._jaxpr import draws
+from optax_accum._jaxpr.traced import Traced
 from optax_accum._step.batching import plan
 from optax_accum._step.batching.buckets import Buckets, shapes_for, trim_of
 from optax_accum._step.batching.spans import measure
@@ -56,9 +57,9 @@ class Checker:
             traces += filter(None, map(subject.trace_if_taken, narrower))
         if buckets and buckets.pack:
             cuts.check_draws(whole, self.small, traces[-1] if len(traces) > 3 else None)
-        if draws.shapes(whole.closed):
+        if draws.sample_shapes(whole):
             self.notes.append("For the comparison, every row drew the same random numbers.")
-        self.probe = Probe(subject, batch, draws.shared_axes([trace.closed for trace in traces]))
+        self.probe = Probe(subject, batch, draws.axes_that_follow_the_batch(traces))
         roundings = (float(jnp.finfo(x).eps) / 4 for x in self.probe.dtypes)
         self.least_noise = max(LEAST_NOISE, *roundings)
         padding = Padding.of(host, whole, lambda rows: self.probe(rows, self.rows).weight)
@@ -177,7 +178,7 @@ class Checker:
                 "the whole batch's gradient is zero", "pass other rows, or other parameters."
             )
 
-    def _smallest_microbatch(self) -> tuple[int, Trace]:
+    def _smallest_microbatch(self) -> tuple[int, Traced]:
         """Two rows if possible, since they can be grouped in more than one way."""
         shards = plan.count_shards(self.like)[0]
         sizes = itertools.chain([2] * (self.rows > 3), range(1, self.rows))

@@ -12,11 +12,12 @@ from optax_accum._check import causes
 from optax_accum._check.apart import Before, apart
 from optax_accum._check.probe import Measured, Probe
 from optax_accum._check.report import Cause
-from optax_accum._check.subject import Subject, Trace
+from optax_accum._check.subject import Subject
 from optax_accum._check.trial import Trial
-from optax_accum._core import draws
 from optax_accum._core.reasons import Reason
 from optax_accum._core.trees import Tree
+from optax_accum._jaxpr import draws
+from optax_accum._jaxpr.traced import Traced
 from optax_accum._step.batching import content
 from optax_accum._step.batching.buckets import Buckets, lead_and_columns, shapes_for, trim_of
 from optax_accum._step.batching.spans import measure
@@ -57,9 +58,9 @@ def check_gaps(probe: Probe, buckets: Buckets, batch: Tree) -> None:
         ).error("The step rejects this batch, which has padding inside a row.")
 
 
-def check_draws(whole: Trace, fewer_rows: Trace, narrower: Trace | None) -> None:
+def check_draws(whole: Traced, fewer_rows: Traced, narrower: Traced | None) -> None:
     """Refuses random numbers of which a packed row gets as many as a row by itself."""
-    shapes = (draws.shapes(x.closed) for x in (whole, fewer_rows, narrower or whole))
+    shapes = (draws.sample_shapes(x) for x in (whole, fewer_rows, narrower or whole))
     for shape, of_fewer, of_narrower in zip(*shapes) if narrower else ():
         if shape != of_fewer and shape == of_narrower:
             raise Cause(

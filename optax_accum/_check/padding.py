@@ -11,17 +11,11 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from optax_accum._check.subject import Trace
-from optax_accum._core import jaxprs, trees
-from optax_accum._core.jaxprs import Labels
+from optax_accum._core import trees
 from optax_accum._core.trees import Tree
+from optax_accum._jaxpr import masks
+from optax_accum._jaxpr.traced import Traced
 
-_MODEL = frozenset(["model"])
-_MOVES = "broadcast_in_dim concatenate convert_element_type copy dynamic_slice gather pad reshape"
-_MOVES += " scan sharding_constraint slice split squeeze transpose"
-# For `x op c`, what to add to `c` for a value on the side of the padding. `x < 0` is left out,
-# since all indexing asks that.
-_OFFSETS = {"eq": 0, "ne": 0, "gt": 0, "le": 0, "ge": -1}
 # The positions that shortened rows keep. With so few, a miscount of one is a large error.
 _KEPT = (2, 7, 3, 11)
 
@@ -43,9 +37,11 @@ class Padding:
     weighed: set[Any]
 
     @classmethod
-    def of(cls, batch: Tree, trace: Trace, weigh: Callable[[Tree], float]) -> Self:
+    def of(cls, batch: Tree, loss: Traced, weigh: Callable[[Tree], float]) -> Self:
         """Nothing is `counted` unless the padding that was found does lower the weight."""
-        compared, (weighed, divisors) = _comparisons(trace), _counts(trace)
+        compared = masks.compared_values(loss)
+        (_, in_weights), divisors = masks.direct_uses(loss)
+        weighed = set().union(*in_weights.values())
         values: dict[int, Any] = {}
         flipped: dict[int, Any] = {}
         for index, x in enumerate(jax.tree.leaves(batch)):
@@ -123,54 +119,3 @@ class Padding:
     def _is_length(self, index: int) -> bool:
         x = jax.tree.leaves(self.batch)[index]
         return x.ndim == 1 and self.values[index] == 0 and x.max() > 1 and not (x % 1).any()
-
-
-def _inputs(trace: Trace, parameter: Labels) -> list[Labels]:
-    leaves = range(len(trace.closed.jaxpr.invars) - trace.parameters)
-    return [parameter] * trace.parameters + [frozenset([index]) for index in leaves]
-
-
-def _counts(trace: Trace) -> tuple[set[Any], set[Any]]:
-    """The leaves that reach the weight, and those that reach a divisor, but not through a model."""
-    divisors: set[Any] = set()
-
-    def follow(equation: Any, operands: list[Labels]) -> Labels:
-        if equation.primitive.name == "div":
-            divisors.update(operands[1])
-        labels = jaxprs.union(operands)
-        return _MODEL if labels & _MODEL else labels
-
-    results = jaxprs.propagate(trace.closed, _inputs(trace, _MODEL), follow)
-    return set(jaxprs.union(jax.tree.leaves(trace.results.unflatten(results)[1]))), divisors
-
-
-def _comparisons(trace: Trace) -> dict[Any, list[Any]]:
-    """For each leaf, the values that would stand for padding, from what it is compared with."""
-    found: dict[Any, list[Any]] = {}
-
-    def follow(equation: Any, operands: list[Labels]) -> Labels:
-        name = equation.primitive.name
-        if name in _OFFSETS:
-            other = equation.invars[1]
-            numbers = _as_number(other.val) if jaxprs.is_literal(other) else operands[1]
-            for index in (x for x in operands[0] if isinstance(x, int)):
-                values = [x[0] + _OFFSETS[name] for x in numbers if isinstance(x, tuple)]
-                found.setdefault(index, []).extend(values)
-        if name not in _MOVES.split():
-            return frozenset()
-        first = equation.invars[0]
-        if name == "concatenate":
-            return jaxprs.union(operands)
-        return _as_number(first.val) if jaxprs.is_literal(first) else operands[0]
-
-    constants = [*map(_as_number, trace.closed.consts)]
-    jaxprs.propagate(trace.closed, _inputs(trace, frozenset()), follow, constants)
-    return found
-
-
-def _as_number(x: Any) -> Labels:
-    """A label that holds a whole number."""
-    is_number = not np.shape(x) and not jax.dtypes.issubdtype(
-        jax.typeof(x).dtype, jax.dtypes.prng_key
-    )
-    return frozenset([(int(x),)] if is_number and np.isreal(x) and float(x).is_integer() else [])

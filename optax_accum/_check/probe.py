@@ -14,13 +14,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_accum._check.subject import Subject, Trace
-from optax_accum._core import arithmetic, draws, hashing, jaxprs, reasons, trees
-from optax_accum._core.summing import Summing
+from optax_accum._check.subject import Subject
+from optax_accum._core import arithmetic, hashing, reasons, trees
 from optax_accum._core.trees import Tree
+from optax_accum._jaxpr import draws
+from optax_accum._jaxpr.arithmetic import computing_dtypes
+from optax_accum._jaxpr.traced import Traced
 from optax_accum._step.batching import plan
 from optax_accum._step.batching.buckets import Buckets
 from optax_accum._step.gradient import Start, batch_gradient
+from optax_accum._transforms.summing import Summing
 
 _KEPT_WHOLE = 4096  # A leaf of up to this many entries is its own sketch.
 _NUDGED_BYTES = 2**26
@@ -65,7 +68,7 @@ class Measured(NamedTuple):
 class Probe:
     """It compiles once for each way to cut, whatever the values and the order of the rows are."""
 
-    def __init__(self, subject: Subject, like: Tree, shared: draws.Shared) -> None:
+    def __init__(self, subject: Subject, like: Tree, shared: draws.ConstantAxes) -> None:
         """Each batch is placed `like` this one."""
         self._subject, self._like, self._shared = subject, like, shared
         self.dtypes = _arithmetic(subject.trace(like))
@@ -118,10 +121,8 @@ class Probe:
             return _window(dataclasses.replace(subject, arguments=given), cut, scale)
 
         subject = self._subject
-        closed, types = jax.make_jaxpr(window, return_shape=True)(arrays, scale)
-        return trees.with_leaves(
-            types, jaxprs.run(draws.fixed(closed, self._shared), (arrays, scale))
-        )
+        traced = Traced.from_function(window, arrays, scale)
+        return draws.with_constant_samples(traced, self._shared)(arrays, scale)
 
 
 class _PlainSumming(Summing):
@@ -153,11 +154,9 @@ def _on_host(results: Any) -> Measured:
     return Measured(flat, float(loss), float(weight), terms, int(reason), bool(changes))
 
 
-def _arithmetic(trace: Trace) -> set[np.dtype]:
+def _arithmetic(loss: Traced) -> set[np.dtype]:
     """The dtypes in which the loss computes, or takes its gradient."""
-    jaxpr, names = trace.closed.jaxpr, ("add", "mul", "dot_general", "conv_general_dilated")
-    results: Any = [x.outvars[0] for x in jaxprs.equations(jaxpr) if x.primitive.name in names]
-    dtypes = {np.dtype(x.aval.dtype) for x in (*results, *jaxpr.invars[: trace.parameters])}
+    dtypes = computing_dtypes(loss) | {x.dtype for x in jax.tree.leaves(loss.argument_types[0])}
     return {
         np.dtype("f4"),
         *(x for x in dtypes if jnp.issubdtype(x, jnp.floating) and x.itemsize > 1),

@@ -1,7 +1,7 @@
 """The loss that is checked, with all that it is called with but the batch."""
 
 import dataclasses
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from optax_accum._core import boxes
 from optax_accum._core.partition import Partition
 from optax_accum._core.trees import Tree
 from optax_accum._gradients import cast_floats
+from optax_accum._jaxpr.traced import Traced
 from optax_accum._step.batching.buckets import Buckets
 from optax_accum._step.batching.plan import Microbatch
 from optax_accum._step.loss import Arguments, Loss
@@ -20,20 +21,6 @@ from optax_accum._step.whole_batch import LossFn, WholeBatch
 
 # What JAX, a library or an assertion raises at a shape that it does not take.
 REFUSALS = TypeError, ValueError, IndexError, AssertionError, NotImplementedError, ZeroDivisionError
-
-
-class Trace(NamedTuple):
-    """The forward pass on one microbatch.
-
-    Attributes:
-        closed: Its equations. They take the parameters, and then the leaves of the microbatch.
-        parameters: How many of their arguments are parameters.
-        results: The structure of `(loss, weight)`. Both are dicts, with "" for a loss of one mean.
-    """
-
-    closed: Any
-    parameters: int
-    results: Any
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -73,8 +60,12 @@ class Subject:
     def is_whole_batch(self) -> bool:
         return isinstance(self.function, WholeBatch)
 
-    def trace(self, rows: Tree) -> Trace:
-        """Nothing is run, so `rows` may be abstract. A fault of the backward pass raises too."""
+    def trace(self, rows: Tree) -> Traced:
+        """The forward pass, from `(params, rows)` to dicts of the losses and of their weights.
+
+        A loss of one mean has the name "". Nothing is run, so `rows` may be abstract. A fault of
+        the backward pass raises too.
+        """
         parts, options = Partition.split(self.arguments.params), self.options
 
         def pick(out: Output) -> Tree:
@@ -87,10 +78,9 @@ class Subject:
             loss = Loss(self.function, options, self.arguments._replace(batch=rows), cast)
             return loss.only(pick, Microbatch(rows, jnp.int32(0)), {})
 
-        closed, results = jax.make_jaxpr(forward, return_shape=True)(parts.floats, rows)
-        return Trace(closed, len(jax.tree.leaves(parts.floats)), jax.tree.structure(results))
+        return Traced.from_function(forward, parts.floats, rows)
 
-    def trace_if_taken(self, rows: Tree) -> Trace | None:
+    def trace_if_taken(self, rows: Tree) -> Traced | None:
         """For a loss that is known to run on the whole batch, `None` if it refuses this shape."""
         try:
             return self.trace(rows)

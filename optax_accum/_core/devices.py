@@ -132,3 +132,15 @@ def check_not_summed(grads: Tree, axes: Axes) -> None:
                 "Use optax_accum.value_and_grad, or differentiate with respect to "
                 f"jax.lax.pcast(params, {axes}, to='varying'), and do not psum or pmean."
             )
+
+
+def split_axes(params: Tree, state_scalar: jax.Array, axes: Axes) -> list[Axes]:
+    """For each leaf, those of `axes` along which every device has only a shard of it.
+
+    Along an axis where even the state's scalars differ, the devices hold copies, as under `pmap`.
+    """
+    copied = varying_axes(state_scalar)
+    return [
+        tuple(axis for axis in axes if axis in varying_axes(leaf) - copied)
+        for leaf in jax.tree.leaves(params)
+    ]

@@ -12,7 +12,7 @@ from optax_accum._core import checks, devices, trees
 from optax_accum._core.trees import Tree
 from optax_accum._map_where.blocks import Blocks
 from optax_accum._map_where.passes import Passes
-from optax_accum._map_where.traced import Traced
+from optax_accum._map_where.traced import trace_chunk
 
 
 def map_where(
@@ -75,9 +75,9 @@ def map_where(
     blocks = Blocks.of(where, leaves)
     entries, selection = [*map(blocks.split, leaves)], blocks.select(where, int(chunk_size))
     chunk = jax.eval_shape(lambda: selection.take(entries, 0))
-    traced, shared = Traced.of(lambda x: function(*trees.with_leaves(arrays, x)), chunk)
+    traced, shared = trace_chunk(lambda x: function(*trees.with_leaves(arrays, x)), chunk)
     found = Passes(traced, adds_up=reduction == "sum")(selection, shared, entries)
-    return traced.structure.unflatten(found if reduction else map(blocks.merge, found))
+    return trees.with_leaves(traced.result_types, found if reduction else map(blocks.merge, found))
 
 
 def _checked(arrays: tuple[Tree, ...], where: Any) -> tuple[tuple[Tree, ...], jax.Array]:

@@ -15,9 +15,11 @@ from flax import struct
 from jax import lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from optax_accum._core import collectives, devices, jaxprs, specs, trees
+from optax_accum._core import devices, specs, trees
 from optax_accum._core.control import zeros
 from optax_accum._core.trees import Tree
+from optax_accum._jaxpr import collectives, loop_counts
+from optax_accum._jaxpr.traced import Traced
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,22 +111,23 @@ class Selection(struct.PyTreeNode):
             shape = self.blocks.count, self.size
             return jax.tree.map(lambda x: self.blocks.reshaped(x, 1, shape), values), sums
 
-        def trip(carry: tuple[jax.Array, Tree, Tree]) -> tuple[jax.Array, Tree, Tree]:
+        def iteration(carry: tuple[jax.Array, Tree, Tree]) -> tuple[jax.Array, Tree, Tree]:
             def write(buffer: jax.Array, x: jax.Array) -> jax.Array:
                 return lax.dynamic_update_slice_in_dim(buffer, x, number * self.size, axis=1)
 
             number, buffers, totals = carry
-            values, sums = trees.with_leaves(types, jaxprs.run(closed, number))
+            values, sums = traced(number)
             totals = jax.tree.map(jnp.add, totals, trees.widen(sums))
             return number + 1, jax.tree.map(write, buffers, values), totals
 
-        closed, types = jax.make_jaxpr(on_chunk, return_shape=True)(first := jnp.int32(0))
-        # Devices that exchange something in each trip have to make as many trips.
-        most = devices.largest(counts.max(), collectives.free_axes(closed.jaxpr, sending=True))
-        length = self.order.shape[1]
+        traced = Traced.from_function(on_chunk, first := jnp.int32(0))
+        types, length = traced.result_types, self.order.shape[1]
+        # Devices that communicate in each iteration have to make as many iterations.
+        most = devices.largest(counts.max(), collectives.axes_used_by(traced, only_sending=True))
+        most = loop_counts.safe_count(most, length)
         buffers = jax.tree.map(lambda x: x.update(shape=(len(x), length, *x.shape[2:])), types[0])
         start = first, zeros(buffers), trees.widen(zeros(types[1]))
-        _, buffers, totals = lax.while_loop(lambda x: x[0] * self.size < most, trip, start)
+        _, buffers, totals = lax.while_loop(lambda x: x[0] * self.size < most, iteration, start)
         return jax.tree.map(self._unsorted, buffers), totals
 
     def _is_real(self, number: Any) -> jax.Array:

@@ -12,12 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from optax_accum._core import jaxprs, trees
-from optax_accum._core.backward import Backward
+from optax_accum._core import trees
 from optax_accum._core.control import conform
 from optax_accum._core.trees import Tree
+from optax_accum._jaxpr import arithmetic
+from optax_accum._jaxpr.backward import RESIDUALS, Backward
+from optax_accum._jaxpr.traced import Traced
 from optax_accum._map_where.blocks import Selection
-from optax_accum._map_where.traced import Traced
 
 Mask: TypeAlias = Callable[[jax.Array], jax.Array]
 # Of the shared arrays and of the entries, those that are differentiated, by their numbers.
@@ -43,16 +44,16 @@ class Passes:
         return values + totals
 
     def _on_chunk(self, mask: Mask, shared: Sequence[Any], chunk: Sequence[Any]) -> list[Any]:
-        found = self.traced(shared, chunk)
+        found = [*map(jnp.asarray, jax.tree.leaves(self.traced(shared, chunk)))]
         return [trees.widen(mask(x)).sum(0) for x in found] if self.adds_up else found
 
     def _forward(self, *primals: Tree) -> tuple[list[Any], Tree]:
         given = selection, shared, entries = jax.tree.map(lambda x: x.value, primals)
         moving = tuple({i: () for i, x in enumerate(part) if x.perturbed} for part in primals[1:])
-        types = [x.aval for x in self.traced.jaxpr.outvars]
+        types = jax.tree.leaves(self.traced.result_types)
         floats = [i for i, x in enumerate(types) if jnp.issubdtype(x.dtype, jnp.inexact)]
         is_one_total = self.adds_up and [types[i].ndim for i in floats] == [1]
-        if not (is_one_total and self.traced.is_scalable):
+        if not (is_one_total and arithmetic.has_scalable_gradient(self.traced)):
             return self._values(*given), (given, moving, None)
 
         def visit(mask: Mask, chunk: list[Any]) -> Tree:
@@ -103,19 +104,18 @@ class Passes:
 
         start = tuple({i: part[i] for i in own} for part, own in zip((shared, chunk), moving))
         values, pull, found = jax.vjp(forward, start, has_aux=True)
-        backward = Backward.of(pull, values)
+        backward = Backward.from_vjp(pull, values)
         grads = backward(jax.tree.map(conform, seeds, values))
-        needed = _needed(backward, len(seeds))
+        needed = _needed(backward)
         return found, tuple({i: x[i] for i in x if own[i]} for x, own in zip(grads, needed))  # type: ignore[return-value]
 
 
-def _needed(backward: Backward, seeds: int) -> Tree:
+def _needed(backward: Backward) -> Tree:
     """For each gradient, whether it may be other than zero, and so needs a sum."""
-    labels = [frozenset(["residual"])] * len(backward.residuals) + [frozenset(["seed"])] * seeds
-    found = jaxprs.propagate(backward.jaxpr, labels, lambda _, x: jaxprs.union(x))
-    if frozenset(["residual"]) in found:
+    dependencies = backward.dependencies()
+    if RESIDUALS in jax.tree.leaves(dependencies):
         raise ValueError(
             "The function of `map_where` has a layer that returns its state as a gradient, as "
             "Flax's FP8 layers do. That cannot be added up over chunks. Use a plain layer here."
         )
-    return backward.structure.unflatten(map(bool, found))
+    return jax.tree.map(bool, dependencies)

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 
-from optax_accum._core import arithmetic, devices, in_place, partition, reasons, shards, trees
-from optax_accum._core.backward import Backward
+from optax_accum._core import arithmetic, devices, partition, reasons, trees
 from optax_accum._core.control import conform
 from optax_accum._core.devices import Axes
-from optax_accum._core.empty_losses import backward_without
 from optax_accum._core.reasons import Reason
-from optax_accum._core.summing import Counts, Summing
 from optax_accum._core.trees import Tree
 from optax_accum._gradients import cast_floats
+from optax_accum._jaxpr import in_place
+from optax_accum._jaxpr.backward import Backward
+from optax_accum._jaxpr.empty_losses import backward_without
 from optax_accum._step import reductions
 from optax_accum._step.batching.plan import Microbatch, Positions, untagged
 from optax_accum._step.data_axis import DataAxis, once_cast
@@ -26,6 +26,7 @@ from optax_accum._step.objectives.objective import Objective, one_mean
 from optax_accum._step.options import Options
 from optax_accum._step.results import Output
 from optax_accum._step.whole_batch import LossFn
+from optax_accum._transforms.summing import Counts, Summing
 
 
 class Start(NamedTuple):
@@ -101,7 +102,7 @@ def batch_gradient(
     if not (axes := options.axes):
         return total, summary, ()
     # Without a collective, parameters that differ by device can only be copies.
-    split = shards.split_axes(params, start.loss_scale, axes if summary.crosses else ())
+    split = devices.split_axes(params, start.loss_scale, axes if summary.crosses else ())
     total = summing.exchanged(
         total,
         lambda part, places: arithmetic.over_devices(part, axes, [split[i] for i in places]),
@@ -194,7 +195,7 @@ def _add(
         masked = functools.partial(
             backward_without, empty, backward, axes=crossed, only_nans=only_nans
         )
-        backward = Backward.traced(masked, cotangent)
+        backward = Backward.from_function(masked, cotangent)
     if summing.adds_in_place and in_place.may_help(backward):
         total, new = summing.add_in_place(
             total, backward, cotangent, weighting, accepted=~blocked, number=number, axes=axes

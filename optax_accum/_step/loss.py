@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from optax_accum._core import boxes, devices, keys, partition, trees
-from optax_accum._core.backward import Backward
 from optax_accum._core.control import conform
 from optax_accum._core.trees import Tree
 from optax_accum._gradients import warn_of_float16
+from optax_accum._jaxpr.backward import Backward
+from optax_accum._jaxpr.traced import COSTLY
 from optax_accum._step import refusals, results
 from optax_accum._step.batching import samples
 from optax_accum._step.batching.plan import (
@@ -26,7 +27,7 @@ from optax_accum._step.batching.plan import (
 from optax_accum._step.batching.samples import Sample, Sampler
 from optax_accum._step.options import Options
 from optax_accum._step.results import Output
-from optax_accum._step.trace import COSTLY, Inputs, Results, Trace, traced
+from optax_accum._step.trace import IS_ROW, Inputs, Results, Trace, trace_model
 from optax_accum._step.whole_batch import LossFn, WholeBatch
 
 
@@ -165,8 +166,7 @@ class Loss:
         if types not in self._traces:
             fixed = self.arguments._replace(batch=None, key=None)
             function = forward if forward_only or self.floats is None else self._forward_and_back
-            closed, results = traced(function, inputs, fixed, self.options)
-            self._traces[types] = Trace(closed, results, jax.tree.structure(inputs))
+            self._traces[types] = Trace(trace_model(function, inputs, fixed, self.options, IS_ROW))
         return self._traces[types]
 
     def _forward_and_back(self, inputs: Inputs, fixed: Arguments) -> Results:
@@ -179,7 +179,7 @@ class Loss:
         value, pull, out = jax.vjp(forward, partition.trained(inputs.params), has_aux=True)
         for loss in jax.tree.leaves(value):
             warn_of_float16(loss)
-        return Results(out, Backward.of(pull, value))
+        return Results(out, Backward.from_vjp(pull, value))
 
     def _forward(self, inputs: Inputs, fixed: Arguments) -> Output:
         function = self.function
@@ -210,7 +210,7 @@ class Loss:
         is_cheap = sources.isdisjoint([COSTLY, "key", "model_state"])
         all_read = whole or self.options.has_only_values
         counts = is_cheap and ("rows" in sources or not all_read)
-        tolerance = samples.tolerance(trace.closed)
+        tolerance = samples.tolerance(trace.traced)
         return plan.checked(Sampler(self._sample, weigh if counts else None, tolerance, all_read))
 
     def _sample(self, microbatch: Microbatch) -> Sample:

@@ -93,7 +93,7 @@ def check_results(results: Tree, loss_fn: LossFn, has_aux: bool, stateful: bool)
 
 
 def check_no_assignment(origins: list[tuple[object, object]]) -> None:
-    """Takes `Output.assigned`, with `jaxprs.origins` in place of its arrays."""
+    """Takes `Output.assigned`, with their origins in place of its arrays."""
     if any(old != new for old, new in origins):
         raise ValueError(
             "The loss assigns to an nnx.Param that is trained, or that it can only read, and that "

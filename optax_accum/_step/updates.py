@@ -14,7 +14,6 @@ from optax_accum._core.control import conform, zeros
 from optax_accum._core.reader import States
 from optax_accum._core.reasons import Reason
 from optax_accum._core.states import AccumulateState, LastCall, Outcome
-from optax_accum._core.summing import Summing
 from optax_accum._core.trees import Tree
 from optax_accum._metrics import Metrics, describe, metrics
 from optax_accum._step.data_axis import DataAxis
@@ -28,6 +27,7 @@ from optax_accum._transforms.accumulate.rules import Rules
 from optax_accum._transforms.accumulate.window import Window
 from optax_accum._transforms.call import Call, Keywords
 from optax_accum._transforms.pipeline import Pipeline
+from optax_accum._transforms.summing import Summing
 
 
 class Update(NamedTuple):

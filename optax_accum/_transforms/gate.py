@@ -6,9 +6,10 @@ import jax
 
 from optax_accum._core import trees
 from optax_accum._core.checks import is_traced
-from optax_accum._core.control import conform, run_if, zeros
+from optax_accum._core.control import conform, zeros
 from optax_accum._core.trees import Tree
 from optax_accum._transforms.call import Call
+from optax_accum._transforms.conditional import run_if
 
 # (call, state) -> (the call's result, state)
 Step = Callable[[Call, Tree], tuple[Tree, Tree]]

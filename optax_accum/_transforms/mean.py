@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_accum._core import arithmetic, devices, outcomes, reader, shards, trees
+from optax_accum._core import arithmetic, devices, outcomes, reader, trees
 from optax_accum._core.devices import Axes
 from optax_accum._core.reader import States
 from optax_accum._core.states import Outcome, choose
 from optax_accum._core.trees import Tree
+from optax_accum._jaxpr import shards
 from optax_accum._transforms import order
 from optax_accum._transforms.call import Call
 from optax_accum._transforms.pipeline import Pipeline, Verdict

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_accum._core import arithmetic, jaxprs, outcomes, partition, rounding, trees
+from optax_accum._core import arithmetic, outcomes, partition, rounding, trees
 from optax_accum._core.reader import SCALING, States, map_outermost
 from optax_accum._core.trees import Tree
+from optax_accum._jaxpr.traced import Traced
 from optax_accum._transforms import order
 from optax_accum._transforms.call import HANDOVER, OURS, Call, Handover, Keywords
 
@@ -89,11 +90,11 @@ def _check_paths(update: Callable[..., tuple[Tree, Tree]], call: Call, state: Tr
         given = iter(ours)
         return update(grads, map_outermost(lambda _: next(given), SCALING, state))[0]
 
-    sources = jaxprs.sources(updates, grads=call.grads, ours=States(state).scaling)
-    for path, found in jax.tree.leaves_with_path(sources):
-        if "grads" in found and is_partial and "ours" not in found:
+    traced = Traced.from_function(updates, call.grads, States(state).scaling)
+    for path, sources in jax.tree.leaves_with_path(traced.dependencies("grads", "ours")):
+        if "grads" in sources and is_partial and "ours" not in sources:
             raise ValueError(f"params{jax.tree_util.keystr(path)}: {order.NOT_COVERED}")
-        if "grads" in found and path in eight_bits:
+        if "grads" in sources and path in eight_bits:
             raise ValueError(
                 f"params{jax.tree_util.keystr(path)} is {params[path].dtype}, in which nearly all "
                 "updates round away. Train it in float32 or bfloat16, or freeze it."

@@ -6,9 +6,10 @@ from typing import Any
 import jax
 import optax
 
-from optax_accum._core import jaxprs, rounding, trees
+from optax_accum._core import rounding, trees
 from optax_accum._core.reader import States, outermost
 from optax_accum._core.trees import Tree
+from optax_accum._jaxpr.traced import Traced
 from optax_accum._transforms import order
 from optax_accum._transforms.call import Call
 from optax_accum._transforms.optimizer import Optimizer
@@ -82,7 +83,8 @@ def _masks(tx: optax.GradientTransformation, params: Tree) -> Any:
         return Optimizer(tx).update(Call(grads, params, {"value": 0.0}), state)[0]
 
     try:
-        sources = jaxprs.sources(update, grads=params, params=params, state=state)
+        traced = Traced.from_function(update, params, params, state)
+        sources = traced.dependencies("grads", "params", "state")
     except (TypeError, ValueError):  # It needs other keywords, or float32.
         sources = None
     return rounding.names(state), sources

@@ -12,6 +12,8 @@ from jax.flatten_util import ravel_pytree
 import optax_accum as oa
 from corpus import truth
 from corpus.recipe import Recipe, parameters
+from optax_accum._jaxpr import rewrite, walk
+from optax_accum._jaxpr.traced import Traced
 
 # The state of this optimizer is the gradient.
 _KEEP = optax.trace(0.0)
@@ -55,21 +57,20 @@ def has_false_alarm(recipe: Recipe, precision: str) -> bool:
 
 def _with_rounded_products(loss_fn: Any) -> Any:
     """Rounds the operands of each product of matrices to the 10 bits of TF32."""
-    from optax_accum._core import jaxprs
 
     def product(equation: Any, *operands: Any) -> list[Any]:
         rounded = [jax.lax.reduce_precision(x, 8, 10) if x.dtype == "f4" else x for x in operands]
-        return jaxprs.bind(equation, rounded)
+        return walk.bind(equation, rounded)
 
-    def change(equation: Any) -> Any:
+    def change(equation: Any, _: Any) -> Any:
         if equation.primitive.name != "dot_general":
             return equation
-        return jaxprs.replaced(equation, lambda *x: product(equation, *x))
+        return rewrite.replace(equation, lambda *x: product(equation, *x))
 
     def rounding(*args: Any, **keywords: Any) -> Any:
-        closed, types = jax.make_jaxpr(function, return_shape=True)(*args, **keywords)
-        results = jaxprs.run(jaxprs.map_equations(change, closed), (args, keywords))
-        return jax.tree.unflatten(jax.tree.structure(types), results)
+        traced = Traced.from_function(lambda x, y: function(*x, **y), args, keywords)
+        rounded = rewrite.rewrite(traced.function, change, enters=lambda _: True)
+        return traced.with_function(rounded)(args, keywords)
 
     function = getattr(loss_fn, "encode", loss_fn)
     return rounding if function is loss_fn else dataclasses.replace(loss_fn, encode=rounding)

@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_accum._core import devices, jaxprs, trees
+from optax_accum._core import devices, trees
+from optax_accum._jaxpr import arithmetic
+from optax_accum._jaxpr.traced import Traced
 
 # How far a loss may move, as a share of its size, by the precision of the model's products.
 _TOLERANCES = {"float32": 2.0**-15, "tensorfloat32": 2.0**-10, "bfloat16": 2.0**-8}
@@ -85,15 +87,9 @@ def counts_differ(a: jax.Array, b: jax.Array) -> jax.Array:
     return (abs(a - b) > _COUNTS * b if trees.is_inexact(b) else a != b).any()
 
 
-def tolerance(closed: Any) -> jax.Array:
+def tolerance(model: Traced) -> jax.Array:
     """For a traced model. A GPU rounds float32 products to TF32, and a TPU to bfloat16."""
-    bits = 23
-    equations: Any = jaxprs.equations(closed.jaxpr)
-    for equation in equations:
-        floats = (x.aval.dtype for x in equation.outvars if trees.is_half(x.aval))
-        bits = min(
-            bits, equation.params.get("mantissa_bits", 23), *(jnp.finfo(x).nmant for x in floats)
-        )
+    bits = arithmetic.fewest_mantissa_bits(model)
     own = _TOLERANCES["float32" if bits > 10 else "tensorfloat32" if bits > 7 else "bfloat16"]
     return lax.platform_dependent(
         cpu=lambda: jnp.float32(own),

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from optax_accum._core import arithmetic, boxes, checks, devices, jaxprs, partition, trees
-from optax_accum._core.backward import Backward
+from optax_accum._core import arithmetic, boxes, checks, devices, partition, trees
 from optax_accum._core.control import conform, zeros
 from optax_accum._core.devices import Axes
-from optax_accum._core.summing import Summing, Weighting
 from optax_accum._core.trees import Tree
 from optax_accum._gradients import multiply_loss
+from optax_accum._jaxpr import copies
+from optax_accum._jaxpr.backward import Backward
+from optax_accum._jaxpr.traced import Traced
 from optax_accum._metrics import Term
 from optax_accum._step import reductions
 from optax_accum._step.batching import plan
@@ -29,8 +30,9 @@ from optax_accum._step.batching.plan import (
 from optax_accum._step.loss import Arguments, Loss
 from optax_accum._step.objectives.objective import Objective, Seed
 from optax_accum._step.results import Output, as_losses, check_no_assignment
-from optax_accum._step.trace import traced
+from optax_accum._step.trace import trace_model
 from optax_accum._step.whole_batch import WholeBatch
+from optax_accum._transforms.summing import Summing, Weighting
 
 
 class _Result(NamedTuple):
@@ -63,7 +65,7 @@ def objective(loss: Loss, summing: Summing, loss_scale: jax.Array, uncast: Tree)
         params, features, scale = inputs
         floats = partition.trained(params), trees.only_floats(features)
         value, pull, result = jax.vjp(scaled, floats, has_aux=True)
-        return value, result, Backward.of(pull, value)
+        return value, result, Backward.from_vjp(pull, value)
 
     _, unjoin, features = jax.vjp(join, trees.only_floats(encoded.value), has_aux=True)
     value, result, backward = _run(forward_and_back, (uncast, features, loss_scale), loss)
@@ -138,8 +140,7 @@ def evaluate(loss: Loss, uncast: Tree) -> tuple[Output, jax.Array]:
 def _run(function: Callable[..., Tree], inputs: Tree, loss: Loss, **changed: Tree) -> Tree:
     """Calls a `function` that runs the user's `loss`."""
     fixed = loss.arguments._replace(batch=None, **changed)
-    closed, types = traced(function, inputs, fixed, loss.options)
-    return trees.with_leaves(types, map(jnp.asarray, jaxprs.run(closed, inputs)))
+    return jax.tree.map(jnp.asarray, trace_model(function, inputs, fixed, loss.options)(inputs))
 
 
 def _encode_all(loss: Loss) -> Output:
@@ -177,8 +178,9 @@ def _whole_loss(loss: Loss, model: Tree, features: Tree, args: tuple[Tree, ...])
     call = functools.partial(boxes.lend, lambda own, *args: function(own, features, *args))
     out, assigned = call(model, *args)
     if assigned:  # `nnx.remat`, for one, assigns the value that a parameter already has.
-        found = jaxprs.origins(jax.make_jaxpr(lambda: call(model, *args)[1])())
-        check_no_assignment([*zip(found[::2], found[1::2])])
+        check_no_assignment(
+            copies.result_origins(Traced.from_function(lambda: call(model, *args)[1]))
+        )
     has_aux = loss.options.has_aux
     wants_aux = has_aux and loss.types.aux is None
     if wants_aux != (isinstance(out, tuple | list) and len(out) == 2):

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from optax_accum._core import collectives, trees
-from optax_accum._core.summing import Summing, Weighting
+from optax_accum._core import trees
 from optax_accum._core.trees import Tree
 from optax_accum._metrics import Term
 from optax_accum._step.batching.plan import Microbatch
 from optax_accum._step.loss import Loss
 from optax_accum._step.results import Output
+from optax_accum._transforms.summing import Summing, Weighting, split_factor
 
 
 class Seed(NamedTuple):
@@ -54,7 +54,7 @@ def one_mean(loss: Loss, summing: Summing) -> Objective:
         if not loss.crosses:
             return Seed(weighting, jnp.ones((), summing.dtype))
         factor = trees.keep_if(weighting.is_needed, weighting.factor)
-        share, common = collectives.shares(factor, loss.options.axes)
+        share, common = split_factor(factor, loss.options.axes)
         return Seed(weighting._replace(factor=common, is_empty=False), share, empty=share == 0)
 
     return Objective(seed)

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from optax_accum._core import devices, trees
-from optax_accum._core.summing import Summing, Weighting
 from optax_accum._core.trees import Tree
 from optax_accum._step.batching.plan import Microbatch
 from optax_accum._step.loss import Loss
 from optax_accum._step.objectives.objective import Objective, Seed
 from optax_accum._step.results import Output
+from optax_accum._transforms.summing import Summing, Weighting
 
 
 def objective(loss: Loss, summing: Summing) -> Objective:

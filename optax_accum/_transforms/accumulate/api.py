@@ -10,7 +10,6 @@ from jax.typing import ArrayLike, DTypeLike
 
 from optax_accum._core import boxes, checks, devices, partition, reader, trees
 from optax_accum._core.reader import States
-from optax_accum._core.summing import Summing
 from optax_accum._core.trees import Tree
 from optax_accum._transforms import order
 from optax_accum._transforms.accumulate import sums
@@ -18,6 +17,7 @@ from optax_accum._transforms.accumulate.accumulator import Accumulator
 from optax_accum._transforms.accumulate.rules import Rules
 from optax_accum._transforms.call import Call
 from optax_accum._transforms.pipeline import Pipeline
+from optax_accum._transforms.summing import Summing
 
 # A dtype object, since `optax.inject_hyperparams` would take `jnp.float32` for a schedule.
 _FLOAT32 = jnp.dtype(jnp.float32)

@@ -14,9 +14,9 @@ from optax_accum._core.counters import zero
 from optax_accum._core.devices import Axes
 from optax_accum._core.reader import States
 from optax_accum._core.states import AccumulateState, WeightedAccumulationState
-from optax_accum._core.summing import Summing
 from optax_accum._transforms import mean
 from optax_accum._transforms.pipeline import Pipeline, check_state
+from optax_accum._transforms.summing import Summing
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

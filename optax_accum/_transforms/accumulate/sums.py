@@ -10,13 +10,14 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from optax_accum._core import arithmetic, boxes, checks, devices, partition, trees
-from optax_accum._core.control import conform, run_if, zeros
+from optax_accum._core.control import conform, zeros
 from optax_accum._core.counters import zero
 from optax_accum._core.private import is_placeholder
 from optax_accum._core.states import AccumulateState
 from optax_accum._core.static import NoBuffer, Static
-from optax_accum._core.summing import stored_as
 from optax_accum._core.trees import Tree
+from optax_accum._transforms.conditional import run_if
+from optax_accum._transforms.summing import stored_as
 
 _WHOLE = (0, 1)
 

@@ -11,7 +11,6 @@ from optax_accum._core.counters import add_digits, count
 from optax_accum._core.devices import Axes
 from optax_accum._core.reader import States
 from optax_accum._core.states import AccumulateState, Outcome
-from optax_accum._core.summing import Counts
 from optax_accum._core.trees import Tree
 from optax_accum._transforms import mean
 from optax_accum._transforms.accumulate import sums
@@ -20,6 +19,7 @@ from optax_accum._transforms.accumulate.rules import Rules
 from optax_accum._transforms.call import Call
 from optax_accum._transforms.gate import step_if
 from optax_accum._transforms.pipeline import Verdict
+from optax_accum._transforms.summing import Counts
 
 
 class Window(struct.PyTreeNode):

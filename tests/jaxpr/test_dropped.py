@@ -3,7 +3,7 @@
 import jax
 import pytest
 
-from optax_accum._core.dropped import refuse_to_drop
+from optax_accum._jaxpr.dropped import refuse_to_drop
 
 
 def watched(x):

@@ -15,8 +15,8 @@ from helpers import assert_close, data_parallel, make_mesh, sweep
 from jax import lax
 
 import optax_accum as oa
-from optax_accum._core import in_place
-from optax_accum._core.backward import Backward
+from optax_accum._jaxpr import in_place
+from optax_accum._jaxpr.backward import Backward
 
 RNG = np.random.default_rng(0)
 TABLE = np.float32(RNG.normal(size=(6, 4)))
@@ -180,7 +180,7 @@ def test_a_drawn_models_backward_pass_adds_what_jax_computes(seed):
     def both(params):
         loss, pull, _ = jax.vjp(lambda p: loss_fn(p, TOKENS), params, has_aux=True)
         start, one = jax.tree.leaves(params), jnp.ones(())
-        return in_place.add(start, [sink] * 4, Backward.of(pull, loss), one), pull(one)
+        return in_place.add(start, [sink] * 4, Backward.from_vjp(pull, loss), one), pull(one)
 
     (found, grads), start = jax.device_get(both(params)), jax.device_get(jax.tree.leaves(params))
     for x, old, grad in zip(found, start, jax.tree.leaves(grads), strict=True):

@@ -12,13 +12,14 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from optax_accum._core import arithmetic, checks, devices, in_place, rounding, trees
-from optax_accum._core.backward import Backward
+from optax_accum._core import arithmetic, checks, devices, rounding, trees
 from optax_accum._core.control import computed_once, part_by_part
 from optax_accum._core.counters import Digits, zero
 from optax_accum._core.devices import Axes
 from optax_accum._core.hashing import Block, Stream
 from optax_accum._core.trees import Tree
+from optax_accum._jaxpr import in_place
+from optax_accum._jaxpr.backward import Backward
 
 
 class Weighting(NamedTuple):
@@ -243,6 +244,18 @@ class Summing:
     def _rounded(self, total: Tree, names: list[str], seed: jax.Array) -> Tree:
         like = jax.eval_shape(lambda: stored_as(total, self.sum_dtype))
         return rounding.rounded(total, like, rounding.streams(names, seed))
+
+
+def split_factor(factor: jax.Array, axes: Axes) -> tuple[jax.Array, jax.Array]:
+    """Splits each device's `factor` into a cotangent and a factor that all devices have in common.
+
+    If a backward pass crosses the devices, one device's gradient holds parts of the others' losses,
+    and cannot be weighted afterwards. So each weight enters at the start, as the loss's cotangent.
+    The largest cotangent is 1, as without collectives, so float16 keeps its headroom.
+    """
+    factor = jax.lax.stop_gradient(jnp.where(checks.is_valid_weight(factor), factor, 0))
+    largest = devices.largest(factor, axes)
+    return factor / jnp.where(largest > 0, largest, 1), largest
 
 
 def _only_if(condition: jax.Array, x: jax.Array) -> jax.Array:

@@ -1,0 +1,77 @@
+"""A traced backward pass, which can be read and rewritten before it is run."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import jax
+from flax import struct
+
+from optax_accum._core.devices import Axes
+from optax_accum._core.trees import Tree
+from optax_accum._jaxpr import collectives, walk, wide_sums
+from optax_accum._jaxpr.dataflow import NOTHING, Dataflow, Dependencies
+from optax_accum._jaxpr.traced import Traced
+
+COTANGENTS, RESIDUALS = frozenset(["cotangents"]), frozenset(["residuals"])
+
+
+class Backward(struct.PyTreeNode):
+    """A function from cotangents to gradients.
+
+    Attributes:
+        residuals: What the forward pass has kept for it.
+        function: Its jaxpr, which takes the residuals and then the cotangents.
+        structure: The tree structure of the gradients.
+    """
+
+    residuals: list[Any]
+    function: Any = struct.field(pytree_node=False)
+    structure: Any = struct.field(pytree_node=False)
+
+    @classmethod
+    def from_vjp(cls, pullback: Callable[[Tree], tuple[Tree]], value: Tree) -> Self:
+        """From what `jax.vjp` returns for a function of one argument. Its sums are made wide."""
+        self = cls.from_function(lambda cotangents: pullback(cotangents)[0], value)
+        return self.replace(function=wide_sums.widen(self.function, self._inputs(NOTHING)))
+
+    @classmethod
+    def from_function(cls, function: Callable[[Tree], Tree], cotangents: Tree) -> Self:
+        traced, residuals = Traced.from_function(function, cotangents).closure_converted()
+        return cls(residuals, traced.function, jax.tree.structure(traced.result_types))
+
+    def __call__(self, cotangents: Tree) -> Tree:
+        return self.structure.unflatten(walk.run(self.function, self.arguments(cotangents)))
+
+    def arguments(self, cotangents: Tree) -> list[Any]:
+        """The flat arguments of `function`."""
+        return [*self.residuals, *jax.tree.leaves(cotangents)]
+
+    def crosses(self, axes: Axes) -> bool:
+        """Whether the pass has a collective over any of `axes`."""
+        return bool(axes) and any(collectives.communicates(x, axes) for x in self.function.eqns)
+
+    @property
+    def is_zero(self) -> bool:
+        """Whether no gradient depends on a cotangent."""
+        return not any(Dataflow().analyze(self.function, self._inputs(NOTHING)).results)
+
+    def dependencies(self) -> Tree:
+        """For each gradient: `COTANGENTS`, `RESIDUALS`, their union, or an empty set."""
+        analysis = Dataflow().analyze(self.function, self._inputs(RESIDUALS))
+        return self.structure.unflatten(analysis.results)
+
+    def _inputs(self, of_residuals: Dependencies) -> Sequence[Dependencies]:
+        cotangent_count = len(self.function.invars) - len(self.residuals)
+        return [of_residuals] * len(self.residuals) + [COTANGENTS] * cotangent_count
+
+
+def map_functions(change: Callable[[Any], Any], tree: Tree) -> Tree:
+    """Returns `tree` with `change(function)` in each `Backward` that it holds."""
+
+    def is_backward(node: object) -> bool:
+        return isinstance(node, Backward)
+
+    def visit(node: Any) -> Any:
+        return node.replace(function=change(node.function)) if is_backward(node) else node
+
+    return jax.tree.map(visit, tree, is_leaf=is_backward)

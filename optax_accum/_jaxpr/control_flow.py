@@ -1,0 +1,123 @@
+"""The one way to rebuild a scan, and the one way to rebuild a call or a conditional.
+
+Both keep the equation's parameters, context and name stack, and give it another body.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import jax
+from jax import lax
+from jax.extend.core import JaxprEqn
+from jax.sharding import PartitionSpec
+
+from optax_accum._core.trees import Tree
+from optax_accum._jaxpr import primitives, walk
+from optax_accum._jaxpr.walk import Function
+
+
+@dataclasses.dataclass(frozen=True)
+class Scan:
+    """A scan equation, and where its operands and results lie.
+
+    The operands are the constants, the carry, and the arrays of which each iteration gets a slice.
+    The results are the carry and the stacked outputs. The body has the same order.
+    """
+
+    equation: JaxprEqn
+    constant_count: int
+    carry_count: int
+
+    @classmethod
+    def from_equation(cls, equation: JaxprEqn) -> Self:
+        """JAX's releases record the layout differently, so it is read from the ranks."""
+        body = walk.jaxpr_of(equation.params["jaxpr"])
+
+        def count_unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+            return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner))
+
+        carry_count = count_unstacked(equation.outvars, body.outvars)
+        return cls(
+            equation, count_unstacked(equation.invars, body.invars) - carry_count, carry_count
+        )
+
+    @property
+    def body(self) -> Function:
+        return self.equation.params["jaxpr"]
+
+    def split_operands(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+        """The entries for the constants, for the carry, and for the sliced arrays."""
+        start, end = self.constant_count, self.constant_count + self.carry_count
+        return list(operands[:start]), list(operands[start:end]), list(operands[end:])
+
+    def split_results(self, results: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """The entries for the carry, and for the stacked outputs."""
+        return list(results[: self.carry_count]), list(results[self.carry_count :])
+
+    def rebuild(
+        self,
+        operands: Sequence[Any],
+        run_body: Callable[[list[Any], Tree], tuple[Sequence[Any], Tree]],
+        extra_carry: Tree = None,
+    ) -> tuple[list[Any], Tree]:
+        """Runs the scan with `run_body(arguments, extra_carry) -> (results, extra_carry)`.
+
+        Returns:
+            The results of the equation, and the last `extra_carry`.
+        """
+        constants, first_carry, sliced = self.split_operands(operands)
+
+        def iteration(carried: tuple[list[Any], Tree], slices: list[Any]) -> Tree:
+            results, extra = run_body([*constants, *carried[0], *slices], carried[1])
+            carry, outputs = self.split_results(results)
+            return (carry, extra), outputs
+
+        options = {name: self.equation.params[name] for name in primitives.SCAN_PARAMS}
+        with walk.context_of(self.equation):
+            start = first_carry, extra_carry
+            (carry, extra_carry), stacked = lax.scan(iteration, start, sliced, **options)
+        return [*carry, *stacked], extra_carry
+
+
+def can_rebuild_call(equation: JaxprEqn) -> bool:
+    """A custom derivative has rules for its own arguments, so it can take no more."""
+    kinds = primitives.JIT, primitives.SHARD_MAP, primitives.COND, primitives.PLAIN_CALLS
+    return any(kind.matches(equation) for kind in kinds)
+
+
+def rebuild_call(
+    equation: JaxprEqn,
+    operands: Sequence[Any],
+    run_body: Callable[[Function, list[Any], list[Any]], Sequence[Any]],
+    scalars: Sequence[jax.Array],
+) -> list[Any]:
+    """Runs a call or a conditional with `run_body(body, arguments, scalars)` for each body.
+
+    `run_body` must keep the types of the results, and close over no array. The `scalars` that it
+    needs are passed in as further operands.
+    """
+
+    def retrace(body: Function) -> Function:
+        def trace(*scalar_types: Any) -> Function:
+            types = [x.aval for x in walk.jaxpr_of(body).invars]
+            function = jax.make_jaxpr(lambda *arguments: run_body(body, *arguments))
+            return walk.in_form_of(body, function(types, list(scalar_types)))
+
+        return walk.inside(equation, trace, *map(jax.typeof, scalars))
+
+    params = walk.with_inner_functions(equation, retrace).params
+    for name, entry in _entries_for_a_scalar(equation).items():
+        params = params | {name: (*params[name], *[entry] * len(scalars))}
+    return walk.bind(equation, [*operands, *scalars], **params)
+
+
+def _entries_for_a_scalar(equation: JaxprEqn) -> dict[str, Any]:
+    """For each parameter that has an entry for each operand, the entry of one more."""
+    if primitives.SHARD_MAP.matches(equation):
+        return {"in_specs": PartitionSpec()}
+    if primitives.JIT.matches(equation):
+        with jax.disable_jit(False):
+            default = jax.make_jaxpr(jax.jit(lax.neg))(0.0).eqns[0].params
+        return {name: default[name][0] for name in ("in_shardings", "in_layouts", "donated_invars")}
+    return {"prevent_cse": False} if isinstance(equation.params.get("prevent_cse"), tuple) else {}

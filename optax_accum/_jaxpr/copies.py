@@ -1,0 +1,73 @@
+"""Which results of a function are mere copies of its arguments, or of each other.
+
+`nnx.scan` and `nnx.remat` hand back every variable of a model, whether or not it has changed.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from jax.extend.core import JaxprEqn
+
+from optax_accum._core import trees
+from optax_accum._core.trees import Tree
+from optax_accum._jaxpr import primitives, walk
+from optax_accum._jaxpr.control_flow import Scan
+from optax_accum._jaxpr.traced import Traced
+from optax_accum._jaxpr.walk import Function
+
+
+class Origin:
+    """A value is `source` with its axes in this `order`. Equal origins mean equal values."""
+
+    def __init__(self, source: Hashable, order: Sequence[int]) -> None:
+        self.source, self.order = source, tuple(order)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Origin) and vars(self) == vars(other)
+
+    def transposed(self, order: Sequence[int]) -> "Origin":
+        return Origin(self.source, [self.order[axis] for axis in order])
+
+
+def argument_origins(traced: Traced) -> tuple[Tree, ...]:
+    """An `Origin` for each leaf of the arguments."""
+    return trees.with_leaves(traced.argument_types, map(_itself, traced.function.jaxpr.invars))
+
+
+def result_origins(traced: Traced) -> Tree:
+    """An `Origin` for each leaf of the result."""
+    return trees.with_leaves(traced.result_types, _origins(traced.function))
+
+
+def _itself(atom: Any) -> Origin:
+    source = id(atom) if walk.is_literal(atom) else atom
+    return Origin(source, range(getattr(atom.aval, "ndim", 0)))
+
+
+def _origins(function: Function) -> list[Origin]:
+    jaxpr = walk.jaxpr_of(function)
+    arguments = [*map(_itself, jaxpr.invars)]
+    constants = [*map(_itself, jaxpr.constvars)]
+    return walk.interpret(jaxpr, arguments, _follow, literal=_itself, constants=constants)
+
+
+def _follow(equation: JaxprEqn, operands: list[Origin]) -> list[Origin]:
+    results = [*map(_itself, equation.outvars)]
+    if primitives.COPIES.matches(equation):
+        return operands[: len(results)]
+    if primitives.TRANSPOSE.matches(equation):
+        return [operands[0].transposed(equation.params["permutation"])]
+    if primitives.SCAN.matches(equation):
+        scan = Scan.from_equation(equation)
+        pairs = scan.split_operands([*zip(walk.jaxpr_of(scan.body).invars, operands)])[2]
+        sliced = dict(pairs)
+        for place, inner in scan.split_results([*enumerate(_origins(scan.body))])[1]:
+            if inner.source in sliced:
+                results[place] = sliced[inner.source].transposed([0, *(n + 1 for n in inner.order)])
+    elif walk.is_call(equation) and not primitives.SHARD_MAP.matches(equation):
+        (body,) = walk.inner_functions(equation)
+        given = dict(zip(walk.jaxpr_of(body).invars, operands))
+        for place, inner in enumerate(_origins(body)):
+            if inner.source in given:
+                results[place] = given[inner.source].transposed(inner.order)
+    return results

@@ -1,0 +1,161 @@
+"""Following what each value of a function depends on.
+
+The caller gives each argument a set of *dependencies*, which may be any hashable things. A rule
+says what an equation's results depend on. By default they inherit all from the operands:
+
+    a: {"params"}   b: {"rows"}   c = a * b: {"params", "rows"}   d = sum(b): {"rows"}
+
+Calls, conditionals and loops are followed exactly. In any other equation that has inner functions,
+each value is taken to depend on all operands. A mutable array collects all that is written to it.
+"""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+from jax.extend.core import JaxprEqn
+
+from optax_accum._jaxpr import primitives, walk
+from optax_accum._jaxpr.control_flow import Scan
+from optax_accum._jaxpr.walk import Function
+
+Dependencies: TypeAlias = frozenset[Hashable]
+# The dependencies of an equation's results, from those of its operands. A rule is asked about each
+# equation without inner functions, maybe several times, and last with all that it depends on.
+Rule: TypeAlias = Callable[[JaxprEqn, list[Dependencies]], Dependencies]
+NOTHING: Dependencies = frozenset()
+
+
+def union(sets: Iterable[Dependencies]) -> Dependencies:
+    """Returns one of the sets itself where it can, since a model may have thousands of leaves."""
+    result = NOTHING
+    for other in sets:
+        if other is not result and not other <= result:
+            result = other if result <= other else result | other
+    return result
+
+
+def inherit(equation: JaxprEqn, operands: list[Dependencies]) -> Dependencies:
+    return union(operands)
+
+
+@dataclasses.dataclass(frozen=True)
+class Analysis:
+    """The dependencies of the variables of one function, without those of its inner functions."""
+
+    jaxpr: Any
+    by_variable: dict[Any, Dependencies]
+
+    def __getitem__(self, atom: Any) -> Dependencies:
+        return NOTHING if walk.is_literal(atom) else self.by_variable.get(atom, NOTHING)
+
+    def read(self, atoms: Iterable[Any]) -> list[Dependencies]:
+        return [self[atom] for atom in atoms]
+
+    @property
+    def results(self) -> list[Dependencies]:
+        return self.read(self.jaxpr.outvars)
+
+    @property
+    def written(self) -> Dependencies:
+        """Those of the mutable arrays that the function was given, once it has run."""
+        return union(self.read(filter(walk.is_ref, self.jaxpr.invars)))
+
+    def body_inputs(self, equation: JaxprEqn) -> list[Dependencies]:
+        """Those of the arguments of the body of one of its calls, conditionals or scans."""
+        operands = self.read(equation.invars)
+        if primitives.SCAN.matches(equation):
+            scan = Scan.from_equation(equation)
+            constants, _, sliced = scan.split_operands(operands)
+            return constants + scan.split_results(self.read(equation.outvars))[0] + sliced
+        return operands[1:] if primitives.COND.matches(equation) else operands
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataflow:
+    """A kind of analysis.
+
+    Attributes:
+        rule: The rule for one equation. It is also asked about a scan, for each sliced array.
+        either: The dependencies of a conditional's result, from those that it has in each branch.
+    """
+
+    rule: Rule = inherit
+    either: Callable[[Sequence[Dependencies]], Dependencies] = union
+
+    def analyze(
+        self,
+        function: Function,
+        arguments: Sequence[Dependencies],
+        constants: Sequence[Dependencies] = (),
+    ) -> Analysis:
+        """Arguments and constants that are left out at the end depend on nothing."""
+        jaxpr = walk.jaxpr_of(function)
+        by_variable = dict(zip(jaxpr.constvars, constants)) | dict(zip(jaxpr.invars, arguments))
+        analysis = Analysis(jaxpr, by_variable)
+        for equation in jaxpr.eqns:
+            refs = [x for x in equation.invars if walk.is_ref(x)]
+            while True:  # A loop may read what it has written in an earlier iteration.
+                results, written = self.follow(equation, analysis.read(equation.invars))
+                if all(written <= analysis[x] for x in refs):
+                    break
+                by_variable.update({x: analysis[x] | written for x in refs})
+            by_variable.update(zip(equation.outvars, results))
+        return analysis
+
+    def follow(
+        self, equation: JaxprEqn, operands: list[Dependencies]
+    ) -> tuple[list[Dependencies], Dependencies]:
+        """The dependencies of the equation's results, and of what it writes to mutable arrays."""
+        bodies = walk.inner_functions(equation)
+        if not bodies:
+            result = self.rule(equation, operands)
+            return [result] * len(equation.outvars), result
+        if walk.is_call(equation):
+            body = self.analyze(bodies[0], operands)
+            return body.results, body.written
+        if primitives.COND.matches(equation):
+            index, branches = operands[0], [self.analyze(x, operands[1:]) for x in bodies]
+            results = [index | self.either(x) for x in zip(*(x.results for x in branches))]
+            return results, index | union(x.written for x in branches)
+        if primitives.SCAN.matches(equation):
+            return self._follow_scan(Scan.from_equation(equation), operands)
+        if primitives.WHILE.matches(equation):
+            return self._follow_while(equation, operands)
+        result = self._follow_unknown(equation, operands)
+        return [result] * len(equation.outvars), result
+
+    def _follow_scan(
+        self, scan: Scan, operands: list[Dependencies]
+    ) -> tuple[list[Dependencies], Dependencies]:
+        constants, carry, sliced = scan.split_operands(operands)
+        # Reading an array a slice at a time mixes its positions, which the rule may care about.
+        sliced = [self.rule(scan.equation, [x]) for x in sliced]
+        while True:
+            body = self.analyze(scan.body, constants + carry + sliced)
+            new_carry, outputs = scan.split_results(body.results)
+            if all(new <= old for new, old in zip(new_carry, carry)):
+                return carry + outputs, body.written
+            carry = [*map(union, zip(carry, new_carry))]
+
+    def _follow_while(
+        self, equation: JaxprEqn, operands: list[Dependencies]
+    ) -> tuple[list[Dependencies], Dependencies]:
+        params = equation.params
+        start, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        carry = operands[end:]
+        while True:
+            (predicate,) = self.analyze(params["cond_jaxpr"], operands[:start] + carry).results
+            body = self.analyze(params["body_jaxpr"], operands[start:end] + carry)
+            new_carry = [union([x, predicate]) for x in body.results]
+            if all(new <= old for new, old in zip(new_carry, carry)):
+                return carry, body.written | predicate
+            carry = [*map(union, zip(carry, new_carry))]
+
+    def _follow_unknown(self, equation: JaxprEqn, operands: list[Dependencies]) -> Dependencies:
+        result, everything = self.rule(equation, operands), union(operands)
+        for body in walk.inner_functions(equation):
+            inputs = [everything] * len(walk.jaxpr_of(body).invars)
+            # Only what the rule adds in there, since the rule has spoken for the operands.
+            result |= union(self.analyze(body, inputs).by_variable.values()) - everything
+        return result

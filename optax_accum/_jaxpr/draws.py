@@ -1,0 +1,181 @@
+"""Finding a function's random samples, and holding them constant for a comparison.
+
+A key gives a row other numbers in each microbatch that the row may land in. To compare two ways of
+splitting a loss with dropout, each sampler is replaced by fixed bits. They may differ along an
+array's axes, but not along those whose size depends on how the batch is split.
+
+**Preserved** by `with_constant_samples`: every type, and every equation but the samplers and the
+loops that sample until they accept. It serves checks alone, never the update.
+
+**On an unknown JAX** nothing changes, since a sampler is known by its types and not by its name.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from optax_accum._core import devices, hashing
+from optax_accum._core.keys import is_key
+from optax_accum._core.trees import Tree
+from optax_accum._jaxpr import primitives, rewrite, walk
+from optax_accum._jaxpr.dataflow import NOTHING, Analysis, Dataflow, Dependencies, union
+from optax_accum._jaxpr.traced import Traced
+
+Shape: TypeAlias = tuple[int, ...]
+# Pairs of the rank of a sample, and an axis along which all samples of that rank are constant.
+ConstantAxes: TypeAlias = frozenset[tuple[int, int]]
+
+# One number for each row is 0.4 of the way up its range: no rare event, and not a noise of zero.
+_FIRST_WORD = np.uint32(0.4 * 2**32)
+# A loop that samples until it accepts may never accept a constant, so it stops after so many tries.
+_MOST_TRIES = 32
+_SAMPLED, _VARIES = frozenset(["sampled"]), frozenset(["varies"])
+_TASK = "compare two runs of a loss that samples in a loop. Pass Buckets(check=False)."
+
+
+def sample_shapes(traced: Traced) -> list[Shape]:
+    """The shape of each random sample in the function."""
+    return [walk.result_type(x).shape for x in walk.equations(traced.function) if _is_sampler(x)]
+
+
+def repeated_samples(traced: Traced, *varies: Tree) -> list[Shape | int]:
+    """The shapes of the samples that are the same in every call of the function.
+
+    If there are any, the lengths of its scans follow, since one may sample for a row at a time.
+
+    Args:
+        traced: The function.
+        *varies: For each argument, a prefix tree of booleans: whether it differs between calls.
+    """
+    keys: dict[JaxprEqn, Dependencies] = {}
+
+    def rule(equation: JaxprEqn, operands: list[Dependencies]) -> Dependencies:
+        if _is_sampler(equation):
+            keys[equation] = union(x for x, atom in zip(operands, equation.invars) if _is_key(atom))
+        # A mutable array or a callback may give each call another key.
+        return _VARIES if walk.has_side_effects(equation) else union(operands)
+
+    inputs = [_VARIES if True in names else NOTHING for names in traced.named_inputs(*varies)]
+    Dataflow(rule).analyze(traced.function, inputs)
+    shapes = [walk.result_type(equation).shape for equation, key in keys.items() if not key]
+    scans = filter(primitives.SCAN.matches, walk.equations(traced.function))
+    return shapes and [*shapes, *(scan.params["length"] for scan in scans)]
+
+
+def axes_that_follow_the_batch(traces: Sequence[Traced]) -> ConstantAxes:
+    """The axes of samples whose sizes differ between these traces of one loss."""
+    shapes_by_trace = [sample_shapes(traced) for traced in traces]
+
+    def differs(rank: int, axis: int) -> bool:
+        sizes = (frozenset(x[axis] for x in shapes if len(x) == rank) for shapes in shapes_by_trace)
+        return len(set(sizes)) > 1
+
+    ranks = {len(shape) for shapes in shapes_by_trace for shape in shapes}
+    return frozenset((rank, axis) for rank in ranks for axis in range(rank) if differs(rank, axis))
+
+
+def with_constant_samples(traced: Traced, axes: ConstantAxes | None = None) -> Traced:
+    """The same function, which reads no key. By default each sample is constant along all axes."""
+
+    def bound_loop(equation: JaxprEqn, _: Analysis) -> JaxprEqn:
+        if not _has_sampler(equation):
+            return equation
+        primitives.check_understood(equation, (primitives.WHILE,), _TASK)
+        if primitives.WHILE.matches(equation) and _samples_until_it_accepts(equation):
+            return rewrite.replace(equation, functools.partial(_bounded_loop, equation))
+        return equation
+
+    def fix_sample(equation: JaxprEqn, _: Analysis) -> JaxprEqn:
+        if _is_sampler(equation):
+            return rewrite.replace(equation, functools.partial(_constant_sample, equation, axes))
+        return equation
+
+    def enters(equation: JaxprEqn) -> bool:
+        return _has_sampler(equation) and not primitives.KERNEL.matches(equation)
+
+    bounded = rewrite.rewrite(traced.function, bound_loop, enters)
+    return traced.with_function(rewrite.rewrite(bounded, fix_sample, enters))
+
+
+def _is_key(atom: Any) -> bool:
+    return hasattr(atom.aval, "dtype") and is_key(atom.aval)
+
+
+def _is_sampler(equation: JaxprEqn) -> bool:
+    """Whether it turns a key into numbers. What only shows a key's own data has no parameters."""
+    if not any(map(_is_key, equation.invars)) or len(equation.outvars) != 1:
+        return False
+    if not equation.params or equation.effects or walk.inner_functions(equation):
+        return False
+    return not _is_key(equation.outvars[0])
+
+
+def _has_sampler(equation: JaxprEqn) -> bool:
+    return any(map(_is_sampler, walk.with_nested(equation)))
+
+
+def _samples_until_it_accepts(loop: JaxprEqn) -> bool:
+    """Whether the end of a `while` loop depends on what is sampled inside it."""
+
+    def rule(equation: JaxprEqn, operands: list[Dependencies]) -> Dependencies:
+        return _SAMPLED if _is_sampler(equation) else union(operands)
+
+    dataflow, params = Dataflow(rule), loop.params
+    carry, _ = dataflow.follow(loop, [NOTHING] * len(loop.invars))
+    predicate = dataflow.analyze(params["cond_jaxpr"], [NOTHING] * params["cond_nconsts"] + carry)
+    return any(predicate.results)
+
+
+def _bounded_loop(loop: JaxprEqn, *operands: Any) -> list[Any]:
+    params = loop.params
+    start, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+
+    def goes_on(state: tuple[jax.Array, list[Any]]) -> jax.Array:
+        (predicate,) = walk.run(params["cond_jaxpr"], [*operands[:start], *state[1]])
+        return jnp.any(predicate) & (state[0] < _MOST_TRIES)
+
+    def iteration(state: tuple[jax.Array, list[Any]]) -> tuple[jax.Array, list[Any]]:
+        tries, old = state
+        new = walk.run(params["body_jaxpr"], [*operands[start:end], *old])
+        (predicate,) = walk.run(params["cond_jaxpr"], [*operands[:start], *old])
+        if leading := tuple(range(jnp.ndim(predicate))):  # Under `vmap`, each entry has its own.
+            masks = [lax.broadcast_in_dim(predicate, jnp.shape(x), leading) for x in new]
+            new = [*map(lax.select, masks, new, old)]
+        return tries + 1, new
+
+    return lax.while_loop(goes_on, iteration, (jnp.int32(0), list(operands[end:])))[1]
+
+
+def _constant_sample(
+    sampler: JaxprEqn, axes: ConstantAxes | None, *operands: jax.Array
+) -> list[jax.Array]:
+    """Fixed bits. A sampler that has a parameter, as a gamma or a Poisson has, gives its mean."""
+    result_type = walk.result_type(sampler)
+    if means := [x for x in operands if not is_key(x)]:
+        value = lax.log(means[0]) if sampler.params.get("log_space") else means[0]
+        value = jnp.broadcast_to(value, result_type.shape).astype(result_type.dtype)
+    else:
+        value = _constant_bits(result_type, axes)
+    if result_type.sharding.mesh.explicit_axes:
+        value = jax.sharding.reshard(value, result_type.sharding)
+    return [devices.add_varying(value, result_type.manual_axis_type.varying)]
+
+
+def _constant_bits(result_type: Any, axes: ConstantAxes | None) -> jax.Array:
+    shape, rank = result_type.shape, result_type.ndim
+    words = jnp.full(shape, _FIRST_WORD)
+    for axis in range(rank):
+        if axes is not None and (rank, axis) not in axes:
+            # No stride comes from a size, so that trimming an axis changes no bit that is left.
+            stride = np.uint32(pow(int(hashing.GOLDEN), rank - axis, 2**32))
+            words += lax.broadcasted_iota(jnp.uint32, shape, axis) * stride
+    spare_bits = 32 - 8 * result_type.dtype.itemsize
+    if spare_bits < 0:
+        return words.astype(result_type.dtype) << -spare_bits
+    return (words >> spare_bits).astype(result_type.dtype)

@@ -1,0 +1,51 @@
+"""Noticing that a compiled function throws a result away.
+
+JAX prunes a function by asking each equation which operands it needs for the results that are used.
+It may ask several times, as it does for the carry of a scan, and only its last answer counts. So
+our equation merely notes what is left of it, and raises when it is lowered.
+"""
+
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, partial_eval
+
+from optax_accum._core.trees import Tree, with_leaves
+
+
+def refuse_to_drop(result: Tree, report: Tree, message: str) -> tuple[Tree, Tree]:
+    """Returns both. Compiling fails with `message` if only `report` is used."""
+    if not (result_count := len(jax.tree.leaves(result))):
+        return result, report
+    leaves = jax.tree.leaves((result, report))
+    leaves = _WATCH.bind(*leaves, result_count=result_count, message=message)
+    return with_leaves((result, report), leaves)
+
+
+def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+    equation = rest[-1]  # JAX 0.12 passes one more list before it.
+    if not any(used):
+        return used, None
+    invars, outvars = (
+        [x for x, kept in zip(atoms, used) if kept] for atoms in (equation.invars, equation.outvars)
+    )
+    params = equation.params | {"result_count": sum(used[: equation.params["result_count"]])}
+    return used, equation.replace(invars=invars, outvars=outvars, params=params)
+
+
+def _lower(_: object, *operands: Any, result_count: int, message: str) -> Any:
+    if not result_count:
+        raise TypeError(message)
+    return operands
+
+
+_WATCH = Primitive("refuse_to_drop")
+_WATCH.multiple_results = True
+_WATCH.def_impl(lambda *x, **_: x)
+_WATCH.def_abstract_eval(lambda *x, **_: x)
+mlir.register_lowering(_WATCH, _lower)
+partial_eval.dce_rules[_WATCH] = _prune
+# Under `vmap` or a derivative it steps aside.
+batching.primitive_batchers[_WATCH] = lambda x, axes, **_: (x, axes)
+ad.primitive_jvps[_WATCH] = lambda x, tangents, **_: (x, tangents)

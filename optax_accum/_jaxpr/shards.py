@@ -1,0 +1,87 @@
+"""Parameters that `shard_map` splits over the axis of `accumulate`, so that a device has a shard.
+
+An optimizer then sees a shard and takes it for the whole array. That is right only for what we list
+here: work on each entry by itself, and whatever the optimizer itself combines over the devices.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
+
+from optax_accum._core import devices
+from optax_accum._core.devices import Axes
+from optax_accum._core.trees import Tree
+from optax_accum._jaxpr import collectives, primitives
+from optax_accum._jaxpr.dataflow import NOTHING, Dataflow, Dependencies, union
+from optax_accum._jaxpr.traced import Traced
+
+# A value without a dependency is the same everywhere, or is right as it is.
+_SHARD = "shard"  # This device's part of a right array.
+_PARTIAL = "partial"  # Computed from one shard, and right only once the devices combine theirs.
+_PATTERN = "pattern"  # Made here with a shard's shape, such as noise, so each shard gets the same.
+_WRONG = "wrong"
+
+_FIX = "Use an elementwise optimizer, or split them along an axis that shard_map leaves to jit."
+
+
+def check_optimizer(step: Callable[[], Tree], axes: Axes) -> None:
+    """Refuses a `step` unless we know that it gives the same on shards as on whole arrays."""
+    try:
+        function = Traced.from_function(step).function
+    except (TypeError, ValueError) as error:
+        error.add_note(
+            f"Some parameters are split over {axes}, so the optimizer gets a shard of each. One "
+            f"whose state is shaped by the whole array, as Adafactor's is, cannot take that. {_FIX}"
+        )
+        raise
+    constants = [
+        frozenset([_SHARD] if devices.varying_axes(x).intersection(axes) else [])
+        for x in function.consts
+    ]
+    dataflow = Dataflow(functools.partial(_rule, axes=axes))
+    kinds = union(dataflow.analyze(function, [], constants).results)
+    if not kinds.isdisjoint([_PARTIAL, _WRONG]):
+        causes = sorted({str(x[1]) for x in kinds if isinstance(x, tuple)})
+        raise ValueError(
+            f"Some parameters are split over {axes}, so the optimizer's {', '.join(causes)} would "
+            "cover one shard only, as the norm of clip_by_global_norm, skip_spikes or track_norms "
+            f"would. {_FIX}"
+        )
+
+
+def _rule(equation: JaxprEqn, operands: list[Dependencies], axes: Axes) -> Dependencies:
+    kinds, cause = union(operands), ("cause", primitives.name_of(equation))
+    sizes = [getattr(x.aval, "size", 0) for x in (*equation.invars[:1], *equation.outvars[:1])]
+    is_broadcast = primitives.BROADCAST.matches(equation)
+    if _WRONG in kinds:
+        return kinds
+    if collectives.communicates(equation, axes):
+        if _SHARD in kinds and not primitives.ALL_GATHER.matches(equation):
+            return kinds | {_WRONG, cause}  # It would mix different shards.
+        return NOTHING if collectives.named_axes(equation).issuperset(axes) else kinds
+    if primitives.AXIS_INDEX.matches(equation):
+        return frozenset([_SHARD])  # An optimizer that asks where it runs was written for shards.
+    has_offset = any(map(_is_offset, equation.invars, operands))
+    if primitives.ADD.matches(equation) and has_offset and _PARTIAL not in kinds:
+        return kinds - {_PATTERN}  # Each device moves a row of indices to its own part.
+    keeps_entries = primitives.ELEMENTWISE.matches(equation) or primitives.REARRANGING.matches(
+        equation
+    )
+    if keeps_entries or (is_broadcast and sizes[0] == sizes[1]):
+        mixes = _SHARD in kinds and not kinds.isdisjoint([_PARTIAL, _PATTERN])
+        return kinds | {_WRONG} if mixes else kinds
+    if primitives.DYNAMIC_SLICE.matches(equation) and _SHARD not in operands[0] and _SHARD in kinds:
+        return operands[0] - {_PATTERN} | {_SHARD}  # A device takes its own part of a whole array.
+    if _SHARD in kinds:
+        return kinds - {_SHARD} | {_PARTIAL, cause}
+    if _PARTIAL in kinds or is_broadcast:
+        return kinds
+    return frozenset([_PATTERN, cause] if max(sizes[-1:], default=0) > 1 else [])
+
+
+def _is_offset(atom: Any, kinds: Dependencies) -> bool:
+    is_scalar = _SHARD in kinds and not atom.aval.shape
+    return is_scalar and jnp.issubdtype(atom.aval.dtype, jnp.integer)

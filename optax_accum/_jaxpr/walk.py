@@ -1,0 +1,229 @@
+"""The one way to walk a jaxpr: into the functions inside an equation, and along its equations.
+
+A *function* here is a `Jaxpr` or a `ClosedJaxpr`, which later releases of JAX have merged.
+"""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+from jax.extend import core, source_info_util
+from jax.extend.core import JaxprEqn
+from jax.sharding import PartitionSpec
+
+from optax_accum._jaxpr import primitives
+
+Function: TypeAlias = Any
+# From an equation and the values of its operands to the values of its results.
+Step: TypeAlias = Callable[[JaxprEqn, list[Any]], Sequence[Any]]
+Result = TypeVar("Result")
+
+
+def jaxpr_of(function: Function) -> Any:
+    return getattr(function, "jaxpr", function)
+
+
+def is_literal(atom: object) -> bool:
+    return isinstance(atom, core.Literal)
+
+
+def result_type(equation: JaxprEqn) -> Any:
+    """The shape, dtype and sharding of the equation's first result."""
+    return equation.outvars[0].aval
+
+
+def is_ref(atom: Any) -> bool:
+    """Whether a variable is a mutable array, as `jax.new_ref` makes."""
+    return isinstance(atom.aval, jax.ref.AbstractRef)
+
+
+def has_side_effects(equation: JaxprEqn) -> bool:
+    """JAX also counts the use of a named axis as an effect. That one has the axis as its `name`."""
+    return any(not hasattr(effect, "name") for effect in equation.effects)
+
+
+def inner_functions(equation: JaxprEqn) -> list[Function]:
+    """The functions among the equation's parameters, with their constants."""
+    return list(_functions_in(tuple(equation.params.values())))
+
+
+def hides_its_body(equation: JaxprEqn) -> bool:
+    """Whether it is one of JAX's high-level primitives, which are expanded only when lowered.
+
+    Under JAX's upgrade flags, `jax.checkpoint` and the custom derivatives are such primitives.
+    `inner_functions` shows their bodies, but `with_inner_functions` cannot replace those.
+    """
+    return any(map(_is_high_level, equation.params.values()))
+
+
+def is_call(equation: JaxprEqn) -> bool:
+    """Whether the equation runs one inner function once, on its own operands."""
+    kinds = primitives.PLAIN_CALLS, primitives.CUSTOM_JVP, primitives.CUSTOM_VJP
+    if not (bodies := inner_functions(equation)):
+        return False
+    if primitives.JIT.matches(equation) or primitives.SHARD_MAP.matches(equation):
+        return True
+    if len(bodies) > 1 or not (hides_its_body(equation) or any(x.matches(equation) for x in kinds)):
+        return False
+    return has_operands_of(equation, bodies[0])
+
+
+def has_operands_of(equation: JaxprEqn, body: Function) -> bool:
+    """Whether the equation's operands and results have the shapes of those of `body`."""
+    jaxpr = jaxpr_of(body)
+    return _shapes(jaxpr.invars, jaxpr.outvars) == _shapes(equation.invars, equation.outvars)
+
+
+def equations(function: Function) -> Iterator[JaxprEqn]:
+    """Every equation of a function, however deeply it is nested."""
+    for equation in jaxpr_of(function).eqns:
+        yield from with_nested(equation)
+
+
+def with_nested(equation: JaxprEqn) -> Iterator[JaxprEqn]:
+    """The equation, and then all those inside it."""
+    yield equation
+    for inner in inner_functions(equation):
+        yield from equations(inner)
+
+
+def map_params(change: Callable[[Any], Any], param: Any) -> Any:
+    """Applies `change` to a parameter or, if that is a tuple or a NamedTuple, to its entries."""
+    if not isinstance(param, tuple):
+        return change(param)
+    entries = [map_params(change, entry) for entry in param]
+    if all(map(operator.is_, entries, param)):
+        return param
+    return param._make(entries) if hasattr(param, "_make") else tuple(entries)
+
+
+def with_inner_functions(equation: JaxprEqn, change: Callable[[Function], Function]) -> JaxprEqn:
+    """The equation with `change(inner)` for each inner function; itself, if none has changed."""
+
+    def change_function(param: Any) -> Any:
+        return change(param) if is_function(param) else param
+
+    params = {name: map_params(change_function, x) for name, x in equation.params.items()}
+    is_same = all(map(operator.is_, params.values(), equation.params.values()))
+    return equation if is_same else equation.replace(params=params)
+
+
+def is_function(param: object) -> bool:
+    return isinstance(param, core.Jaxpr | core.ClosedJaxpr)
+
+
+def in_form_of(original: Function, closed: Function) -> Function:
+    """A newly traced function without constants, as a bare `Jaxpr` if `original` is one."""
+    return closed.jaxpr if jaxpr_of(original) is original else closed
+
+
+def input_values(function: Function, arguments: Sequence[Any]) -> dict[Any, Any]:
+    """The value of each of the function's constants and arguments, by variable."""
+    jaxpr, constants = jaxpr_of(function), getattr(function, "consts", ())
+    return dict(zip(jaxpr.constvars, constants)) | dict(zip(jaxpr.invars, arguments, strict=True))
+
+
+def run(function: Function, arguments: Sequence[Any]) -> list[Any]:
+    """Evaluates a function as it is."""
+    return jax.core.eval_jaxpr(jaxpr_of(function), getattr(function, "consts", []), *arguments)
+
+
+def interpret(
+    function: Function,
+    arguments: Sequence[Any],
+    step: Step,
+    *,
+    results: Sequence[Any] | None = None,
+    literal: Callable[[Any], Any] = operator.attrgetter("val"),
+    constants: Sequence[Any] = (),
+) -> list[Any]:
+    """Evaluates a function with `step(equation, operands)` in the place of each equation.
+
+    Args:
+        function: The function.
+        arguments: A value for each of its arguments.
+        step: What evaluates one equation. `bind` evaluates it as it is.
+        results: The variables whose values are returned. By default, the function's results.
+        literal: What gives a literal its value.
+        constants: Other values for the function's constants.
+    """
+    jaxpr, values = jaxpr_of(function), input_values(function, arguments)
+    values.update(zip(jaxpr.constvars, constants))
+
+    def read(atoms: Sequence[Any]) -> list[Any]:
+        return [literal(x) if is_literal(x) else values[x] for x in atoms]
+
+    for equation in jaxpr.eqns:
+        values.update(zip(equation.outvars, step(equation, read(equation.invars)), strict=True))
+    return read(jaxpr.outvars if results is None else results)
+
+
+@contextlib.contextmanager
+def context_of(equation: JaxprEqn) -> Iterator[None]:
+    """Gives what is traced inside the equation's name stack, source line, mesh and settings."""
+    source = equation.source_info
+    name_stack = source_info_util.current_name_stack() + source.name_stack
+    with (
+        source_info_util.user_context(source.traceback, name_stack=name_stack),
+        equation.ctx.manager,
+    ):
+        yield
+
+
+def bind(equation: JaxprEqn, operands: Sequence[Any], **changed_params: Any) -> list[Any]:
+    """Evaluates one equation in its own context."""
+    with context_of(equation):
+        return bind_here(equation, operands, **changed_params)
+
+
+def bind_here(equation: JaxprEqn, operands: Sequence[Any], **changed_params: Any) -> list[Any]:
+    """Evaluates one equation in the context that the caller has set."""
+    primitive = equation.primitive
+    params = primitive.get_bind_params(equation.params | changed_params)
+    results = primitive.bind(*operands, **params)
+    return list(results) if primitive.multiple_results else [results]
+
+
+def inside(equation: JaxprEqn, action: Callable[..., Result], *types: Any) -> Result:
+    """Calls `action` where the equation's inner functions were traced, to trace new ones there.
+
+    The body of a `shard_map` has axis names in scope and may track what varies along them.
+    `equation.ctx` restores neither, so an empty map with the same settings is traced around
+    `action`. That gets the `types` of some replicated arrays, as they would be in the body.
+    """
+    with context_of(equation):
+        if not primitives.SHARD_MAP.matches(equation):
+            return action(*types)
+        results: list[Result] = []
+        mapped = jax.shard_map(
+            lambda *arrays: results.append(action(*map(jax.typeof, arrays))),
+            mesh=equation.params["mesh"],
+            in_specs=PartitionSpec(),
+            out_specs=PartitionSpec(),
+            axis_names=equation.params["newly_manual_axes"],
+            check_vma=equation.params["check_vma"],
+        )
+        jax.make_jaxpr(mapped)(*types)
+        return results[0]
+
+
+def _is_high_level(param: object) -> bool:
+    return hasattr(param, "expand") and hasattr(param, "params")
+
+
+def _functions_in(param: Any) -> Iterator[Function]:
+    if is_function(param):
+        yield param
+    elif isinstance(param, tuple):
+        for entry in param:
+            yield from _functions_in(entry)
+    elif isinstance(param, jax.stages.Traced):
+        yield param.jaxpr
+    elif _is_high_level(param):
+        yield from _functions_in(tuple(param.params.values()))
+
+
+def _shapes(*groups: Sequence[Any]) -> list[list[Any]]:
+    return [[getattr(atom.aval, "shape", None) for atom in atoms] for atoms in groups]

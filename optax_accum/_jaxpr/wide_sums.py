@@ -1,0 +1,144 @@
+"""Making a backward pass add up in float32 what JAX would add up in half precision.
+
+The gradient of a weight that is used many times is a sum: over the tokens that look up one row of
+a table, over the steps of a loop, or over the positions of a bias. JAX takes that sum in the
+weight's dtype, and in bfloat16 a sum stops growing after about 256 equal parts. Here each such sum
+is taken in float32, and rounded once.
+
+**Preserved:** every type, and every value that does not depend on a cotangent. That includes the
+forward pass which `jax.checkpoint` runs again. Kernels, solvers and `while` loops are not entered.
+
+**On an unknown JAX** it raises, since a sum that was missed would be a wrong gradient.
+"""
+
+import collections
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from optax_accum._core import trees
+from optax_accum._jaxpr import primitives, rewrite, walk
+from optax_accum._jaxpr.control_flow import Scan
+from optax_accum._jaxpr.dataflow import Analysis, Dependencies
+from optax_accum._jaxpr.primitives import ADD_GRADIENTS, COND, REDUCE_SUM, SCAN, SCATTER_ADD
+from optax_accum._jaxpr.walk import Function
+
+# A sum of so few parts is about as exact as each of them.
+_FEW_PARTS = 4
+_SUMS = SCATTER_ADD, REDUCE_SUM, ADD_GRADIENTS, SCAN
+_HOLDING_SUMS = SCAN, COND, primitives.JIT, primitives.SHARD_MAP
+_TASK = "add up half-precision gradients in float32. A model in float32 is not affected."
+
+
+def widen(backward: Function, arguments: Sequence[Dependencies]) -> Function:
+    """Rewrites a backward pass, of whose `arguments` only the cotangents have a dependency."""
+    if not any(map(_has_half_result, walk.equations(backward))):
+        return backward
+    additions_of = functools.cache(_Additions)
+
+    def change(equation: JaxprEqn, analysis: Analysis) -> JaxprEqn:
+        if not any(analysis[x] and trees.is_half(x.aval) for x in equation.outvars):
+            return equation
+        primitives.check_understood(equation, _SUMS, _TASK)
+        if SCATTER_ADD.matches(equation) or REDUCE_SUM.matches(equation):
+            return rewrite.replace(equation, functools.partial(_wide_reduction, equation))
+        if ADD_GRADIENTS.matches(equation):
+            parts = additions_of(analysis.jaxpr).parts(equation.outvars[0])
+            if len(parts) > _FEW_PARTS:
+                return rewrite.replace(equation.replace(invars=parts), _wide_addition)
+        if SCAN.matches(equation):
+            scan = Scan.from_equation(rewrite.without_name_stack(equation))
+            if totals := _running_totals(scan):
+                return rewrite.replace(equation, functools.partial(_wide_scan, scan, totals))
+        return equation
+
+    return rewrite.rewrite(backward, change, _may_hold_sums, arguments)
+
+
+def _has_half_result(equation: JaxprEqn) -> bool:
+    return any(trees.is_half(x.aval) for x in equation.outvars)
+
+
+def _may_hold_sums(equation: JaxprEqn) -> bool:
+    if not any(map(_has_half_result, walk.with_nested(equation))):
+        return False
+    primitives.check_understood(equation, _HOLDING_SUMS, _TASK)
+    if walk.is_call(equation) or COND.matches(equation) or SCAN.matches(equation):
+        return True
+    # JAX's other calls have no public function to make an example with, so they go by their form.
+    bodies = walk.inner_functions(equation)
+    return len(bodies) == 1 and walk.has_operands_of(equation, bodies[0])
+
+
+class _Additions:
+    """The additions of gradients in one function. JAX adds many parts two at a time."""
+
+    def __init__(self, jaxpr: Any) -> None:
+        atoms = [*(x for equation in jaxpr.eqns for x in equation.invars), *jaxpr.outvars]
+        self.use_counts = collections.Counter(x for x in atoms if not walk.is_literal(x))
+        self._by_result = {x.outvars[0]: x for x in jaxpr.eqns if ADD_GRADIENTS.matches(x)}
+        operands = (x for equation in self._by_result.values() for x in equation.invars)
+        self._partial_sums = {
+            x
+            for x in operands
+            if not walk.is_literal(x) and x in self._by_result and self.use_counts[x] == 1
+        }
+
+    def parts(self, total: Any) -> list[Any]:
+        """All that is added up to give `total`, unless that only goes into another addition."""
+        if total in self._partial_sums or total not in self._by_result:
+            return []
+        parts, waiting = [], list(self._by_result[total].invars)
+        while waiting:
+            x = waiting.pop()
+            if not walk.is_literal(x) and x in self._partial_sums:
+                waiting += self._by_result[x].invars
+            else:
+                parts.append(x)
+        return parts[::-1]
+
+
+def _wide_reduction(equation: JaxprEqn, *operands: jax.Array) -> list[jax.Array]:
+    wide = trees.widen(operands)
+    if SCATTER_ADD.matches(equation):  # Its other parameters hold an addition in half precision.
+        options = {name: equation.params[name] for name in primitives.SCATTER_PARAMS}
+        total = lax.scatter_add(*wide, **options)
+    else:
+        (total,) = walk.bind_here(equation, wide)
+    return [total.astype(operands[0].dtype)]
+
+
+def _wide_addition(*parts: jax.Array) -> list[jax.Array]:
+    return [functools.reduce(jnp.add, trees.widen(parts)).astype(parts[0].dtype)]
+
+
+def _running_totals(scan: Scan) -> dict[int, list[Any]]:
+    """The places in the carry that are only added to, each with the variables that are added."""
+    body = walk.jaxpr_of(scan.body)
+    additions, totals = _Additions(body), {}
+    for place, (old, new) in enumerate(zip(scan.split_operands(body.invars)[1], body.outvars)):
+        if trees.is_half(old.aval) and not walk.is_literal(new):
+            parts = additions.parts(new)
+            is_private = additions.use_counts[old] == additions.use_counts[new] == 1
+            if is_private and any(x is old for x in parts):
+                totals[place] = [x for x in parts if x is not old]
+    return totals
+
+
+def _wide_scan(scan: Scan, totals: dict[int, list[Any]], *operands: jax.Array) -> list[jax.Array]:
+    """The scan with float32 totals beside its own, which the compiler then drops."""
+    start = scan.split_operands(operands)[1]
+    wanted = walk.jaxpr_of(scan.body).outvars, totals
+
+    def run_body(arguments: list[Any], sums: dict[int, Any]) -> tuple[list[Any], dict[int, Any]]:
+        values = walk.interpret(scan.body, arguments, walk.bind, results=jax.tree.leaves(wanted))
+        results, parts = trees.with_leaves(wanted, values)
+        return results, {i: functools.reduce(jnp.add, trees.widen(parts[i]), sums[i]) for i in sums}
+
+    results, sums = scan.rebuild(operands, run_body, {i: trees.widen(start[i]) for i in totals})
+    return [sums[i].astype(x.dtype) if i in sums else x for i, x in enumerate(results)]

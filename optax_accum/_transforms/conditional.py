@@ -1,0 +1,78 @@
+"""A conditional that every compiler keeps, and that copies no buffer."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import optax
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+
+from optax_accum._core import trees
+from optax_accum._core.checks import is_traced
+from optax_accum._core.control import conform
+from optax_accum._core.trees import Tree
+from optax_accum._jaxpr.traced import Traced
+
+
+def run_if(
+    condition: jax.Array, body: Callable[[Tree], Tree], carry: Tree
+) -> tuple[jax.Array, Tree]:
+    """Returns `condition` and `body(carry) if condition else carry`.
+
+    This is a loop of zero or one iterations. XLA's GPU compiler turns a `lax.cond` into a `select`,
+    which runs `body` every time, or else copies all that passes through it. A loop has no reverse
+    derivative, so its derivative is taken from another form.
+    """
+    if not is_traced(condition):  # An eager loop would compile on every call.
+        return condition, body(carry) if condition else carry
+    # A custom derivative may close over no tracer, so those of `body` become arguments.
+    traced, constants = Traced.from_function(body, carry).closure_converted()
+
+    def run(carry: Tree, constants: list[jax.Array]) -> Tree:
+        return trees.with_leaves(carry, jax.tree.leaves(traced(constants, carry)))
+
+    def branch(condition: jax.Array, carry: Tree, constants: list[jax.Array]) -> Tree:
+        if traced.has_effects:
+            return condition, lax.cond(condition, run, lambda carry, _: carry, carry, constants)
+        # Under `vmap`, the derivative of a `lax.cond` cannot be transposed. The inner `where`
+        # keeps a NaN out of the derivative when `body` is not chosen.
+        inputs = optax.tree.where(
+            condition, (carry, constants), lax.stop_gradient((carry, constants))
+        )
+        return condition, optax.tree.where(condition, run(*inputs), carry)
+
+    @jax.custom_jvp
+    def loop(condition: jax.Array, carry: Tree, constants: list[jax.Array]) -> Tree:
+        def iteration(
+            state: tuple[jax.Array, jax.Array, Tree],
+        ) -> tuple[jax.Array, jax.Array, Tree]:
+            going, _, carry = state
+            return conform(False, going), going, run(carry, constants)
+
+        return lax.while_loop(
+            lambda state: state[0], iteration, (condition, conform(False, condition), carry)
+        )[1:]
+
+    loop.defjvp(lambda primals, tangents: _jvp(branch, primals, tangents), symbolic_zeros=True)
+    return loop(condition, carry, constants)
+
+
+def _jvp(fun: Callable[..., Tree], primals: Tree, tangents: Tree) -> tuple[Tree, Tree]:
+    """`jax.jvp` that keeps zero tangents symbolic: a real 0 would be NaN after Adam's root."""
+    leaves = jax.tree.leaves(primals)
+    moving = {i: t for i, t in enumerate(jax.tree.leaves(tangents)) if type(t) is not SymbolicZero}
+    seen: list[Tree] = []
+    watch = jax.custom_jvp(lambda results: results)
+
+    @functools.partial(watch.defjvp, symbolic_zeros=True)
+    def note_tangents(primals: Tree, tangents: Tree) -> tuple[Tree, Tree]:
+        seen.append(tangents[0])
+        return primals[0], tangents[0]
+
+    def of_moving(values: dict[int, jax.Array]) -> Tree:
+        arguments = trees.with_leaves(primals, (values.get(i, x) for i, x in enumerate(leaves)))
+        return watch(fun(*arguments))
+
+    results, tangents = jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))
+    return results, seen[0] if seen else tangents
