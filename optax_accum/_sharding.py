@@ -1,6 +1,7 @@
 """Placing parameters and a state on a mesh."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from optax_accum._core import devices, partition, specs
+from optax_accum._core import checks, devices, partition, specs, trees
 from optax_accum._core.reader import States
 from optax_accum._core.states import AccumulateState
 from optax_accum._core.trees import Tree
@@ -89,15 +90,11 @@ def state_shardings(tx: optax.GradientTransformation, params: Tree) -> Tree:
         P('fsdp',)
     """
     mesh = _mesh_of(params)
-    mirrored = dict(jax.tree.leaves_with_path(partition.trained(params)))
-    mirrored |= dict(jax.tree.leaves_with_path(params))
+    mirrored = _mirrored_parameter(params)
 
     def spec(path: jax.tree_util.KeyPath, leaf: jax.ShapeDtypeStruct) -> PartitionSpec:
-        for start in range(len(path) + 1):
-            param = mirrored.get(path[start:])
-            if param is not None and param.shape == leaf.shape:
-                return param.sharding.spec
-        return PartitionSpec()
+        param = mirrored(path, leaf)
+        return PartitionSpec() if param is None else param.sharding.spec
 
     state = States(jax.eval_shape(tx.init, params)).map_accumulators(
         lambda node: sums.of(node).abstract() if sums.is_stored(node) else node
@@ -162,6 +159,42 @@ def state_specs(state: optax.OptState) -> Tree:
         return sums.of(node).map_parts(lambda _: PartitionSpec(node.axes.content))
 
     return States(jax.tree.map(lambda _: PartitionSpec(), state)).map_accumulators(split)
+
+
+def keep_statistics_replicated(state: optax.OptState, params: Tree) -> optax.OptState:
+    """Tells the compiler to return small statistics replicated, as `init_sharded` makes them.
+
+    On an Auto mesh it would split Adafactor's factors like their parameter. The next call would
+    then compile again, or fail if the step was compiled ahead of time. A leaf is small if it is no
+    larger than some parameter without one of its axes. Larger ones are left to the compiler.
+    """
+    arrays = trees.arrays(params)
+    meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)
+    mesh = next((mesh for mesh in meshes if not mesh.empty), None)
+    if mesh is None or mesh.size == 1 or not mesh.are_all_axes_auto:
+        return state
+    mirrored = _mirrored_parameter(params)
+    most = max((x.size // max(1, sorted([1, 1, *x.shape])[-2]) for x in arrays), default=0)
+
+    def place(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
+        is_small = checks.is_traced(leaf) and 1 < leaf.size <= most
+        if not is_small or mirrored(path, leaf) is not None:
+            return leaf
+        return jax.lax.with_sharding_constraint(leaf, NamedSharding(mesh, PartitionSpec()))
+
+    return jax.tree.map_with_path(place, state)
+
+
+def _mirrored_parameter(params: Tree) -> Callable[[jax.tree_util.KeyPath, Any], Any]:
+    """Makes a function from a leaf of a state to the parameter that it mirrors, or `None`."""
+    by_path = dict(jax.tree.leaves_with_path(partition.trained(params)))
+    by_path |= dict(jax.tree.leaves_with_path(params))
+
+    def find(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
+        candidates = (by_path.get(path[start:]) for start in range(len(path) + 1))
+        return next((x for x in candidates if getattr(x, "shape", None) == leaf.shape), None)
+
+    return find
 
 
 def _mesh_of(params: Tree) -> jax.sharding.Mesh | jax.sharding.AbstractMesh:

@@ -210,7 +210,9 @@ def test_a_module_that_is_only_read_may_use_nnx_transformations():
 @pytest.mark.filterwarnings("error")
 def test_evaluation_with_dropout_on_is_refused():
     model = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
-    evaluate = nnx.jit(oa.make_eval_step(lambda model, rows: (model(rows).mean(), len(rows))))
+    evaluate = nnx.jit(
+        oa.make_eval_step(lambda model, rows: (model(rows).mean(), len(rows)), microbatch_size=4)
+    )
     with pytest.raises(ValueError, match="Turn dropout off"):
         evaluate(model, jnp.ones(8))
     assert evaluate(nnx.view(model, deterministic=True), jnp.ones(8)).loss == 1
@@ -251,16 +253,19 @@ def two_kinds(wrt):
 
 
 @pytest.mark.filterwarnings("error")
-def test_an_assignment_to_a_frozen_parameter_is_kept_and_any_other_is_refused():
+def test_an_assignment_to_a_frozen_parameter_is_kept_and_one_that_cannot_be_raises():
     model, optimizer = two_kinds(nnx.LoRAParam)
     nnx.jit(oa.nnx.make_step(assigning))(model, optimizer, jnp.ones(2))
     assert (model.w[...], model.adapter[...]) == (2, -1.5)
     whole = oa.whole_batch(lambda _, x: (x, len(x)), lambda model, x: assigning(model, x)[0])
-    for loss_fn in (assigning, whole):
+
+    def by_rows(model, x):
+        model.w[...] = x.mean()
+        return assigning(model, x)
+
+    for loss_fn in (by_rows, whole):
         with pytest.raises(ValueError, match=r"assigns to an nnx.Param"):
             nnx.jit(oa.nnx.make_step(loss_fn))(*two_kinds(nnx.Param), jnp.ones(2))
-    with pytest.raises(ValueError, match=r"assigns to an nnx.Param"):
-        oa.make_eval_step(assigning)(model, jnp.ones(2))
 
 
 @pytest.mark.filterwarnings("error")
@@ -300,3 +305,61 @@ def test_every_microbatch_of_every_update_draws_its_own_mask(impl):
     step = nnx.jit(step)
     draws = [step(model, optimizer, jnp.ones(8)).aux for _ in range(8)]
     assert len(np.unique(draws)) == 64
+
+
+def normalized(kind):
+    rngs = nnx.Rngs(0)
+    layer = getattr(nnx, kind)(nnx.Linear(8, 6, rngs=rngs), rngs=rngs)
+    model = nnx.Sequential(layer, jnp.tanh, nnx.Linear(6, 4, rngs=rngs))
+    return model, nnx.Optimizer(model, optax.adamw(0.05, eps=0.1, weight_decay=0.5), wrt=nnx.Param)
+
+
+def masked_error(model, rows):
+    errors = ((model(rows["x"]) - rows["y"]) ** 2).mean(-1)
+    return errors.mean(where=rows["mask"]), rows["mask"].sum()
+
+
+@pytest.mark.parametrize(
+    ("kind", "way"),
+    [
+        *itertools.product(["WeightNorm", "SpectralNorm"], ["plain", "data_axis"]),
+        ("WeightNorm", "bfloat16"),
+    ],
+)
+def test_a_layer_that_normalizes_its_kernel_in_place_trains_as_in_plain_nnx(kind, way):
+    @nnx.jit
+    def plain_step(model, optimizer, batch):
+        optimizer.update(model, nnx.grad(masked_error, has_aux=True)(model, batch)[0])
+
+    ours, plain = normalized(kind), normalized(kind)
+    options = {"plain": {}, "bfloat16": {"compute_dtype": way}, "data_axis": {"data_axis": "data"}}
+    step = nnx.jit(oa.nnx.make_step(masked_error, microbatch_size=2, **options[way]))
+    for seed in range(3):
+        batch = make_batch(8, seed)
+        plain_step(*plain, batch)
+        step(*ours, place(batch, make_mesh((2,)), "data") if way == "data_axis" else batch)
+    states = [jax.device_get(nnx.state(model)) for model, _ in (ours, plain)]
+    assert_close(*states, 2e-3 if way == "bfloat16" else 1e-5)
+
+    result = nnx.jit(oa.make_eval_step(masked_error, microbatch_size=2))(plain[0], batch)
+    np.testing.assert_allclose(result.loss, masked_error(plain[0], batch)[0], rtol=1e-5)
+
+
+def test_a_skipped_step_does_not_normalize_the_kernel_either():
+    (model, optimizer), batch = normalized("SpectralNorm"), make_batch(8)
+    batch["x"][0], before = np.nan, jax.device_get(nnx.state(model))
+    m = nnx.jit(oa.nnx.make_step(masked_error, microbatch_size=2))(model, optimizer, batch)
+    assert m.outcome == oa.Outcome.NONFINITE
+    chex.assert_trees_all_equal(jax.device_get(nnx.state(model)), before)
+
+
+def test_a_scan_of_steps_may_return_only_their_losses():
+    step = oa.nnx.make_step(lambda model, x: (model.adapter[...] * x.mean(), len(x)))
+
+    @nnx.jit
+    @nnx.scan
+    def steps(carry, batch):
+        return carry, step(*carry, batch).loss
+
+    losses = nnx.jit(lambda *x: steps(x, jnp.ones((3, 2)))[1])(*(run := two_kinds(nnx.Param)))
+    assert losses.tolist() == [0, -1, -2] and run[0].adapter[...] == -3

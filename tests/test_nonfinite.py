@@ -103,3 +103,71 @@ def test_one_invalid_weight_rejects_the_whole_batch(tx, bad):
     new, state, m = jax.jit(step)(params, tx.init(params), rows)
     assert new == 1 and np.isnan(m.loss) and m.outcome == oa.Outcome.EMPTY and m.weight == 0
     chex.assert_trees_all_equal(optax.tree.get(state, "mu"), jnp.zeros(()))
+
+
+def with_noise_schedule(params, x):
+    """The schedule ends at 0, where the gradient of its root is infinite."""
+    return (params["w"] * x).mean() + jnp.sqrt(params["schedule"]).sum(), len(x)
+
+
+SCHEDULED = {"w": jnp.ones(()), "schedule": jnp.array([1.0, 0.0])}
+IS_FROZEN = {"w": False, "schedule": True}
+
+
+def mapping(function):
+    return optax.stateless(lambda grads, _: jax.tree.map(function, grads))
+
+
+TOLERANT = {
+    "freeze first": optax.chain(optax.freeze(IS_FROZEN), optax.clip_by_global_norm(1.0), ADAM),
+    "freeze last": optax.chain(ADAM, optax.freeze(IS_FROZEN)),
+    "set_to_zero": optax.partition({False: ADAM, True: optax.set_to_zero()}, IS_FROZEN),
+    "nan_to_num": optax.chain(mapping(lambda x: jnp.nan_to_num(x, posinf=0)), ADAM),
+    "where": optax.chain(mapping(lambda x: jnp.where(abs(x) < 1e9, x, 0)), ADAM),
+}
+FROZEN_BEHIND = {
+    "scaler": lambda x: oa.accumulate(oa.dynamic_loss_scale(x, compute_dtype="f4"), 2),
+    "scaler outside": lambda x: oa.dynamic_loss_scale(oa.accumulate(x, 2), compute_dtype="f4"),
+    "skip_spikes": lambda x: oa.accumulate(oa.skip_spikes(oa.track_norms(x)), 2),
+    "drop_nonfinite": lambda x: oa.accumulate(x, 2, drop_nonfinite=True),
+}
+WRAPPERS = FROZEN_BEHIND | {"none": lambda x: x, "accumulate": lambda x: oa.accumulate(x, 2)}
+TOLERATED = [(name, wrapper) for name in TOLERANT for wrapper in ("none", "accumulate")]
+TOLERATED += [("set_to_zero", wrapper) for wrapper in FROZEN_BEHIND]
+
+
+@pytest.mark.parametrize(("name", "wrapper"), TOLERATED)
+def test_an_infinite_gradient_that_the_optimizer_ignores_stops_no_update(name, wrapper):
+    plain, x = TOLERANT[name], jnp.arange(4.0)
+    grads = jax.grad(with_noise_schedule, has_aux=True)(SCHEDULED, x)[0]
+    expected = optax.apply_updates(SCHEDULED, plain.update(grads, plain.init(SCHEDULED))[0])
+    tx = WRAPPERS[wrapper](plain)
+    if wrapper != "scaler outside":
+        step = jax.jit(oa.make_step(with_noise_schedule, tx, microbatch_size=2))
+        assert_close(step(SCHEDULED, tx.init(SCHEDULED), x)[0], expected, 1e-4, start=SCHEDULED)
+    one = micro_step(tx, with_noise_schedule)
+    for run in (one, jax.jit(one)) if wrapper != "none" else ():
+        params, _ = run(*run(SCHEDULED, tx.init(SCHEDULED), x[:2]), x[2:])
+        assert_close(params, expected, 1e-4, start=SCHEDULED)
+
+
+FRAGILE = {
+    "a trained leaf beside a frozen one": optax.chain(
+        optax.freeze({"w": True, "schedule": False}), ADAM
+    ),
+    "a norm over the frozen leaf": optax.chain(
+        optax.clip_by_global_norm(1.0), ADAM, optax.freeze(IS_FROZEN)
+    ),
+    "a filter that lets infinity pass": optax.chain(optax.zero_nans(), ADAM),
+    "finite updates from a spoilt state": optax.lion(0.1),
+    "a delay": optax.GradientTransformation(optax.tree.zeros_like, lambda g, old, _=None: (old, g)),
+}
+
+
+@pytest.mark.parametrize("name", FRAGILE)
+def test_an_infinite_gradient_that_would_reach_an_update_is_skipped(name):
+    tx = FRAGILE[name]
+    step = jax.jit(oa.make_step(with_noise_schedule, tx, microbatch_size=2))
+    *new, m = step(SCHEDULED, tx.init(SCHEDULED), jnp.arange(4.0))
+    assert m.outcome == oa.Outcome.NONFINITE
+    chex.assert_trees_all_equal(new, [SCHEDULED, tx.init(SCHEDULED)])

@@ -69,6 +69,24 @@ def test_imports_point_one_way():
             assert LAYERS.index(layer) <= LAYERS.index(own), f"{path} imports {module}"
 
 
+def test_only_one_folder_touches_a_jaxpr_and_one_file_names_primitives():
+    internals = {"eqns", "invars", "outvars", "constvars", "consts", "primitive", "aval"}
+    internals |= {"jaxpr", "make_jaxpr", "eval_jaxpr"}
+    tools = (
+        "jax.extend",
+        "jax.interpreters",
+        "optax_accum._jaxpr.walk",
+        "optax_accum._jaxpr.rewrite",
+    )
+    for path, module in imports():
+        assert path.parts[0] == "_jaxpr" or not module.startswith(tools), f"{path}: {module}"
+    for path in PACKAGE.rglob("*.py"):
+        text = path.read_text("utf-8")
+        attributes = {x.attr for x in ast.walk(ast.parse(text)) if isinstance(x, ast.Attribute)}
+        assert path.parent.name == "_jaxpr" or not attributes & internals, path
+        assert path.name == "primitives.py" or "primitive.name" not in text, path
+
+
 def test_one_file_knows_how_sums_are_laid_out_and_two_import_nnx():
     knowing = [
         x.name for x in PACKAGE.rglob("*.py") if re.search(r"\.owners\b", x.read_text("utf-8"))

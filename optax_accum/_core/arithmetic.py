@@ -42,6 +42,13 @@ def without_fp8(grads: Tree) -> Tree:
     return map_by_kind(grads, overwritten=jnp.zeros_like)
 
 
+def finite_at(paths: frozenset[jax.tree_util.KeyPath], grads: Tree) -> Tree:
+    """`grads` with zeros for the entries that are not finite, in the leaves at these paths."""
+    return jax.tree.map_with_path(
+        lambda path, x: jnp.where(jnp.isfinite(x), x, 0) if path in paths else x, grads
+    )
+
+
 def multiply(grads: Tree, factor: jax.Array) -> Tree:
     return map_by_kind(grads, trained=lambda x: x * factor.astype(jnp.result_type(x)))
 

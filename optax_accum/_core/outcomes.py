@@ -22,7 +22,6 @@ from optax_accum._core.states import (
 from optax_accum._core.static import NoBuffer
 from optax_accum._core.trees import Tree
 
-USERS_GUARDS = (optax.ZeroNansState, optax.ApplyIfFiniteState)
 _WITH_OUTCOME = (*WRAPPERS, optax.ApplyIfFiniteState)
 _HOLDING_BACK = (AccumulateState, LossScaleState, SkipSpikesState, optax.ApplyIfFiniteState)
 # Wrappers of Optax's that take each call for an update.

@@ -88,7 +88,8 @@ class OptimizationStep(NamedTuple):
     Attributes:
         step: Its number, counted from 1; 0 before the first.
         learning_rates: The rates that it used; NaN where they are not known.
-        gradient_norms: Norms of the unscaled gradient that reached `track_norms`.
+        gradient_norms: Norms of the unscaled gradient that reached `track_norms`. From a
+            call that `skip_spikes` skips as a `SPIKE` until the next update, those of the spike.
         parameter_norms: Norms of the parameters before the update.
         update_norms: Norms of the update.
         loss: Its loss. A missing one is NaN on the device and `None` in a `History`.

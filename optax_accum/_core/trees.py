@@ -144,3 +144,7 @@ def differences(given: dict[str, str], expected: dict[str, str]) -> str:
         for path in expected | given
         if given.get(path) != expected.get(path)
     )
+
+
+def leaves_outside(paths: frozenset[jax.tree_util.KeyPath], tree: Tree) -> list[Any]:
+    return [x for path, x in jax.tree.leaves_with_path(tree) if path not in paths]

@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Hashable
+from typing import Any
 
 from jax.extend.core import JaxprEqn
 
@@ -24,7 +25,8 @@ def named_axes(equation: JaxprEqn) -> set[Hashable]:
     names = set(devices.as_axes(params.get("axis_name", params.get("axes", ()))))
     names = {name for name in names if not isinstance(name, numbers.Integral)}
     if equation.effects and not walk.inner_functions(equation):
-        names.update(effect.name for effect in equation.effects if hasattr(effect, "name"))
+        effects: Any = filter(primitives.is_axis_effect, equation.effects)
+        names.update(effect.name for effect in effects)
     return names
 
 

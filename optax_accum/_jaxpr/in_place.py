@@ -211,7 +211,7 @@ def _add_rows(equation: JaxprEqn, operands: list[Any], sink: Sink, total: jax.Ar
     """The same scatter, into the sum."""
     assert sink.weighted
     _, indices, rows = operands
-    options = {name: equation.params[name] for name in primitives.SCATTER_PARAMS}
+    options = primitives.scatter_options(equation)
     with walk.context_of(equation):
         return lax.scatter_add(total, indices, sink.weighted(rows), **options)
 

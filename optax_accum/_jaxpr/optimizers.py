@@ -6,7 +6,7 @@ cases, of which `optax.adam`, `optax.zero_nans` and `optax.freeze` are examples:
 | from the leaf to the updates there is | a NaN in it |
 | --- | --- |
 | a way that no choice can cut off | spoils the run |
-| only ways through a `where` or a `cond` that has a branch without it | may be replaced |
+| only ways through a `where` or a `cond` that has a branch without any gradient | may be replaced |
 | no way | does not matter |
 
 **On an unknown JAX** a choice counts as arithmetic, and so the gradient is skipped.
@@ -20,7 +20,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 from jax.tree_util import KeyPath
 
-from optax_accum._jaxpr import primitives
+from optax_accum._jaxpr import primitives, walk
 from optax_accum._jaxpr.dataflow import NOTHING, Dataflow, Dependencies, union
 from optax_accum._jaxpr.traced import Traced
 
@@ -34,9 +34,12 @@ class GradientUse(NamedTuple):
 
 def gradient_use(update: Traced) -> GradientUse:
     """`update(grads, state)` returns `(updates, new_state)`."""
-    paths = [path for path, _ in jax.tree.leaves_with_path(update.argument_types[0])]
+    leaves = jax.tree.leaves_with_path(update.argument_types[0])
+    paths = [path for path, _ in leaves]
+    arrays = frozenset(number for number, (_, x) in enumerate(leaves) if x.size > 1)
+    nans = _NanFlow(frozenset(range(len(leaves))), arrays)
     used = _reaching_the_updates(update, Dataflow())
-    spoiling = _reaching_the_updates(update, Dataflow(_in_any_case, either=_intersection))
+    spoiling = _reaching_the_updates(update, Dataflow(nans.rule, nans.either))
     return GradientUse(
         frozen=frozenset(path for leaf, path in enumerate(paths) if leaf not in used),
         filtered=frozenset(paths[leaf] for leaf in used - spoiling),
@@ -58,12 +61,27 @@ def _reaching_the_updates(update: Traced, dataflow: Dataflow) -> set[int]:
     return {leaf for leaf in reaching if leaf < grad_count}
 
 
-def _in_any_case(equation: JaxprEqn, operands: list[Dependencies]) -> Dependencies:
-    if primitives.SELECT.matches(equation):
-        return _intersection(operands[1:])
-    dtypes = [getattr(x.aval, "dtype", None) for x in equation.outvars]
-    return NOTHING if dtypes == [np.dtype(bool)] else union(operands)  # A comparison is finite.
+class _NanFlow(NamedTuple):
+    """Which leaves' NaNs reach a value in any case.
 
+    Attributes:
+        grads: The numbers of the gradient's leaves.
+        arrays: The numbers of those that have several entries.
+    """
 
-def _intersection(sets: Sequence[Dependencies]) -> Dependencies:
-    return frozenset.intersection(*sets)
+    grads: Dependencies
+    arrays: Dependencies
+
+    def rule(self, equation: JaxprEqn, operands: list[Dependencies]) -> Dependencies:
+        if primitives.SELECT.matches(equation):
+            surviving = self.either(operands[1:])
+            # A choice of one number, such as the factor of a clip, filters no array.
+            is_scalar = walk.result_type(equation).size == 1
+            return surviving | (union(operands[1:]) & self.arrays) if is_scalar else surviving
+        dtypes = [getattr(x.aval, "dtype", None) for x in equation.outvars]
+        return NOTHING if dtypes == [np.dtype(bool)] else union(operands)  # A comparison is finite.
+
+    def either(self, branches: Sequence[Dependencies]) -> Dependencies:
+        """A choice between two forms of the gradient replaces no NaN."""
+        can_replace = any(self.grads.isdisjoint(branch) for branch in branches)
+        return frozenset.intersection(*branches) if can_replace else union(branches)

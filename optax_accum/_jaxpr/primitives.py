@@ -98,14 +98,14 @@ def _shard_map(x: jax.Array) -> jax.Array:
     return jax.shard_map(lax.sin, mesh=mesh, in_specs=PartitionSpec(), out_specs=PartitionSpec())(x)
 
 
-SCATTER_PARAMS = ("dimension_numbers", "indices_are_sorted", "unique_indices", "mode")
+_SCATTER_PARAMS = ("dimension_numbers", "indices_are_sorted", "unique_indices", "mode")
 SCAN_PARAMS = ("length", "reverse", "unroll")
 
 SCATTER_ADD = Operation(
     "the gradient of a lookup",
     ("scatter-add",),
     _gradient_of(lambda table: table[lax.iota(jnp.int32, 2)]),
-    SCATTER_PARAMS,
+    _SCATTER_PARAMS,
 )
 REDUCE_SUM = Operation("the gradient of a broadcast", ("reduce_sum",), _gradient_of_a_bias)
 ADD_GRADIENTS = Operation("a sum of two gradients", ("add_any",), _gradient_of(lambda x: x + x))
@@ -159,9 +159,25 @@ class Names(frozenset[str]):
         return equation.primitive.name in self
 
 
+def scatter_options(equation: JaxprEqn) -> dict[str, Any]:
+    """The keywords with which `lax.scatter_add` does what this `SCATTER_ADD` equation does."""
+    names = *_SCATTER_PARAMS, "out_sharding"  # Only later releases have the last.
+    return {name: equation.params[name] for name in names if name in equation.params}
+
+
 def name_of(equation: JaxprEqn) -> str:
     """The name of the equation's primitive, for a message."""
     return equation.primitive.name
+
+
+def is_axis_effect(effect: object) -> bool:
+    """JAX counts the use of a named axis as an effect. An unknown effect is a side effect."""
+    return type(effect).__name__ == "NamedAxisEffect"
+
+
+def is_transposed(equation: JaxprEqn) -> bool:
+    """Whether JAX has made the equation for a backward pass."""
+    return "transpose(" in str(equation.source_info.name_stack)
 
 
 # These run one inner function once, on their own operands, as `JIT` and `SHARD_MAP` do. Of an

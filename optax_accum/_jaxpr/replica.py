@@ -83,10 +83,7 @@ def trace(
         if repr(error) != repr(direct_error):  # Otherwise the mesh has no part in it.
             error.add_note(_FIX.format(axes))
         raise
-    for equation in walk.equations(outside.function):
-        is_mark = primitives.MARK_VARYING.matches(equation)
-        if not is_mark and not collectives.named_axes(equation).isdisjoint(axes):
-            raise _collective_error(equation, axes)
+    _check_no_collective(outside.function, axes)
     binder = _Binder(jax.sharding.get_abstract_mesh(), axes)
 
     def rebound(inputs: Tree) -> Tree:
@@ -117,6 +114,17 @@ def _names_any(axes: Axes, equation: JaxprEqn) -> bool:
 
 def _axes_in(spec: PartitionSpec) -> set[Any]:
     return {axis for entry in spec.partitions for axis in specs.axes_of(entry)}
+
+
+def _check_no_collective(forward: Function, axes: Axes) -> None:
+    """A forward pass may hold a backward pass, as that of `map_where` does. That is left out."""
+    for equation in walk.jaxpr_of(forward).eqns:
+        if primitives.is_transposed(equation) or primitives.MARK_VARYING.matches(equation):
+            continue
+        if not collectives.named_axes(equation).isdisjoint(axes):
+            raise _collective_error(equation, axes)
+        for inner in walk.inner_functions(equation):
+            _check_no_collective(inner, axes)
 
 
 def _trace_outside(
@@ -245,7 +253,8 @@ class _Binder:
     def _params(self, equation: JaxprEqn) -> dict[str, Any]:
         params = equation.params
         if params.get("update_jaxpr"):  # JAX may have typed a scatter's addition on an outer mesh.
-            return {"update_jaxpr": _on_scalars(params["update_jaxpr"])}
+            others = {name: self._param(x) for name, x in params.items() if name != "update_jaxpr"}
+            return others | {"update_jaxpr": _on_scalars(params["update_jaxpr"])}
         is_kernel = primitives.KERNEL.matches(equation)
         if is_kernel and not params["interpret"]:  # Its own compiler reads no sharding.
             return {"out_avals": self._param(params["out_avals"])}

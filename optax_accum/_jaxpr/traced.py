@@ -36,6 +36,7 @@ class Traced:
         """The `arguments` may be arrays or their types."""
         # A new function each time, or JAX's cache would keep the tracers that it closes over.
         closed, types = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*arguments)
+        types = trees.with_leaves(types, map(_with_mesh, jax.tree.leaves(types), closed.out_avals))
         return cls(closed, trees.with_leaves(arguments, closed.in_avals), types)
 
     def __call__(self, *arguments: Tree) -> Tree:
@@ -99,6 +100,12 @@ class Traced:
         converted = _with_parts(jaxpr, [*variables, *jaxpr.invars], equations, jaxpr.outvars)
         argument_types = [x.aval for x in variables], *self.argument_types
         return type(self)(converted, argument_types, self.result_types), captured
+
+
+def _with_mesh(struct: jax.ShapeDtypeStruct, aval: Any) -> jax.ShapeDtypeStruct:
+    """Beside an Auto axis JAX leaves the mesh out, without which no value can vary by device."""
+    is_varying = isinstance(aval, jax.core.ShapedArray) and aval.manual_axis_type.varying
+    return struct.update(sharding=aval.sharding) if is_varying else struct
 
 
 def _mark_costly(equation: JaxprEqn, operands: list[Dependencies]) -> Dependencies:

@@ -40,8 +40,7 @@ def is_ref(atom: Any) -> bool:
 
 
 def has_side_effects(equation: JaxprEqn) -> bool:
-    """JAX also counts the use of a named axis as an effect. That one has the axis as its `name`."""
-    return any(not hasattr(effect, "name") for effect in equation.effects)
+    return not all(map(primitives.is_axis_effect, equation.effects))
 
 
 def inner_functions(equation: JaxprEqn) -> list[Function]:

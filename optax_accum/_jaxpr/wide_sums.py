@@ -106,8 +106,7 @@ class _Additions:
 def _wide_reduction(equation: JaxprEqn, *operands: jax.Array) -> list[jax.Array]:
     wide = trees.widen(operands)
     if SCATTER_ADD.matches(equation):  # Its other parameters hold an addition in half precision.
-        options = {name: equation.params[name] for name in primitives.SCATTER_PARAMS}
-        total = lax.scatter_add(*wide, **options)
+        total = lax.scatter_add(*wide, **primitives.scatter_options(equation))
     else:
         (total,) = walk.bind_here(equation, wide)
     return [total.astype(operands[0].dtype)]

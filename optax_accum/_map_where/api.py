@@ -74,7 +74,7 @@ def map_where(
 
     blocks = Blocks.of(where, leaves)
     entries, selection = [*map(blocks.split, leaves)], blocks.select(where, int(chunk_size))
-    chunk = jax.eval_shape(lambda: selection.take(entries, 0))
+    chunk = selection.take(entries, 0)  # Only its types are read.
     traced, shared = trace_chunk(lambda x: function(*trees.with_leaves(arrays, x)), chunk)
     found = Passes(traced, adds_up=reduction == "sum")(selection, shared, entries)
     return trees.with_leaves(traced.result_types, found if reduction else map(blocks.merge, found))

@@ -55,6 +55,7 @@ class Summary(struct.PyTreeNode):
         aux: The reduced auxiliary values.
         terms: Each term's loss and weight.
         model_state: The new values of the leaves that the loss changes, by their numbers.
+        assigned: `None`, or a tree with the value of each parameter that the loss assigns to.
         positions: With buckets, how many were computed and how many were real.
         form: What kind of loss it is.
         crosses: Whether a backward pass crosses the devices.
@@ -65,6 +66,7 @@ class Summary(struct.PyTreeNode):
     aux: Tree
     terms: Tree
     model_state: Tree
+    assigned: Tree
     positions: Positions | None
     form: Form = struct.field(pytree_node=False)
     crosses: bool = struct.field(pytree_node=False)
@@ -162,6 +164,7 @@ def _own_gradient(
         aux=reductions.spoilt_if(rejected, aux if objective.aux is None else objective.aux),
         terms=reductions.reduce_terms(out.terms, weights, axes) if out.terms else objective.terms,
         model_state=reductions.merge_model_state(out.model_state, weights, axes),
+        assigned=loss.assigned_parameters(),
         positions=devices.total(loss.plan.positions(), axes),
         form=loss.form,
         crosses=loss.crosses or objective.crosses,

@@ -13,7 +13,6 @@ from optax_accum._core.control import conform
 from optax_accum._core.trees import Tree
 from optax_accum._gradients import warn_of_float16
 from optax_accum._jaxpr.backward import Backward
-from optax_accum._jaxpr.traced import COSTLY
 from optax_accum._step import refusals, results
 from optax_accum._step.batching import samples
 from optax_accum._step.batching.plan import (
@@ -86,6 +85,7 @@ class Loss:
         self.function, self.options, self.arguments = function, options, arguments
         self.floats, self._whole_state = floats, arguments.state_leaves()
         self._traces: dict[object, Trace] = {}
+        self._once_a_step: set[int] = set()
         plan = options.cut(arguments.batch)
         examples = [self._inputs(microbatch, {}) for microbatch in plan.examples()]
         traces = [self._trace(inputs) for inputs in examples]
@@ -96,10 +96,14 @@ class Loss:
         self.crosses = any(backward.crosses(options.axes) for backward in passes)
         changed = {i for trace in traces if floats is not None for i in trace.changed}
         self.state = {i: self._whole_state[i] for i in sorted(changed)}
-        results.check_no_assignment(traces[0].origins.assigned)
+        self._assigned, self._once_a_step = refusals.check_assignments(traces[0])
         if self.form is not Form.WHOLE_BATCH and not options.has_only_values:
             refusals.check_weights(traces[0], options.packs)
-        refusals.check_rows_stay_apart(examples[0], lambda x: self._trace(x, forward_only=True))
+        refusals.check_rows_stay_apart(
+            examples[0],
+            lambda inputs: self._trace(inputs, forward_only=True),
+            has_one_microbatch=plan.most_microbatches == 1 and not options.spread,
+        )
         if not (
             options.own_axes and any(trace.is_tied_to_device(options.axes) for trace in traces)
         ):
@@ -121,6 +125,28 @@ class Loss:
         inputs = self._inputs(microbatch, state)
         trace = self._trace(inputs, forward_only=True)
         return trace.run_for(lambda out: pick(self._with_changed_state(out)), inputs)
+
+    def assigned_parameters(self) -> Tree:
+        """What the loss assigns to trained parameters, as `nnx.WeightNorm` does to its kernel.
+
+        Returns `None`, or a tree with `None` for the other parameters. The values are computed from
+        the parameters as they are stored, so that the compute dtype does not round them.
+        """
+        if not self._assigned:
+            return None
+        stored = trees.on_device(partition.Partition.split(self.arguments.params).floats)
+        inputs = self._inputs(self.plan.examples()[0], {})._replace(params=stored)
+        trace = self._trace(inputs, forward_only=True)
+        values = trace.run_for(lambda out: {i: out.assigned[i] for i in self._assigned}, inputs)
+
+        def same_on_all_devices(new: jax.Array, old: jax.Array) -> jax.Array:
+            return devices.largest(
+                new, tuple(devices.varying_axes(new) - devices.varying_axes(old))
+            )
+
+        leaves = enumerate(jax.tree.leaves(stored))
+        new = (same_on_all_devices(values[i], x) if i in values else None for i, x in leaves)
+        return trees.with_leaves(stored, new)
 
     def loop(
         self,
@@ -155,7 +181,8 @@ class Loss:
         if key is not None:
             key = keys.fold_in(key, devices.position(axes)[0]) if axes else key
             key = keys.fold_in(key, microbatch.number)
-        state = devices.vary(self._whole_state | state, axes)
+        carried = {i: x for i, x in state.items() if i not in self._once_a_step}
+        state = devices.vary(self._whole_state | carried, axes)
         return Inputs(self.floats, microbatch.rows, key, state)
 
     def _trace(self, inputs: Inputs, forward_only: bool = False) -> Trace:
@@ -189,12 +216,15 @@ class Loss:
         if fixed.model_state is not None:
             keywords["model_state"] = fixed.state_with(inputs.model_state)
         call = function.encode if isinstance(function, WholeBatch) else function
-        found, assigned = boxes.lend(
+        found, assignments = boxes.lend(
             lambda model, *args: call(model, rows, *args, **keywords),
             fixed.model(inputs.params),
             *fixed.args,
         )
         out = results.read(found, function, self.options, fixed.state_with({}))
+        # What is assigned to a module that is only read is dropped, as its other changes are.
+        numbers = {id(x): i for i, x in enumerate(jax.tree.leaves(inputs.params))}
+        assigned = {numbers[id(old)]: new for old, new in assignments if id(old) in numbers}
         return out._replace(assigned=assigned)
 
     def _checked(self, plan: Plan, trace: Trace) -> Plan:
@@ -207,7 +237,7 @@ class Loss:
             plan = plan.without_empty_rows(lambda microbatch: (weigh(microbatch) != 0).any())
         if not (self.options.buckets and self.options.buckets.check):
             return plan
-        is_cheap = sources.isdisjoint([COSTLY, "key", "model_state"])
+        is_cheap = sources <= {"params", "rows"}
         all_read = whole or self.options.has_only_values
         counts = is_cheap and ("rows" in sources or not all_read)
         tolerance = samples.tolerance(trace.traced)

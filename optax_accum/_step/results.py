@@ -26,7 +26,8 @@ class Output(NamedTuple):
         model_state: The leaves of the model's new state, by their numbers.
         terms: Each term's mean loss and weight, if the loss has terms.
         counts: Their weights in the order of their names, as integers if they all are.
-        assigned: The old and the new array of each `nnx.Param` that the loss may have changed.
+        assigned: The new value of each trained `nnx.Param` that the loss may have changed, by its
+            number among the parameters.
     """
 
     value: Tree
@@ -89,16 +90,6 @@ def check_results(results: Tree, loss_fn: LossFn, has_aux: bool, stateful: bool)
             f"{'With has_aux=True, ' * has_aux}loss_fn must return ({wanted}), where the weight is "
             f"the count that the loss is a mean over. {found} "
             "For several terms, the loss and the weight are two dicts with the same keys."
-        )
-
-
-def check_no_assignment(origins: list[tuple[object, object]]) -> None:
-    """Takes `Output.assigned`, with their origins in place of its arrays."""
-    if any(old != new for old, new in origins):
-        raise ValueError(
-            "The loss assigns to an nnx.Param that is trained, or that it can only read, and that "
-            "change would be lost. Make it before or after the step. Or keep the value in another "
-            "kind of variable, which optax_accum.nnx.make_step carries on."
         )
 
 

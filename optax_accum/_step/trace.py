@@ -64,8 +64,11 @@ class Trace:
         """With the same random number everywhere, so that a row draws alike wherever it lies."""
         return type(self)(draws.with_constant_samples(self.traced))
 
-    def sources(self, pick: Callable[[Output], Tree]) -> frozenset[str]:
-        """The fields of `Inputs` that this part of the output depends on, and maybe `COSTLY`."""
+    def sources(self, pick: Callable[[Output], Tree]) -> frozenset[str | int]:
+        """What this part of the output depends on.
+
+        That may be "params", "rows", "key", `COSTLY`, and numbers of leaves of the model's state.
+        """
         return frozenset().union(*jax.tree.leaves(pick(self._dependencies)))
 
     def is_tied_to_device(self, axes: Axes) -> bool:
@@ -78,20 +81,30 @@ class Trace:
         varies = Inputs(params=False, rows=True, key=True, model_state=True)
         return draws.repeated_samples(self.traced, varies)
 
-    @functools.cached_property
-    def origins(self) -> Output:
-        """For each leaf of the output, what it is a copy of."""
-        return copies.result_origins(self.traced).output
-
     @property
     def changed(self) -> set[int]:
         """The numbers of the leaves of the model's state that do not come back as they went in."""
-        (inputs,) = copies.argument_origins(self.traced)
-        return {i for i, x in inputs.model_state.items() if self.origins.model_state[i] != x}
+        inputs, out = self._origins
+        return {i for i, x in inputs.model_state.items() if out.model_state[i] != x}
+
+    @property
+    def assigned(self) -> set[int]:
+        """The numbers of the trained parameters to which the loss assigns another value."""
+        inputs, out = self._origins
+        params = jax.tree.leaves(inputs.params)
+        return {i for i, x in out.assigned.items() if params[i] != x}
+
+    @functools.cached_property
+    def _origins(self) -> tuple[Inputs, Output]:
+        """For each leaf of the inputs and of the output, what it is a copy of."""
+        return copies.argument_origins(self.traced)[0], copies.result_origins(self.traced).output
 
     @functools.cached_property
     def _dependencies(self) -> Output:
-        return self.traced.dependencies(Inputs(*Inputs._fields), costly=True).output
+        numbers = {i: i for i in self.traced.argument_types[0].model_state}
+        return self.traced.dependencies(
+            Inputs("params", "rows", "key", numbers), costly=True
+        ).output
 
 
 def trace_model(

@@ -18,6 +18,7 @@ from optax_accum._core.states import Outcome
 from optax_accum._core.trees import Tree
 from optax_accum._gradients import Mask, compute_dtype_of
 from optax_accum._metrics import Metrics
+from optax_accum._sharding import keep_statistics_replicated
 from optax_accum._step.batching.buckets import Buckets
 from optax_accum._step.loss import Arguments
 from optax_accum._step.options import Options
@@ -196,6 +197,7 @@ def train(
     else:
         moved, state, m, summary = attempt(moving, state)
 
+    state = keep_statistics_replicated(state, moving)
     m = m.replace(aux=summary.aux, terms=summary.terms, reason=summary.reason)
     if summary.positions:
         computed, real = summary.positions

@@ -59,8 +59,13 @@ class Updater:
             verdict, call = mean.divide(summed, jnp.array(True), call, state, lazily=True)
             return mean.step(optimizer, call, state, verdict, summed.loss_scale)
 
-        given = mean.Sum(total, found.weight, scale), self._call(params, last.mean_loss()), state
-        params, state, outcome = self._on_mesh(step, given, (params, state, last.outcome))
+        given = (
+            mean.Sum(total, found.weight, scale),
+            self._call(params, summary, last.mean_loss()),
+            state,
+        )
+        new_params, state, outcome = self._on_mesh(step, given, (params, state, last.outcome))
+        params = _undo_assignments(outcome, summary, new_params, params)
         scaler = States(state).leading_scaler
         skipped = (outcome == Outcome.NONFINITE) & (scaler.skipped if scaler else False)
         return Update(
@@ -80,7 +85,9 @@ class Updater:
             is_open=window.state.window.total_weight > 0,
             number=totals.total_micro_batches,
         )
-        total, summary, split = self._gradient(rules.summing, params, start)
+        like = jax.eval_shape(lambda: floats)
+        summing = rules.summing_for(Call(like, params, self.keywords), state)
+        total, summary, split = self._gradient(summing, params, start)
         _check_not_open(summary.form, first)
         blocked, rejected = summary.reason == Reason.OPEN_WINDOW, reasons.rejects(summary.reason)
         counts, refused = summary.counts, jnp.where(rejected, summary.counts.microbatches, 0)
@@ -89,21 +96,34 @@ class Updater:
             counts._replace(microbatches=counts.microbatches - refused),
             partition.with_zeros(total, sums.of(state).shapes(floats), params),
         )
-        given = window, ~blocked, self._call(params, window.mean_loss), split
-        params, state = self._on_mesh(Window.close_whole, given, (params, state))
+        given = window, ~blocked, self._call(params, summary, window.mean_loss), split
+        new_params, state = self._on_mesh(Window.close_whole, given, (params, state))
         m = metrics(state)
+        params = _undo_assignments(m.outcome, summary, new_params, params)
         return Update(params, state, m.replace(loss=jnp.where(blocked, jnp.nan, m.loss)), summary)
 
     def _gradient(self, summing: Summing, params: Tree, start: Start) -> Tree:
         arguments = self.arguments._replace(params=partition.merge(self.arguments.params, params))
         return batch_gradient(self.loss_fn, self.options, summing, arguments, start)
 
-    def _call(self, params: Tree, loss: jax.Array) -> Call:
+    def _call(self, params: Tree, summary: Summary, loss: jax.Array) -> Call:
+        """As in plain NNX, the update is added to what the loss has assigned to a parameter."""
+        if summary.assigned is not None:
+            params = jax.tree.map(conform, partition.merge(params, summary.assigned), params)
         return Call(None, params, self.keywords | {"value": loss}, applies=True)
 
     def _on_mesh(self, function: Callable[..., Tree], given: Tree, like: Tree) -> Tree:
         data_axis = DataAxis.find(self.options, self.arguments)
         return data_axis.left_to_compiler(function, given, like) if data_axis else function(*given)
+
+
+def _undo_assignments(outcome: jax.Array, summary: Summary, new: Tree, old: Tree) -> Tree:
+    """The `new` parameters, without what the loss has assigned unless the update was applied."""
+
+    def undo(new: jax.Array, old: jax.Array, assigned: jax.Array | None) -> jax.Array:
+        return new if assigned is None else jnp.where(outcome == Outcome.APPLIED, new, old)
+
+    return new if summary.assigned is None else jax.tree.map(undo, new, old, summary.assigned)
 
 
 def with_replays(

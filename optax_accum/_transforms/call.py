@@ -51,6 +51,7 @@ class Call(NamedTuple):
         present: False if the gradient is not to count as a microbatch, as in a flush.
         guarded: Whether updates that are not finite must be skipped. It is set when a window
             leaves the check of its gradient to a guard of the user's.
+        frozen: The paths of the leaves that the optimizer ignores, which need not be finite.
         is_masked_later: Whether the caller replaces the updates of a skip by zeros, which then
             costs no pass of its own.
         recipe: If the gradient is computed from a sum wherever it is read, how. A gate takes in
@@ -66,6 +67,7 @@ class Call(NamedTuple):
     usable: jax.Array | bool = True
     present: jax.Array | bool = True
     guarded: bool = False
+    frozen: frozenset[jax.tree_util.KeyPath] = frozenset()
     is_masked_later: bool = False
     recipe: Recipe | None = None
 

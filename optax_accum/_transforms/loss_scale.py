@@ -109,7 +109,8 @@ class _Scaler(Stage):
         agreeing = tuple(dict.fromkeys(sharing + devices.shard_axes(call.grads, scale)))
 
         # The NaNs of padding, of a bad weight or of a bare flush say nothing about the scale.
-        matters, finite = call.weight(scale.dtype) > 0, trees.all_finite(call.grads)
+        matters = call.weight(scale.dtype) > 0
+        finite = trees.all_finite(trees.leaves_outside(call.frozen, call.grads))
         flags = matters, matters & ~finite, checks.as_flag(call.extra_args.get("flush", False))
         counts, overflow, flush = devices.anywhere(flags, agreeing)
         skip = choose((overflow, Outcome.NONFINITE), otherwise=Outcome.EMPTY)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_accum._core import arithmetic, devices, outcomes, reader, trees
+from optax_accum._core import arithmetic, devices, reader, trees
 from optax_accum._core.devices import Axes
 from optax_accum._core.reader import States
 from optax_accum._core.states import Outcome, choose
@@ -74,7 +74,7 @@ def step(
     common: jax.Array,
     split: Axes = (),
 ) -> tuple[Tree, optax.OptState, jax.Array]:
-    """As `Pipeline.run`, but a mean that is not finite is skipped.
+    """As `Pipeline.run`, but a mean whose NaNs or infinities would reach an update is skipped.
 
     Args:
         optimizer: What to run.
@@ -89,9 +89,12 @@ def step(
     scaler = States(state).leading_scaler
     if scaler and not optimizer.stages:  # It is behind a foreign wrapper, and unscales its input.
         call = call._replace(grads=arithmetic.multiply(call.grads, scaler.current_scale))
-    if scaler or any(stage.skips_nonfinite for stage in optimizer.stages):
+    if scaler or optimizer.skips_nonfinite:
         return optimizer.run(call, state, verdict)
-    if reader.outermost(state, outcomes.USERS_GUARDS):
-        return optimizer.run(call._replace(guarded=True), state, verdict)
-    bad = devices.anywhere(~trees.all_finite(call.grads), devices.shard_axes(call.grads, common))
-    return optimizer.run(call, state, verdict.then(Verdict(~bad, Outcome.NONFINITE)))
+    # Where the optimizer may replace a NaN itself, its updates are checked in place of its input.
+    use = optimizer.gradient_use(call, state)
+    call = call._replace(guarded=bool(use.filtered))
+    if checked := trees.leaves_outside(use.frozen | use.filtered, call.grads):
+        bad = devices.anywhere(~trees.all_finite(checked), devices.shard_axes(checked, common))
+        verdict = verdict.then(Verdict(~bad, Outcome.NONFINITE))
+    return optimizer.run(call, state, verdict)

@@ -99,28 +99,10 @@ class _Tracker(Stage):
         self, call: Call, state: TrackNormsState, result: tuple[Tree, Tree, jax.Array]
     ) -> tuple[Tree, TrackNormsState]:
         (updates, inner_state, outcome), grads = result, call.grads
-        labels, order = self._label(grads)
-
-        @jax.named_scope("track_norms")
-        def squares(tree: Tree) -> list[jax.Array]:
-            if tree is None:
-                return [jnp.float32(jnp.nan)] * len(labels)
-            return list(
-                map(
-                    trees.squared_norm,
-                    jax.tree.leaves(arithmetic.without_fp8(partition.with_gradients(tree, grads))),
-                )
-            )
-
-        def norms(squares: list[jax.Array]) -> jax.Array:
-            members: dict[Hashable, list[jax.Array]] = {group: [] for group in order}
-            for group, square in zip(labels, squares):
-                members[group].append(square)
-            return jnp.sqrt(jnp.array([jnp.array(part).sum() for part in members.values()]))
-
+        order = self._label(grads)[1]
         if call.recipe:  # Or XLA keeps in float32 what it would need to compute them again.
             updates = jax.tree.map(jax.lax.optimization_barrier, updates)
-        of_params, of_updates = squares(call.params), squares(updates)
+        of_params, of_updates = _squares(call.params, grads), _squares(updates, grads)
         if call.applies and trees.same_structure(updates, grads):
             leaves = map(_after, jax.tree.leaves(updates), of_params, of_updates)
             updates = trees.with_leaves(updates, leaves)
@@ -130,13 +112,34 @@ class _Tracker(Stage):
         record = OptimizationStep(
             step=count(state.record.step),
             learning_rates=jnp.array(rates, jnp.float32),
-            gradient_norms=norms(squares(grads)),
-            parameter_norms=norms(of_params),
-            update_norms=norms(of_updates),
+            gradient_norms=self._norms(_squares(grads, grads), grads),
+            parameter_norms=self._norms(of_params, grads),
+            update_norms=self._norms(of_updates, grads),
             loss=call.describe(outcome, jnp.float32).mean_loss(),
         )
         record = optax.tree.where(outcome == Outcome.APPLIED, record, state.record)
         return updates, state._replace(record=record)
+
+    def note_spike(self, call: Call) -> Callable[[TrackNormsState], TrackNormsState]:
+        norms = self._norms(_squares(call.grads, call.grads), call.grads)
+        return lambda state: state._replace(record=state.record._replace(gradient_norms=norms))
+
+    def _norms(self, squares: list[jax.Array], grads: Tree) -> jax.Array:
+        """Each group's norm, from the squared norm of each leaf of a tree like `grads`."""
+        labels, order = self._label(grads)
+        members: dict[Hashable, list[jax.Array]] = {group: [] for group in order}
+        for group, square in zip(labels, squares):
+            members[group].append(square)
+        return jnp.sqrt(jnp.array([jnp.array(part).sum() for part in members.values()]))
+
+
+@jax.named_scope("track_norms")
+def _squares(tree: Tree, grads: Tree) -> list[jax.Array]:
+    """The squared norm of each leaf of `tree` that has a gradient; NaNs if `tree` is `None`."""
+    if tree is None:
+        return [jnp.float32(jnp.nan)] * len(jax.tree.leaves(grads))
+    trained = arithmetic.without_fp8(partition.with_gradients(tree, grads))
+    return [trees.squared_norm(x) for x in jax.tree.leaves(trained)]
 
 
 def by_path(params: Tree, depth: int | None = None) -> Tree:

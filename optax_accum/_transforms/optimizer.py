@@ -9,10 +9,12 @@ import jax.numpy as jnp
 import optax
 
 from optax_accum._core import arithmetic, outcomes, partition, rounding, trees
+from optax_accum._core.checks import is_traced
 from optax_accum._core.reader import SCALING, States, map_outermost
 from optax_accum._core.trees import Tree
+from optax_accum._jaxpr.optimizers import GradientUse, gradient_use
 from optax_accum._jaxpr.traced import Traced
-from optax_accum._transforms import order
+from optax_accum._transforms import order, schedule_probe
 from optax_accum._transforms.call import HANDOVER, OURS, Call, Handover, Keywords
 
 
@@ -20,6 +22,7 @@ class Optimizer:
     """It takes our keywords, whatever the transformation knows of them."""
 
     def __init__(self, tx: optax.GradientTransformation) -> None:
+        self._tx = tx
         self._update = optax.with_extra_args_support(tx).update
         accepted = inspect.signature(self._update).parameters
         takes_any = any(p.kind is p.VAR_KEYWORD for p in accepted.values())
@@ -32,6 +35,7 @@ class Optimizer:
         def update(grads: Tree, state: Tree) -> tuple[Tree, Tree]:
             return self._update(grads, state, call.params, **keywords)
 
+        schedule_probe.check_factor_has_effect(self._tx, call.grads, state)
         try:
             _check_paths(update, call, state)
             return update(call.grads, state)
@@ -42,6 +46,25 @@ class Optimizer:
                     "of one microbatch. If it needs them, put it inside `accumulate`."
                 )
             raise
+
+    def gradient_use(self, call: Call, state: Tree) -> GradientUse:
+        """The leaves that the optimizer ignores or filters. `call.grads` may be abstract."""
+        leaves = jax.tree.leaves(call.grads)
+        is_eager = not any(is_traced(x) or isinstance(x, jax.ShapeDtypeStruct) for x in leaves)
+        if is_eager and not is_traced(finite := trees.all_finite(leaves)) and finite:
+            return GradientUse()  # It makes no difference, and a trace for each call is slow.
+        keywords = self._keywords(call, state)
+
+        def update(grads: Tree, state: Tree) -> tuple[Tree, Tree]:
+            params = trees.on_device(partition.with_updates(call.params, grads))
+            return self._update(trees.widen(grads), state, params, **keywords)
+
+        try:
+            traced = Traced.from_function(update, call.grads, state)
+        except Exception:  # The real call raises it too, unless that runs eagerly.
+            return GradientUse()
+        keeps_structure = trees.same_structure(traced.result_types[1], state)
+        return gradient_use(traced) if keeps_structure else GradientUse()
 
     def _keywords(self, call: Call, state: Tree) -> Keywords:
         keywords = {name: x for name, x in call.extra_args.items() if name not in self._unwanted}
@@ -102,8 +125,10 @@ def _check_paths(update: Callable[..., tuple[Tree, Tree]], call: Call, state: Tr
 
 
 def initial_state(tx: optax.GradientTransformation, params: Tree) -> optax.OptState:
+    state = tx.init(trees.on_device(params))
+    schedule_probe.check_factor_has_effect(tx, params, state)
     # A weakly typed leaf would come back strong, and cost a second trace.
     return jax.tree.map(
         lambda x: jnp.asarray(x, jnp.result_type(x)) if jax.typeof(x).weak_type else x,
-        tx.init(trees.on_device(params)),
+        state,
     )

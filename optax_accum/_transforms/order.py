@@ -42,11 +42,6 @@ def check(state: Tree) -> None:
                 "An optimizer with state follows several uses of `accumulate`, whose windows may "
                 "close at different times. Put one `accumulate` around the whole chain."
             )
-        if States(link).weight_schedules and any(hasattr(x, "nu") for x in _nodes(later)):
-            raise ValueError(
-                "`scale_by_weight_schedule` comes before an optimizer such as Adam, which would "
-                "undo its scaling. Chain it last, as in chain(adamw(1.0), the_schedule)."
-            )
     for node in _nodes(state):
         if isinstance(node, optax.PartitionState) and States(node).scaling:
             others = (x for x in node.inner_states.values() if not States(x).scaling)
@@ -61,6 +56,12 @@ def check(state: Tree) -> None:
 
 def has_link_after_window(state: Tree) -> bool:
     return any(States(link).accumulators for link, _ in _pairs(state, WRAPPERS))
+
+
+def has_link_after_weight_schedule(state: Tree) -> bool:
+    if not States(state).weight_schedules:
+        return False
+    return any(States(link).weight_schedules for link, _ in _pairs(state))
 
 
 def covers_a_part(state: Tree) -> bool:

@@ -18,6 +18,7 @@ from optax_accum._core import partition, trees
 from optax_accum._core.reader import States
 from optax_accum._core.states import Outcome
 from optax_accum._core.trees import Tree
+from optax_accum._jaxpr.optimizers import GradientUse
 from optax_accum._transforms.accumulate import sums
 from optax_accum._transforms.call import Call
 from optax_accum._transforms.gate import step_if
@@ -53,6 +54,7 @@ class Stage(abc.ABC):
     state_type: ClassVar[type]
     measures: ClassVar[bool] = False
     skips_nonfinite: ClassVar[bool] = False
+    skips_spikes: ClassVar[bool] = False
 
     inner: optax.GradientTransformation
 
@@ -66,6 +68,10 @@ class Stage(abc.ABC):
     def measure(self, call: Call, state: Any, result: tuple[Tree, Tree, jax.Array]) -> Any:
         """If it `measures`: the updates and its state, from the optimizer's result."""
         raise NotImplementedError
+
+    def note_spike(self, call: Call) -> Callable[[Any], Any] | None:
+        """How its state changes, if at all, when `skip_spikes` skips this call's gradient."""
+        return None
 
     def as_transformation(self) -> optax.GradientTransformationExtraArgs:
         rest = Pipeline.of(self.inner)
@@ -85,6 +91,9 @@ class End(Protocol):
 
     def run(self, call: Call, state: Any) -> tuple[Tree, Any, jax.Array]:
         """Returns the call's result, the new state and the outcome."""
+
+    def gradient_use(self, call: Call, state: Any) -> GradientUse:
+        """The leaves of the gradient that the user's optimizer ignores or filters."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -121,8 +130,21 @@ class Pipeline:
         setattr(update, _ATTRIBUTE, self)
         return optax.GradientTransformationExtraArgs(init, update)
 
+    @property
+    def skips_nonfinite(self) -> bool:
+        return any(stage.skips_nonfinite for stage in self.stages)
+
+    def gradient_use(self, call: Call, state: Any) -> GradientUse:
+        """As `End.gradient_use`."""
+        for stage in self.stages:
+            check_state(stage.name, state, stage.state_type)
+            state = state.inner_state
+        return self.end.gradient_use(call, state)
+
     def run(self, call: Call, state: Any, so_far: Verdict = _PASSES) -> tuple[Tree, Any, jax.Array]:
         """As `End.run`. A stage that the gradient does not reach is left as it is."""
+        if self.skips_nonfinite:
+            call = call._replace(frozen=self.gradient_use(call, state).frozen)
         first, olds, rulings = so_far, [], []
         for stage in self.stages:
             check_state(stage.name, state, stage.state_type)
@@ -131,6 +153,11 @@ class Pipeline:
             rulings.append((so_far.passes, verdict, record))
             state, so_far = state.inner_state, so_far.then(verdict)
 
+        # The gate overwrites the gradient, so a spike is measured before it.
+        is_spike = so_far.outcome(Outcome.APPLIED) == Outcome.SPIKE
+        has_guard = any(stage.skips_spikes for stage in self.stages)
+        on_spikes = [stage.note_spike(call) if has_guard else None for stage in self.stages]
+
         carried = state, jnp.int32(Outcome.EMPTY), olds
         if so_far.passes is True:
             result, (state, outcome, news) = self._finish(call, carried)
@@ -138,10 +165,12 @@ class Pipeline:
             passes: Any = so_far.passes
             result, _, (state, outcome, news) = step_if(passes, self._finish, call, carried)
 
-        for old, new, (reached, verdict, record) in reversed([*zip(olds, news, rulings)]):
+        for old, new, ruling, on_spike in reversed([*zip(olds, news, rulings, on_spikes)]):
+            reached, verdict, record = ruling
             outcome = verdict.outcome(outcome)
             new = record(new, outcome)
             new = new if reached is True else optax.tree.where(reached, new, old)
+            new = optax.tree.where(is_spike, on_spike(new), new) if on_spike else new
             state = new._replace(inner_state=state)
         return result, state, first.outcome(outcome)
 

@@ -1,7 +1,7 @@
 """A schedule whose clock is the weight trained on."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,12 @@ from jax.typing import ArrayLike
 from optax_accum._core import checks, trees
 from optax_accum._core.counters import add_to_tally, as_float, empty_tally
 from optax_accum._core.states import WeightScheduleState
+
+
+class FixedFactor(NamedTuple):
+    """Takes the place of the state while `schedule_probe.py` tries an optimizer."""
+
+    factor: jax.Array
 
 
 def scale_by_weight_schedule(
@@ -55,7 +61,9 @@ def scale_by_weight_schedule(
         state: optax.OptState,
         params: optax.Params | None = None,
         **extra_args: Any,
-    ) -> tuple[optax.Updates, WeightScheduleState]:
+    ) -> tuple[optax.Updates, optax.OptState]:
+        if isinstance(state, FixedFactor):
+            return optax.tree.scale(state.factor, updates), state
         assert isinstance(state, WeightScheduleState)
         if extra_args.get("weight") is None:
             raise TypeError(

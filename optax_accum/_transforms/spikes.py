@@ -31,7 +31,8 @@ def skip_spikes(
 
     A skip gives zero updates, leaves the state of `inner` untouched, and stays out of the
     statistics. Its outcome is `SPIKE`, or `NONFINITE` if the norm is not finite in float32. It goes
-    inside `accumulate` and `dynamic_loss_scale`, and around clipping.
+    inside `accumulate` and `dynamic_loss_scale`, and around clipping. With `track_norms`,
+    `metrics(state).step.gradient_norms` shows the spike.
 
     Args:
         inner: The optimizer.
@@ -65,7 +66,8 @@ def skip_spikes(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Guard(Stage):
-    name, state_type, skips_nonfinite = "skip_spikes", SkipSpikesState, True
+    name, state_type = "skip_spikes", SkipSpikesState
+    skips_nonfinite = skips_spikes = True
 
     threshold: float
     warmup_steps: int
@@ -88,7 +90,9 @@ class _Guard(Stage):
 
     @jax.named_scope("skip_spikes")
     def judge(self, call: Call, state: SkipSpikesState) -> tuple[Call, Verdict, Record]:
-        square = trees.squared_norm(arithmetic.without_fp8(call.grads))
+        square = trees.squared_norm(
+            arithmetic.without_fp8(arithmetic.finite_at(call.frozen, call.grads))
+        )
         norm = jnp.sqrt(jnp.where(call.usable, square, 0))
         finite = jnp.isfinite(norm)
         allowed = finite if self.max_norm is None else norm <= self.max_norm

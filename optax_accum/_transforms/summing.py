@@ -88,7 +88,10 @@ class _Occasion(enum.IntEnum):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Summing:
-    """The fields are arguments of `accumulate`. A sum of `None` stands for zeros.
+    """How gradients are added to a sum. A sum of `None` stands for zeros.
+
+    `frozen` has the paths of the leaves that the optimizer ignores, for which no microbatch is
+    dropped. The other fields are arguments of `accumulate`.
 
     Each method's `number` counts the run's microbatches, and seeds the rounding of a bfloat16 sum.
     """
@@ -98,6 +101,7 @@ class Summing:
     weighted: bool = True
     drop_nonfinite: bool = False
     track_noise: bool = False
+    frozen: frozenset[jax.tree_util.KeyPath] = frozenset()
 
     @property
     def dtype(self) -> np.dtype:
@@ -144,7 +148,9 @@ class Summing:
         grads = arithmetic.multiply(self.widened(grads), weighting.factor)
         dropped = jnp.array(False)
         if self.drop_nonfinite:
-            overflowed = needed & ~computed_once(trees.all_finite(grads))
+            overflowed = needed & ~computed_once(
+                trees.all_finite(trees.leaves_outside(self.frozen, grads))
+            )
             dropped = accepted & devices.anywhere(overflowed, axes if drop_together else ())
         square = jnp.zeros((), self.dtype)
         if self.track_noise:

@@ -185,9 +185,7 @@ class Checkpointer:
         if save := self._save:
             error, self._save = save.future.exception(), None
             if error is not None:
-                error.add_note(
-                    f"Step {save.step} was not saved, and the call that raises this did nothing."
-                )
+                error.add_note(save.describe_failure())
                 raise error
 
     def close(self) -> None:

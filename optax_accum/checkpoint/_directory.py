@@ -52,6 +52,9 @@ class Directory:
                 f"Orbax would read {self.path} as a pattern, and could not open what it saves "
                 "there. Choose a name without brackets, *, ? or a backslash."
             )
+        # In this order, a step that another run finishes just now is not taken for a stray folder.
+        folder = self[step]
+        is_in_the_way = folder.exists() and not (self._is_debris(folder) or self._has_room(folder))
         latest = max(self.steps(), default=-1)
         if step <= latest:
             raise ValueError(
@@ -59,8 +62,7 @@ class Directory:
                 "To go back to an earlier one, call `discard_after` first. If another run writes "
                 "here, give each a directory of its own."
             )
-        folder = self[step]
-        if folder.exists() and not self._is_debris(folder) and not self._has_room(folder):
+        if is_in_the_way:
             raise FileExistsError(
                 f"Step {step} is not saved, since {folder} is in the way. Move it."
             )
@@ -76,16 +78,20 @@ class Directory:
         if not self._is_remote:
             shutil.rmtree(self._drafts(step, writer), ignore_errors=True)
 
+    def check_not_overtaken(self, step: int, writer: str) -> None:
+        """Raises `ValueError` if another run has saved this step, or swept the writer's draft."""
+        self.check_free(step)
+        if not (self._is_remote or (self._drafts(step, writer) / _CLAIM).exists()):
+            raise ValueError(
+                f"This run's step {step} is not saved, since another run began to write in "
+                f"{self.path}. Give each a directory of its own."
+            )
+
     def commit(self, step: int, writer: str) -> None:
         if self._is_remote:
             return
-        self.check_free(step)
+        self.check_not_overtaken(step, writer)
         draft, folder = self._drafts(step, writer) / str(step), self[step]
-        if not (draft.parent / _CLAIM).exists():
-            raise ValueError(
-                f"Step {step} is not saved, since another run began to write in {self.path}. Give "
-                "each a directory of its own."
-            )
         if not self._has_room(folder):
             return os.rename(draft, folder)  # Fails if another writer was first.
         (folder / _INCOMPLETE).write_text("")  # A user's files are there, so ours join them.

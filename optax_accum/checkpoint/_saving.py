@@ -4,7 +4,7 @@ import concurrent.futures
 import concurrent.futures.thread
 import contextlib
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -29,6 +29,7 @@ class Save:
     ) -> None:
         """Process 0 calls `afterwards` once the step is in place."""
         self.step, self.directory = step, directory
+        self._is_in_place = False
         self._writer = _processes.gather(secrets.token_hex(6))[0]
         with contextlib.ExitStack() as cleanup:
             if jax.process_index() == 0:
@@ -36,7 +37,8 @@ class Save:
             with _processes.together():
                 draft = directory.draft(step, self._writer)
             draft = cleanup.enter_context(_paths.plain(draft.parent)) / draft.name
-            response = ocp.save_async(draft, arrays, custom_metadata=manifest)
+            with self._blaming_another_run():
+                response = ocp.save_async(draft, arrays, custom_metadata=manifest)
             thread = concurrent.futures.ThreadPoolExecutor(1, "optax_accum_save")
             self.future = thread.submit(self._finish, response, afterwards, cleanup.pop_all())
         thread.shutdown(wait=False)
@@ -47,14 +49,13 @@ class Save:
         self, response: Any, afterwards: Callable[[], None], cleanup: contextlib.ExitStack
     ) -> None:
         with cleanup:
-            try:
+            with self._blaming_another_run():
                 response.result()
-            except Exception:
-                self.directory.check_free(self.step)  # A writer that was first has swept our draft.
-                raise
             try:
                 if jax.process_index() == 0:
-                    self.directory.commit(self.step, self._writer)
+                    with self._blaming_another_run():
+                        self.directory.commit(self.step, self._writer)
+                    self._is_in_place = True
                     afterwards()
             finally:  # A barrier of the coordinator, since the devices are busy with training.
                 orbax.multihost.get_barrier_sync_fn()(
@@ -62,6 +63,21 @@ class Save:
                 )
         if jax.process_index() and self.step not in self.directory.steps():
             raise RuntimeError(f"Step {self.step} was not saved. Process 0 has the cause.")
+
+    def describe_failure(self) -> str:
+        """What became of the step, for a note on an error of `future`."""
+        if self._is_in_place:
+            return f"Step {self.step} was saved, and this error came afterwards."
+        return f"This run's step {self.step} was not saved, and the call that raises did nothing."
+
+    @contextlib.contextmanager
+    def _blaming_another_run(self) -> Iterator[None]:
+        """A run that was first has swept our draft, which shows as any error about a file."""
+        try:
+            yield
+        except Exception:
+            self.directory.check_not_overtaken(self.step, self._writer)
+            raise
 
 
 def wait_for_others(directory: Directory) -> None:

@@ -1,5 +1,6 @@
 """What happens to the folders: other writers, other people's files, debris and policies."""
 
+import itertools
 import os
 import shutil
 
@@ -9,6 +10,7 @@ import pytest
 from orbax.checkpoint import v1 as ocp
 
 from optax_accum.checkpoint import Checkpointer
+from optax_accum.checkpoint._directory import Directory
 
 KEEP, SAVE = ocp.training.preservation_policies, ocp.training.save_decision_policies
 
@@ -237,3 +239,41 @@ def test_grain_goes_on_at_the_next_row_with_another_batch_size(tmp_path):
         ckpt.save(1, [data])
         (resumed,) = ckpt.restore([iter(rows.to_iter_dataset().batch(3))])
     assert [*seen, *next(resumed)] == list(rows)[:11]
+
+
+def failure(action):
+    """The message and the notes of the error that `action` raises."""
+    with pytest.raises((OSError, ValueError)) as caught:
+        action()
+    return " ".join([str(caught.value), *getattr(caught.value, "__notes__", ())])
+
+
+@pytest.mark.parametrize("moment", range(3))
+def test_the_loser_of_a_race_is_told_so_whenever_the_winner_finishes(tmp_path, monkeypatch, moment):
+    save(tmp_path / "theirs", 4)
+    listings, steps = itertools.count(), Directory.steps
+
+    def overtaken(self):  # The other run's step appears just after one of our listings.
+        listed = steps(self)
+        if next(listings) == moment and not (self.path / "4").exists():
+            os.rename(tmp_path / "theirs/4", self.path / "4")
+        return listed
+
+    monkeypatch.setattr(Directory, "steps", overtaken)
+    checkpointer = Checkpointer(tmp_path / "run")
+    if moment < 2:
+        assert "not newer than step 4" in failure(lambda: checkpointer.save(4, [-1]))
+    else:
+        checkpointer.save(4, [-1])
+    assert checkpointer.restore([0]) == [4 if moment < 2 else -1]
+
+
+def test_an_error_after_the_step_is_in_place_does_not_deny_it(tmp_path, monkeypatch):
+    def pruned_by_the_other_run(self, step):
+        raise FileNotFoundError(step)
+
+    checkpointer = Checkpointer(tmp_path, keep_last=1)
+    checkpointer.save(1, [1])
+    monkeypatch.setattr(Directory, "delete", pruned_by_the_other_run)
+    assert "Step 2 was saved" in failure(lambda: checkpointer.save(2, [2]))
+    assert checkpointer.restore([0]) == [2]

@@ -96,3 +96,13 @@ def test_a_grain_iterator_goes_on_where_it_was(ckpt, start):
         ckpt.restore({"data": fresh, "params": np.ones(3)})
     assert rest(fresh) == everything
     assert rest(ckpt.restore({"data": start(), "params": np.ones(2)})["data"]) == everything[2:]
+
+
+@pytest.mark.parametrize("spec", [("data",), ()])
+def test_an_array_in_the_hosts_memory_on_several_devices_comes_back_there(tmp_path, spec):
+    sharding = jax.NamedSharding(make_mesh((2,)), jax.P(*spec), memory_kind="pinned_host")
+    values, checkpointer = np.arange(8, dtype="f4"), Checkpointer(tmp_path)
+    checkpointer.save(0, [jax.device_put(values, sharding)])
+    (restored,) = checkpointer.restore([jax.device_put(0 * values, sharding)])
+    assert restored.sharding == sharding and restored.tolist() == values.tolist()
+    assert checkpointer.restore([0 * values])[0].tolist() == values.tolist()

@@ -97,7 +97,7 @@ def test_a_save_that_fails_unheard_fails_the_program_and_loses_no_output(tmp_pat
     script = f'"$2" -c "{code}" "$1" 2>&1; echo "status $? left [$(ls "$1")]"'
     output = finish(on_a_disk_of_10_mib(tmp_path, script))
     assert "No space left" in output and "42" in output
-    assert "Step 1 was not saved" in output and output.endswith("status 1 left []\n")
+    assert "step 1 was not saved" in output and output.endswith("status 1 left []\n")
 
 
 def test_a_real_preemption_is_saved_though_steps_rise_by_more_than_one(tmp_path):

@@ -212,3 +212,16 @@ def test_tree_map_params_maps_the_buffer_and_the_moments(steps, groups):
     chex.assert_trees_all_equal(
         optax.tree.get(state, "mu"), state.buffer if steps > 1 else params, params
     )
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", sweep(NAMES, quick=["rprop"]))
+def test_no_optimizer_is_stepped_on_a_nan(name):
+    tx, params = oa.accumulate(SPECIAL.get(name) or FACTORIES[name](0.1), 1), jnp.ones((4, 3))
+    grads = params.at[0, 0].set(jnp.nan)
+    params = optax.LookaheadParams.init_synced(params) if name == "lookahead" else params
+    extra = {"obj_fn": lambda p: (p**2).sum()} if name == "sophia" else {}
+    state = tx.init(params)
+    _, new = jax.jit(lambda *x: tx.update(*x, weight=1, value=1.0, **extra))(grads, state, params)
+    assert oa.metrics(new).outcome == oa.Outcome.NONFINITE
+    chex.assert_trees_all_equal(oa.inner_state(new), oa.inner_state(state))

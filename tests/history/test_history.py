@@ -183,3 +183,25 @@ def test_it_keeps_and_plots_scalar_aux_and_reports_the_padding():
     (figure := history.plot()).savefig(io.BytesIO())
     assert figure.axes[-1].get_title("left") == f"aux/{name}"
     assert figure.axes[-1].lines[0].get_ydata()[1:].tolist() == [2, 5]
+
+
+@pytest.mark.parametrize("on_host", [False, True])
+@pytest.mark.parametrize("tx", [SGD, oa.accumulate(SGD, 1)], ids=["plain", "accumulate"])
+def test_scanned_steps_with_equal_results_are_not_taken_for_replicas(tx, on_host):
+    step, history = oa.make_step(lambda p, x: (p * x.sum(), 1), tx, microbatch_size=1), History()
+
+    def call(carry, batch):
+        params, state, m = step(*carry, batch)
+        return (params, state), m
+
+    metrics = jax.lax.scan(call, (1.0, tx.init(1.0)), jnp.full((50, 1), jnp.nan))[1]
+    history.record(jax.device_get(metrics) if on_host else metrics)
+    assert len(history.skips) == 50
+    assert "stall" in [finding.kind for finding in history.report().findings]
+
+
+def test_the_replicas_of_pmap_are_one_call_without_a_counter():
+    tx, history = oa.skip_spikes(SGD), History()
+    update = jax.pmap(lambda state: oa.metrics(tx.update(jnp.nan, state)[1]))
+    history.record(update(replicate(tx.init(1.0), 2)))
+    assert len(history.skips) == 1

@@ -19,3 +19,10 @@ def test_what_is_kept_has_its_values():
     assert jax.jit(watched)(3.0) == ({"new": 4, "other": 2}, 6)
     assert jax.jit(lambda x: ((y := watched(x))[0]["new"], y[1]))(3.0) == (4, 6)
     assert jax.jit(lambda x: watched(x)[0]["other"])(3.0) == 2
+
+
+def test_a_result_that_only_feeds_a_scans_next_iteration_is_not_dropped():
+    def reports(x):
+        return jax.lax.scan(lambda x, _: ((y := watched(x))[0]["new"], y[1]), x, length=3)[1]
+
+    assert jax.jit(reports)(3.0).tolist() == [6, 8, 10]

@@ -369,3 +369,17 @@ def test_a_bad_axis_or_batch_is_refused(axis, devices, rows, message):
     params = place(make_params(), make_mesh((devices,))) if devices else make_params()
     with pytest.raises((TypeError, ValueError), match=message):
         jax.jit(oa.make_eval_step(mean_loss, data_axis=axis))(params, make_batch(rows))
+
+
+@pytest.mark.parametrize("axis", ["data", None])
+@pytest.mark.parametrize("tx", [OPTIMIZERS["adafactor"], optax.sm3(0.1)], ids=["adafactor", "sm3"])
+def test_a_step_that_is_compiled_ahead_of_time_takes_its_own_results(tx, axis):
+    mesh = make_mesh((4,))
+    params, batch = oa.shard_parameters(make_params(), mesh, "data"), place(BATCH, mesh, "data")
+    state = oa.init_sharded(tx, params)
+    step = jax.jit(oa.make_step(mean_loss, tx, microbatch_size=8, data_axis=axis))
+    compiled = step.lower(params, state, batch).compile()
+    for _ in range(2):
+        params, state, _ = compiled(params, state, batch)
+    expected = full_batch(tx, make_params(), [BATCH] * 2)
+    assert_close(jax.device_get(params), expected, 1e-4, start=make_params())

@@ -147,3 +147,14 @@ def test_every_microbatch_of_every_step_gets_a_key_of_its_own(impl):
     assert len(np.unique(found, axis=0)) == 64
     if impl != "unsafe_rbg":  # These keep the keys that they always had.
         np.testing.assert_array_equal(found[3], jax.random.key_data(jax.random.fold_in(keys[0], 3)))
+
+
+def test_a_key_by_position_serves_a_batch_that_is_one_microbatch():
+    def loss_fn(p, x, key):
+        return (p * x * jax.random.uniform(key, x.shape)).mean(), len(x)
+
+    x, key = jnp.arange(8.0), jax.random.key(0)
+    (loss, _), grad = jax.value_and_grad(loss_fn, has_aux=True)(ONE, x, key)
+    step = jax.jit(oa.make_step(loss_fn, optax.sgd(1.0), microbatch_size=8))
+    np.testing.assert_allclose(ONE - step(ONE, optax.sgd(1.0).init(ONE), x, key)[0], grad, 1e-6)
+    np.testing.assert_allclose(jax.jit(oa.make_eval_step(loss_fn))(ONE, x, key).loss, loss, 1e-6)

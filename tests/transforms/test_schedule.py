@@ -1,3 +1,5 @@
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,6 +7,7 @@ import optax
 import pytest
 from helpers import (
     INF,
+    assert_close,
     data_parallel,
     feed,
     make_batch,
@@ -80,7 +83,59 @@ def test_target_weight_follows_a_schedule_of_the_applied_updates():
 
 def test_a_window_that_only_a_flush_closes():
     tx = oa.accumulate(optax.identity())
-    updates, states = feed(tx, [(1, 1)] * 20 + [(4, 10, {"flush": jnp.array(True)})])
+    updates, states = feed(
+        tx, [(1, 1, {"flush": False})] * 20 + [(4, 10, {"flush": jnp.array(True)})]
+    )
     assert updates == [0] * 20 + [2] and oa.metrics(states[0]).accumulation.accumulation_steps == 0
     with pytest.raises(ValueError, match="Pass microbatch_size or buckets"):
         oa.make_step(mean_loss, tx)
+
+
+BY_TOKENS = oa.scale_by_weight_schedule(lambda tokens: 0.25)
+NORMALIZING = ["adamw", "lion", "adafactor", "sign_sgd", "rmsprop", "radam", "lamb", "yogi"]
+
+
+@pytest.mark.parametrize("name", NORMALIZING)
+def test_before_an_optimizer_that_would_undo_it_it_raises(name):
+    tx, params = optax.chain(BY_TOKENS, getattr(optax, name)(1.0)), make_params()
+    with pytest.raises(ValueError, match="Chain it last"):
+        jax.eval_shape(oa.accumulate(tx, 2).init, params)
+    step = oa.make_step(mean_loss, tx, microbatch_size=2)
+    with pytest.raises(ValueError, match="Chain it last"):
+        jax.eval_shape(step, params, tx.init(params), make_batch(4))
+
+
+class NotAdamState(NamedTuple):
+    nu: jax.Array
+
+
+def only_head(tx):
+    return optax.masked(tx, {"body": False, "head": True})
+
+
+# Each takes the schedule, or a plain factor in its place.
+HARMLESS = {
+    "momentum": lambda x: optax.chain(x, optax.sgd(1.0, momentum=0.9)),
+    "a clip of the updates": lambda x: optax.chain(optax.adam(1.0), x, optax.clip(1e-3)),
+    "momentum and a clip": lambda x: optax.chain(
+        x, optax.trace(0.9), optax.clip_by_global_norm(0.01)
+    ),
+    "decay and a clip": lambda x: optax.chain(x, optax.add_decayed_weights(0.1), optax.clip(0.05)),
+    "Adam on other leaves": lambda x: optax.chain(
+        only_head(x), optax.masked(optax.adam(1.0), {"body": True, "head": False})
+    ),
+    "a field called nu": lambda x: optax.chain(
+        x, optax.GradientTransformation(lambda _: NotAdamState(jnp.ones(())), lambda *x: x[:2])
+    ),
+    "real shapes": lambda x: optax.chain(
+        x, only_head(optax.stateless_with_tree_map(lambda g, _: g @ np.eye(4)))
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HARMLESS)
+def test_before_anything_else_it_is_a_plain_factor(name):
+    params, plain = make_params(), HARMLESS[name](optax.scale(0.25))
+    tx = oa.accumulate(HARMLESS[name](BY_TOKENS), 1)
+    updates, _ = jax.jit(tx.update)(params, tx.init(params), params, weight=1)
+    assert_close(updates, plain.update(params, plain.init(params), params)[0])

@@ -80,3 +80,16 @@ def test_a_poisoned_batch_wrecks_a_plain_run_and_not_a_guarded_one():
 def test_bad_arguments_are_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         oa.skip_spikes(optax.identity(), **options)
+
+
+@pytest.mark.parametrize("tracker", ["inside", "outside"])
+def test_the_metrics_show_the_norm_of_a_spike_until_the_next_update(tracker):
+    wrappers = [lambda x: oa.skip_spikes(x, warmup_steps=2), oa.track_norms]
+    outer, inner = wrappers if tracker == "inside" else wrappers[::-1]
+    _, states = feed(
+        oa.accumulate(outer(inner(optax.sgd(1.0))), 1), [(x, 1) for x in (1, 1.5, 500, 1.25)]
+    )
+    rows = [oa.metrics(state).flat() for state in states]
+    assert outcomes(states)[2] == "SPIKE"
+    assert [row["gradient_norm/all"] for row in rows] == [1, 1.5, 500, 1.25]
+    assert [row["step"] for row in rows] == [1, 2, 2, 3]

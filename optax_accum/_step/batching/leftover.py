@@ -51,6 +51,10 @@ class WithLeftover:
     def reason(self) -> jax.Array:
         return reasons.first(*(x.reason for x in self._plans))
 
+    @property
+    def most_microbatches(self) -> int:
+        return sum(x.most_microbatches for x in self._plans)
+
     def loop(
         self,
         body: Callable[[Carry, Microbatch], tuple[Carry, Tree]],

@@ -74,6 +74,10 @@ class Plan(Protocol):
     def reason(self) -> jax.Array | int:
         """Why the batch must be rejected, or is not cut as asked."""
 
+    @property
+    def most_microbatches(self) -> int:
+        """How many microbatches any batch of this shape may take on this device."""
+
     def loop(
         self,
         body: Callable[[Carry, Microbatch], tuple[Carry, Tree]],

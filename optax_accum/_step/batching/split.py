@@ -51,6 +51,10 @@ class Split:
             stacks = [(larger, small + 1), (steps - larger, small)]
         return cls(batch, blocks, tuple(stack for stack in stacks if all(stack)))
 
+    @property
+    def most_microbatches(self) -> int:
+        return sum(count for count, _ in self.stacks)
+
     def loop(
         self,
         body: Callable[[Carry, Microbatch], tuple[Carry, Tree]],

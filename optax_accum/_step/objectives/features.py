@@ -29,7 +29,7 @@ from optax_accum._step.batching.plan import (
 )
 from optax_accum._step.loss import Arguments, Loss
 from optax_accum._step.objectives.objective import Objective, Seed
-from optax_accum._step.results import Output, as_losses, check_no_assignment
+from optax_accum._step.results import Output, as_losses
 from optax_accum._step.trace import trace_model
 from optax_accum._step.whole_batch import WholeBatch
 from optax_accum._transforms.summing import Summing, Weighting
@@ -176,11 +176,10 @@ def _whole_loss(loss: Loss, model: Tree, features: Tree, args: tuple[Tree, ...])
     assert isinstance(loss.function, WholeBatch)
     function = loss.function.loss
     call = functools.partial(boxes.lend, lambda own, *args: function(own, features, *args))
-    out, assigned = call(model, *args)
-    if assigned:  # `nnx.remat`, for one, assigns the value that a parameter already has.
-        check_no_assignment(
-            copies.result_origins(Traced.from_function(lambda: call(model, *args)[1]))
-        )
+    out, assignments = call(model, *args)
+    # `nnx.remat`, for one, assigns the value that a parameter already has.
+    if assignments and loss.floats is not None:
+        _check_only_read(Traced.from_function(lambda: _of_model(model, call(model, *args)[1])))
     has_aux = loss.options.has_aux
     wants_aux = has_aux and loss.types.aux is None
     if wants_aux != (isinstance(out, tuple | list) and len(out) == 2):
@@ -196,6 +195,20 @@ def _whole_loss(loss: Loss, model: Tree, features: Tree, args: tuple[Tree, ...])
         return _Result(jnp.stack(list(terms.values())).sum(), terms, aux)
     value = checks.as_scalar("loss", value, "Reduce it over the batch.")
     return _Result(trees.widen(value), {}, aux)
+
+
+def _of_model(model: Tree, assignments: list[tuple[Tree, Tree]]) -> list[tuple[Tree, Tree]]:
+    """Those pairs of an old and a new array whose old one is a leaf of `model`."""
+    leaves = set(map(id, jax.tree.leaves(model)))
+    return [(old, new) for old, new in assignments if id(old) in leaves]
+
+
+def _check_only_read(assignments: Traced) -> None:
+    if any(old != new for old, new in copies.result_origins(assignments)):
+        raise ValueError(
+            "The `loss` of whole_batch assigns to an nnx.Param that is trained, and that change "
+            "would be lost. Call such a layer in `encode`."
+        )
 
 
 def _total(weights: jax.Array, dtype: DTypeLike, axes: Axes) -> jax.Array:

@@ -12,6 +12,7 @@ from optax_accum._core.reader import States
 from optax_accum._core.states import AccumulateState, LastCall, Totals, WeightedAccumulationState
 from optax_accum._core.static import DType, Static
 from optax_accum._core.trees import Tree
+from optax_accum._jaxpr.optimizers import GradientUse
 from optax_accum._transforms import precision, unrounded
 from optax_accum._transforms.accumulate import sums
 from optax_accum._transforms.accumulate.noise import no_estimate
@@ -60,7 +61,7 @@ class Accumulator:
         invalid = ~checks.is_valid_weight(weighting.weight.astype(rules.dtype))
         invalid, flush = devices.anywhere((invalid, flush), rules.axes)
         window = Window.open(rules, state, present).rejecting(present & invalid)
-        total, counts = rules.summing.add(
+        total, counts = rules.summing_for(call, state).add(
             window.total,
             call.grads,
             weighting,
@@ -75,6 +76,10 @@ class Accumulator:
         result, state = window.close_if(closing, call._replace(extra_args=others))
         return result, state, state.last_call.outcome
 
+    def gradient_use(self, call: Call, state: AccumulateState) -> GradientUse:
+        self.rules.check_state(state)
+        return self.rules.gradient_use(call, state)
+
     def _check(self, call: Call, state: AccumulateState) -> None:
         self.rules.check_state(state)
         if self.rules.needs_buffer and not sums.is_stored(state):
@@ -87,6 +92,12 @@ class Accumulator:
                 "`update` needs weight=, the number of tokens or samples in this microbatch. With "
                 "Flax's TrainState, use optax_accum.linen.TrainState, which forwards it. To count "
                 "each microbatch as 1, or inside another `accumulate`, pass weighted=False."
+            )
+        if self.rules.steps is self.rules.target_weight is call.extra_args.get("flush") is None:
+            raise TypeError(
+                "`accumulate` has neither accumulation_steps nor target_weight, so no call of "
+                "`update` would close its window. Give it one of them. To close each window "
+                "yourself, pass flush=True to its last call, and flush=False to the others."
             )
         partition.check_gradients(call.grads, sums.of(state).shapes(call.grads))
         call.check_no_line_search()

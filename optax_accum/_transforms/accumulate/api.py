@@ -47,8 +47,8 @@ def accumulate(
 
     A weight of zero adds nothing, even with NaN gradients. A negative or non-finite weight raises,
     or under a trace has its microbatch rejected and counted in `metrics(state).total_rejected`.
-    A window whose gradient is not finite is skipped, unless `inner` has an `optax.zero_nans` or an
-    `optax.apply_if_finite` to deal with it.
+    A window whose gradient is not finite is skipped, unless `inner` ignores that leaf, as with
+    `optax.freeze`, or replaces such values itself, as `optax.zero_nans` does.
 
     Args:
         inner: The optimizer, with everything that has state or is not linear, such as clipping.
@@ -56,7 +56,8 @@ def accumulate(
             updates, whose values are rounded and raised to at least 1.
         target_weight: Closes a window once its weight reaches this, which may be a schedule of the
             number of applied updates. With `accumulation_steps`, whichever comes first. With
-            neither, only a flush or a call of the fused step closes a window.
+            neither, only a flush or a call of the fused step closes a window, and every call of
+            `update` must say `flush=`.
         reduction: Whether your loss is a `"mean"` over `weight` or a `"sum"`.
         weighted: False ignores `weight` and counts each microbatch as 1, as `MultiSteps` does.
         dtype: The dtype of the sum and of all arithmetic: float32 or float64. With bfloat16, the

@@ -14,7 +14,9 @@ from optax_accum._core.counters import zero
 from optax_accum._core.devices import Axes
 from optax_accum._core.reader import States
 from optax_accum._core.states import AccumulateState, WeightedAccumulationState
+from optax_accum._jaxpr.optimizers import GradientUse
 from optax_accum._transforms import mean
+from optax_accum._transforms.call import Call
 from optax_accum._transforms.pipeline import Pipeline, check_state
 from optax_accum._transforms.summing import Summing
 
@@ -38,6 +40,18 @@ class Rules:
     @property
     def needs_buffer(self) -> bool:
         return callable(self.steps) or isinstance(self.steps, jax.Array) or self.steps != 1
+
+    def gradient_use(self, call: Call, state: AccumulateState) -> GradientUse:
+        """That of the inner optimizer, for any microbatch of the window."""
+        keywords = {"weight": 1, "value": 0.0} | call.extra_args
+        keywords.pop("flush", None)
+        return self.inner.gradient_use(Call(call.grads, call.params, keywords), state.inner_state)
+
+    def summing_for(self, call: Call, state: AccumulateState) -> Summing:
+        """`summing`, which knows the frozen leaves if it has to check each microbatch."""
+        if not self.summing.drop_nonfinite:
+            return self.summing
+        return dataclasses.replace(self.summing, frozen=self.gradient_use(call, state).frozen)
 
     def is_full(self, window: WeightedAccumulationState, total_updates: jax.Array) -> jax.Array:
         full = jnp.array(False)

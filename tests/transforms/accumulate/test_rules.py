@@ -143,3 +143,12 @@ def test_every_counter_outcome_and_scale_follows_the_model(rules):
             assert (m.precision.total_skipped, m.stalled) == (model.skips, model.floor >= 2)
             seen |= {expected[1], model.scale, "stall" if m.stalled else None}
     assert seen >= {"ACCUMULATING", "APPLIED", "EMPTY", "NONFINITE", "stall", 2.0, 32.0}
+
+
+def test_a_window_that_nothing_would_close_raises_unless_the_loop_says_flush():
+    tx = oa.accumulate(optax.sgd(1.0))
+    with pytest.raises(TypeError, match="neither accumulation_steps nor target_weight"):
+        tx.update(1.0, tx.init(0.0), weight=1)
+    _, state = tx.update(1.0, tx.init(0.0), weight=1, flush=False)
+    assert tx.update(5.0, state, weight=3, flush=True)[0] == -4
+    assert oa.flush(tx, state)[0] == -1
