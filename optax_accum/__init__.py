@@ -31,7 +31,7 @@ from optax_accum._transforms.scale_rules import LossScaleConfig
 from optax_accum._transforms.schedule import scale_by_weight_schedule
 from optax_accum._transforms.spikes import skip_spikes
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _serialization.register()
 

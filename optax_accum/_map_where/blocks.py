@@ -153,4 +153,6 @@ def _where(leading: jax.Array, x: jax.Array, other: jax.Array) -> jax.Array:
 
 
 def _left_to_compiler(function: Callable[..., Any], sharding: NamedSharding | None) -> Any:
-    return jax.sharding.auto_axes(function, out_sharding=sharding) if sharding else function
+    if sharding is None:
+        return function
+    return jax.sharding.auto_axes(function, axes=sharding.mesh.explicit_axes, out_sharding=sharding)

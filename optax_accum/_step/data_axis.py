@@ -76,11 +76,15 @@ class DataAxis:
         explicit = [axis for axis in self.mesh.explicit_axes if axis not in self.axes]
         given, result_specs = (batch, trees.arrays(rest)), []
 
+        # As a call, it keeps its constants to itself. The map would give them its own axis types.
+        @jax.jit
+        def call(rows: Tree, arrays: list[jax.Array]) -> tuple[Tree, Tree]:
+            arguments, *shared = trees.with_arrays(rest, arrays)
+            return function(options, arguments._replace(batch=rows), *shared)
+
         def on_a_device(*local: Tree) -> tuple[Tree, Tree]:
             with _with_type(AxisType.Explicit, explicit):
-                rows, arrays = self._typed(local, jax.tree.map(self._inner_spec, given))
-                arguments, *shared = trees.with_arrays(rest, arrays)
-                own, common = function(options, arguments._replace(batch=rows), *shared)
+                own, common = call(*self._typed(local, jax.tree.map(self._inner_spec, given)))
                 result_specs.append(jax.tree.map(self._inner_spec, (own, common)))
             own, common = self._typed((own, common), PartitionSpec())
             return jax.tree.map(lambda x: x[None], own), common

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import itertools
 import os
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ from helpers import flatten, make_mesh, place, sweep
 from layers import LAYERS, MESH_LAYERS, SHAPES, VOCABULARY, WRAPPERS, Layout
 
 import optax_accum as oa
+from optax_accum._jaxpr import replica
 
 # The state of this optimizer is the gradient.
 KEEP_GRADIENT = optax.trace(0.0)
@@ -154,8 +156,12 @@ def step_gradient(case, params, tokens):
     state = KEEP_GRADIENT.init(params)
     if mesh:
         (params, state), tokens = place((params, state), mesh), place(tokens, mesh, "data")
-    with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
+    with (
+        jax.set_mesh(mesh) if mesh else contextlib.nullcontext(),
+        mock.patch.object(replica, "_Binder", wraps=replica._Binder) as binder,
+    ):
         _, state, m = jax.device_get(step(params, state, tokens))
+    assert case.names_data or not binder.called or any(x[0] in MESH_LAYERS for x in case.layers)
     assert (m.outcome, m.reason) == (oa.Outcome.APPLIED, oa.Reason.NONE)
     return flatten(state.trace)
 
@@ -205,6 +211,15 @@ KNOWN = {
     "a solver": Case(one("cg"), mesh="auto"),
     "a solver beside named rows": Case(one("cg"), mesh="auto", names_data=True),
     "a ring": Case(one("shard_map with ppermute in a scan"), "bfloat16", **AUTO),
+    "a lookup by Explicit rows": Case(one("dense"), "bfloat16", **EXPLICIT, names_data=True),
+    "a ref beside an Explicit axis": Case(one("ref"), split="trim", **EXPLICIT),
+    "a ref in map_where": Case(one("ref"), head="map_where with a sum"),
+    "a map in map_where": Case(
+        one("shard_map with psum, unchecked"),
+        head="map_where with a sum",
+        **EXPLICIT,
+        names_data=True,
+    ),
     "a kernel for the TPU": Case(one("platform_dependent") * 2, form="terms"),
 }
 

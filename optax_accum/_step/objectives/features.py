@@ -60,7 +60,7 @@ def objective(loss: Loss, summing: Summing, loss_scale: jax.Array, uncast: Tree)
         def scaled(floats: tuple[Tree, Tree]) -> tuple[jax.Array, _Result]:
             model = fixed.model(partition.with_trained(params, floats[0]))
             result = _whole_loss(loss, model, partition.merge(features, floats[1]), fixed.args)
-            return multiply_loss(devices.vary(result.loss, axes), scale), result
+            return multiply_loss(devices.vary(result.loss, loss.options.own_axes), scale), result
 
         params, features, scale = inputs
         floats = partition.trained(params), trees.only_floats(features)
