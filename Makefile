@@ -4,10 +4,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Pass OUT=notebooks to rewrite the committed notebooks.
 OUT ?= build/notebooks
+NOTEBOOKS ?= notebooks/*.ipynb
+# The composed models of `make differential`, from the first seed up to the second.
+SEEDS ?= 0-500
 # Add `tpu` if your package index has libtpu.
 COMPILERS ?= h100
 
-.PHONY: demo test test-all corpus lint notebooks benchmarks accelerators api install-check
+.PHONY: demo test test-all differential corpus lint notebooks benchmarks accelerators api install-check
 
 demo: $(VENV)/.plot
 	$(BIN)/python -m optax_accum.demo $(ARGS)
@@ -17,6 +20,14 @@ test: $(VENV)/.test
 
 test-all: $(VENV)/.test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
+
+# JAX cannot differentiate a scan under its flag JAX_SCAN3, so that one is left out.
+differential: $(VENV)/.test
+	for on in 0 1; do \
+		JAX_REMAT3=$$on JAX_CUSTOM_VJP3=$$on JAX_CUSTOM_JVP3=$$on JAX_ENABLE_COMPILATION_CACHE=0 \
+		SEEDS=$(SEEDS) $(BIN)/python -m pytest -q -n auto --maxprocesses 8 \
+			tests/jaxpr/test_differential.py -k composed $(ARGS) || exit; \
+	done
 
 corpus: $(VENV)/.test
 	PYTHONPATH=tests $(BIN)/python -m corpus $(ARGS)
@@ -28,7 +39,7 @@ lint: $(VENV)/.lint $(VENV)/.plot
 
 notebooks: $(VENV)/.notebooks
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter nbconvert --to notebook --execute \
-		--ExecutePreprocessor.record_timing=False --output-dir $(OUT) notebooks/*.ipynb
+		--ExecutePreprocessor.record_timing=False --output-dir $(OUT) $(NOTEBOOKS)
 
 benchmarks: $(VENV)/.plot
 	$(BIN)/python -m benchmarks $(ARGS)

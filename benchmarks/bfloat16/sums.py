@@ -40,7 +40,7 @@ def _means(grads: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
     def add(carry: Any, given: Any) -> Any:
         (state, nearest), (grad, weight) = carry, given
         nearest = jax.lax.reduce_precision(nearest + weight * grad, 8, 7)
-        return (tx.update(grad, state, weight=weight)[1], nearest), None
+        return (tx.update(grad, state, weight=weight, flush=False)[1], nearest), None
 
     state, nearest = jax.lax.scan(add, (tx.init(grads[0]), 0 * grads[0]), (grads, weights))[0]
     return oa.flush(tx, state)[0], nearest / weights.sum()

@@ -157,11 +157,13 @@ def _constant_sample(
 ) -> list[jax.Array]:
     """Fixed bits. A sampler that has a parameter, as a gamma or a Poisson has, gives its mean."""
     result_type = walk.result_type(sampler)
-    if means := [x for x in operands if not is_key(x)]:
-        value = lax.log(means[0]) if sampler.params.get("log_space") else means[0]
-        value = jnp.broadcast_to(value, result_type.shape).astype(result_type.dtype)
-    else:
+    means = [x for x in operands if not is_key(x) and x.shape in ((), result_type.shape)]
+    if jnp.issubdtype(result_type.dtype, jnp.unsignedinteger) and not means:
         value = _constant_bits(result_type, axes)
+    else:  # Any other, such as a callback that takes a key, gives ones.
+        mean = means[0] if means else jnp.ones(())
+        value = lax.log(mean) if sampler.params.get("log_space") else mean
+        value = jnp.broadcast_to(value, result_type.shape).astype(result_type.dtype)
     if result_type.sharding.mesh.explicit_axes:
         value = jax.sharding.reshard(value, result_type.sharding)
     return [devices.add_varying(value, result_type.manual_axis_type.varying)]

@@ -161,6 +161,9 @@ SAMPLERS = {
     "dropout": lambda key, shape: jax.random.bernoulli(key, 0.5, shape),
     "poisson": lambda key, shape: jax.random.poisson(key, 3.0, shape),
     "gamma": lambda key, shape: jax.random.gamma(key, 3.0, shape),
+    "a callback": lambda key, shape: jax.pure_callback(
+        lambda *_: np.ones(shape, "f4"), jax.ShapeDtypeStruct(shape, "f4"), key, np.arange(7)
+    ),
     "binomial": lambda key, shape: jax.random.binomial(key, 40, 0.5, shape),
 }
 
