@@ -173,6 +173,8 @@ def keep_statistics_replicated(state: optax.OptState, params: Tree) -> optax.Opt
     mesh = next((mesh for mesh in meshes if not mesh.empty), None)
     if mesh is None or mesh.size == 1 or not mesh.are_all_axes_auto:
         return state
+    if any(jax.export.is_symbolic_dim(size) for x in arrays for size in x.shape):
+        return state
     mirrored = _mirrored_parameter(params)
     most = max((x.size // max(1, sorted([1, 1, *x.shape])[-2]) for x in arrays), default=0)
 
@@ -186,7 +188,11 @@ def keep_statistics_replicated(state: optax.OptState, params: Tree) -> optax.Opt
 
 
 def _mirrored_parameter(params: Tree) -> Callable[[jax.tree_util.KeyPath, Any], Any]:
-    """Makes a function from a leaf of a state to the parameter that it mirrors, or `None`."""
+    """Returns a function `find(path, leaf)` that gives the parameter for a leaf of a state.
+
+    That parameter has the leaf's shape, and its own path is the end of the leaf's, as with a moment
+    of Adam. `find` gives `None` if there is no such parameter.
+    """
     by_path = dict(jax.tree.leaves_with_path(partition.trained(params)))
     by_path |= dict(jax.tree.leaves_with_path(params))
 

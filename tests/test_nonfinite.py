@@ -123,6 +123,7 @@ TOLERANT = {
     "freeze last": optax.chain(ADAM, optax.freeze(IS_FROZEN)),
     "set_to_zero": optax.partition({False: ADAM, True: optax.set_to_zero()}, IS_FROZEN),
     "nan_to_num": optax.chain(mapping(lambda x: jnp.nan_to_num(x, posinf=0)), ADAM),
+    "nan_to_num last": optax.chain(ADAM, mapping(jnp.nan_to_num)),
     "where": optax.chain(mapping(lambda x: jnp.where(abs(x) < 1e9, x, 0)), ADAM),
 }
 FROZEN_BEHIND = {
@@ -160,6 +161,7 @@ FRAGILE = {
     ),
     "a filter that lets infinity pass": optax.chain(optax.zero_nans(), ADAM),
     "finite updates from a spoilt state": optax.lion(0.1),
+    "the same behind a filter": optax.chain(optax.zero_nans(), optax.lion(0.1)),
     "a delay": optax.GradientTransformation(optax.tree.zeros_like, lambda g, old, _=None: (old, g)),
 }
 

@@ -51,20 +51,28 @@ def outcome_of(state: optax.OptState, gave_up: jax.Array | bool = False) -> jax.
 
 
 def settle(
-    updates: Tree, state: Tree, old_state: Tree, guarded: bool = False
+    updates: Tree, state: Tree, old_state: Tree, guarded: frozenset[int] | None = None
 ) -> tuple[Tree, Tree, jax.Array]:
     """Takes back what a foreign transformation did while a wrapper in it gave no update.
 
-    If `guarded`, updates that are not finite are skipped as well. Returns the outcome too.
+    Unless `guarded` is `None`, it also skips updates that are not finite, or that spoil the leaves
+    of the state with those numbers. Returns the outcome too.
     """
-    if not (guarded or outermost(state, _HOLDING_BACK)):
+    if guarded is None and not outermost(state, _HOLDING_BACK):
         return updates, state, outcome_of(state)
     # `apply_if_finite` does not record that it has run out of patience. Its NaNs show it.
     noticed = [~x.last_finite for x in outermost(state, optax.ApplyIfFiniteState)]
     gave_up = bool(noticed) and jnp.stack(noticed).any() & ~trees.all_finite(updates)
     outcome = outcome_of(state, gave_up)
-    if guarded:
-        usable = gave_up | trees.all_finite(updates)
+    if guarded is not None:
+        leaves = enumerate(zip(jax.tree.leaves(state), jax.tree.leaves(old_state)))
+        # An entry may be infinite from the start, as the best loss of `reduce_on_plateau` is.
+        kept = [
+            trees.keep_if(jnp.isfinite(old), new)
+            for number, (new, old) in leaves
+            if number in guarded and trees.is_inexact(new)
+        ]
+        usable = gave_up | trees.all_finite((updates, kept))
         outcome = choose((usable, outcome), otherwise=Outcome.NONFINITE)
     skipped = (outcome == Outcome.NONFINITE) | (outcome == Outcome.SPIKE)
     if len(windows := States(state).accumulators) > 1:  # Each may close at a time of its own.

@@ -56,7 +56,7 @@ class Backward(struct.PyTreeNode):
         return not any(Dataflow().analyze(self.function, self._inputs(NOTHING)).results)
 
     def dependencies(self) -> Tree:
-        """For each gradient: `COTANGENTS`, `RESIDUALS`, their union, or an empty set."""
+        """Returns what each gradient depends on: `COTANGENTS`, `RESIDUALS`, both, or nothing."""
         analysis = Dataflow().analyze(self.function, self._inputs(RESIDUALS))
         return self.structure.unflatten(analysis.results)
 

@@ -69,7 +69,11 @@ def repeated_samples(traced: Traced, *varies: Tree) -> list[Shape | int]:
 
 
 def axes_that_follow_the_batch(traces: Sequence[Traced]) -> ConstantAxes:
-    """The axes of samples whose sizes differ between these traces of one loss."""
+    """Returns the axes of random arrays whose sizes change with the shape of the microbatch.
+
+    `traces` are of one loss on microbatches of different shapes. Random numbers have to be held
+    constant along these axes, so that a row gets the same ones in any microbatch.
+    """
     shapes_by_trace = [sample_shapes(traced) for traced in traces]
 
     def differs(rank: int, axis: int) -> bool:

@@ -15,7 +15,12 @@ from optax_accum._core.trees import Tree, with_leaves
 
 
 def refuse_to_drop(result: Tree, report: Tree, message: str) -> tuple[Tree, Tree]:
-    """Returns both. Compiling fails with `message` if only `report` is used."""
+    """Returns `(result, report)` unchanged, but fails to compile if the result is thrown away.
+
+    Compiling raises `TypeError(message)` if the compiled function needs a leaf of `report`, such as
+    a step's metrics, and no leaf of `result`, such as its new parameters. Outside `jit` nothing is
+    checked.
+    """
     if not (result_count := len(jax.tree.leaves(result))):
         return result, report
     leaves = jax.tree.leaves((result, report))

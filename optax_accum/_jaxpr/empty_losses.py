@@ -66,7 +66,13 @@ def backward_without(
 
 @dataclasses.dataclass(frozen=True)
 class _Masking:
-    """The fields are the arguments of `backward_without`."""
+    """Evaluates a backward pass, and zeroes each value of empty losses before it joins others.
+
+    Attributes:
+        empty: For each loss, a boolean scalar that says whether it is empty.
+        axes: The devices that the pass crosses.
+        only_nans: Whether to zero only the NaNs of such a value.
+    """
 
     empty: list[jax.Array]
     axes: Axes
@@ -79,7 +85,15 @@ class _Masking:
         inputs: Sequence[Dependencies],
         outputs: Sequence[Dependencies],
     ) -> list[Any]:
-        """Evaluates a function of values from the losses `inputs`. Its results meet `outputs`."""
+        """Evaluates `function` on `arguments` with those masks, and returns its results.
+
+        Args:
+            function: The backward pass, or a function inside it.
+            arguments: Its arguments.
+            inputs: For each argument, the losses that it comes from.
+            outputs: For each result, the losses that it will be added to. A result that comes from
+                fewer is masked before it is returned.
+        """
         analysis = Dataflow(self._rule).analyze(function, inputs)
         results = walk.interpret(function, arguments, functools.partial(self._step, analysis))
         return [*map(self._mask, results, analysis.results, outputs)]

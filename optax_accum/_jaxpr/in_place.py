@@ -208,7 +208,7 @@ def _is_zero(x: Any, producers: dict[Any, JaxprEqn]) -> bool:
 
 
 def _add_rows(equation: JaxprEqn, operands: list[Any], sink: Sink, total: jax.Array) -> jax.Array:
-    """The same scatter, into the sum."""
+    """Returns `total` with the rows of a scatter-add equation weighted and added into it."""
     assert sink.weighted
     _, indices, rows = operands
     options = primitives.scatter_options(equation)
@@ -219,7 +219,12 @@ def _add_rows(equation: JaxprEqn, operands: list[Any], sink: Sink, total: jax.Ar
 def _add_layers(
     equation: JaxprEqn, operands: list[Any], destinations: list[list[_Destination]], totals: _Totals
 ) -> tuple[list[Any], _Totals]:
-    """The same scan, which also carries the sums that its stacked results go to."""
+    """Runs a scan equation so that each iteration adds its slice of the outputs to the sums.
+
+    `destinations` says, for each result of the scan, which sums it goes to. Returns all results as
+    the equation would give them, and the sums that have changed. The compiler drops a stacked
+    result that nothing else reads.
+    """
     scan, params = Scan.from_equation(equation), equation.params
     first, stride = (params["length"] - 1, -1) if params["reverse"] else (0, 1)
 

@@ -40,7 +40,11 @@ def safe_count(count: jax.Array, most: int) -> jax.Array:
 
 
 def agree(traced: Traced, axes: Axes) -> Traced:
-    """All devices along `axes` must call the function alike, and any `Backward` that it gives."""
+    """Returns `traced` with each `safe_count` that all devices reach made their largest count.
+
+    All devices along `axes` must call the function alike. Any `Backward` among its results is
+    rewritten too.
+    """
 
     def change(equation: JaxprEqn, _: object) -> JaxprEqn:
         if equation.primitive is not _SAFE_COUNT:

@@ -13,7 +13,7 @@ cases, of which `optax.adam`, `optax.zero_nans` and `optax.freeze` are examples:
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -26,47 +26,60 @@ from optax_accum._jaxpr.traced import Traced
 
 
 class GradientUse(NamedTuple):
-    """The paths of the leaves in which a NaN does not matter, and of those where it may not."""
+    """What has to be checked for NaNs, besides the leaves of the gradient that are not listed here.
+
+    Attributes:
+        frozen: The paths of the gradient's leaves in which a NaN does not matter.
+        filtered: The paths of those in which the optimizer may replace it.
+        filtered_state: The numbers of the state's leaves that come after such a replacement and
+            reach a later update. They and the updates show whether a NaN has got through.
+    """
 
     frozen: frozenset[KeyPath] = frozenset()
     filtered: frozenset[KeyPath] = frozenset()
+    filtered_state: frozenset[int] = frozenset()
 
 
 def gradient_use(update: Traced) -> GradientUse:
-    """`update(grads, state)` returns `(updates, new_state)`."""
+    """Analyzes an optimizer whose `update(grads, state)` returns `(updates, new_state)`."""
+    # The leaves of the gradient are numbered first, and then those of the state.
     leaves = jax.tree.leaves_with_path(update.argument_types[0])
-    paths = [path for path, _ in leaves]
-    arrays = frozenset(number for number, (_, x) in enumerate(leaves) if x.size > 1)
-    nans = _NanFlow(frozenset(range(len(leaves))), arrays)
-    used = _reaching_the_updates(update, Dataflow())
-    spoiling = _reaching_the_updates(update, Dataflow(nans.rule, nans.either))
+    grads = frozenset(range(len(leaves)))
+    nans = _NanFlow(grads, frozenset(leaf for leaf in grads if leaves[leaf][1].ndim))
+    used, may_hold = _follow(update, Dataflow())
+    spoiling, must_hold = _follow(update, Dataflow(nans.rule, nans.either))
+    filtered = (used & grads) - spoiling
     return GradientUse(
-        frozen=frozenset(path for leaf, path in enumerate(paths) if leaf not in used),
-        filtered=frozenset(paths[leaf] for leaf in used - spoiling),
+        frozen=frozenset(leaves[leaf][0] for leaf in grads - used),
+        filtered=frozenset(leaves[leaf][0] for leaf in filtered),
+        filtered_state=frozenset(
+            leaf - len(grads)
+            for leaf in used - grads
+            if not filtered.isdisjoint(may_hold[leaf]) and grads.isdisjoint(must_hold[leaf])
+        ),
     )
 
 
-def _reaching_the_updates(update: Traced, dataflow: Dataflow) -> set[int]:
-    """The numbers of the gradient's leaves that reach the updates, now or in any later call."""
+def _follow(update: Traced, dataflow: Dataflow) -> tuple[frozenset[Any], dict[Any, Dependencies]]:
+    """Returns the leaves that reach this or a later update, and those in each new state leaf."""
     grad_count, state_count = (len(jax.tree.leaves(x)) for x in update.argument_types)
     inputs = [frozenset([leaf]) for leaf in range(grad_count + state_count)]
     results = dataflow.analyze(update.function, inputs).results
     update_count = len(jax.tree.leaves(update.result_types[0]))
-    new_state = dict(enumerate(results[update_count:], start=grad_count))
-    reaching: set[int] = set()
-    waiting = union(results[:update_count])
+    new_state: dict[Any, Dependencies] = dict(enumerate(results[update_count:], start=grad_count))
+    reaching, waiting = NOTHING, union(results[:update_count])
     while waiting:
-        reaching.update(waiting)  # type: ignore[arg-type]
+        reaching |= waiting
         waiting = union(new_state[leaf] for leaf in waiting if leaf in new_state) - reaching
-    return {leaf for leaf in reaching if leaf < grad_count}
+    return reaching, new_state
 
 
 class _NanFlow(NamedTuple):
-    """Which leaves' NaNs reach a value in any case.
+    """The dataflow rules that find the gradient leaves whose NaNs are sure to reach a value.
 
     Attributes:
         grads: The numbers of the gradient's leaves.
-        arrays: The numbers of those that have several entries.
+        arrays: The numbers of those that are not scalars.
     """
 
     grads: Dependencies
@@ -76,12 +89,16 @@ class _NanFlow(NamedTuple):
         if primitives.SELECT.matches(equation):
             surviving = self.either(operands[1:])
             # A choice of one number, such as the factor of a clip, filters no array.
-            is_scalar = walk.result_type(equation).size == 1
+            is_scalar = not walk.result_type(equation).shape
             return surviving | (union(operands[1:]) & self.arrays) if is_scalar else surviving
         dtypes = [getattr(x.aval, "dtype", None) for x in equation.outvars]
         return NOTHING if dtypes == [np.dtype(bool)] else union(operands)  # A comparison is finite.
 
     def either(self, branches: Sequence[Dependencies]) -> Dependencies:
-        """A choice between two forms of the gradient replaces no NaN."""
+        """Returns the leaves whose NaNs are sure to reach the result of a choice among `branches`.
+
+        If some branch holds no gradient, the choice can replace a NaN, so only the leaves in every
+        branch count. If all hold one, as in clipping, the leaves in any branch count.
+        """
         can_replace = any(self.grads.isdisjoint(branch) for branch in branches)
         return frozenset.intersection(*branches) if can_replace else union(branches)

@@ -28,7 +28,10 @@ _VECTOR = jax.ShapeDtypeStruct((2,), jnp.float32)
 
 @contextlib.contextmanager
 def on_mesh(mesh: AbstractMesh) -> Iterator[None]:
-    """Traces on an abstract mesh of any size. JAX allows another size only after an empty one."""
+    """Makes `mesh` the current abstract mesh, even if it has another number of devices.
+
+    JAX allows such a change only from an empty mesh, so one is set first.
+    """
     with use_abstract_mesh(AbstractMesh((), ())), use_abstract_mesh(mesh):
         yield
 

@@ -117,7 +117,10 @@ def _axes_in(spec: PartitionSpec) -> set[Any]:
 
 
 def _check_no_collective(forward: Function, axes: Axes) -> None:
-    """A forward pass may hold a backward pass, as that of `map_where` does. That is left out."""
+    """Raises `ValueError` if the forward pass has a collective over the data axes.
+
+    It may hold a backward pass, as that of `map_where` does, whose all-reduces are allowed.
+    """
     for equation in walk.jaxpr_of(forward).eqns:
         if primitives.is_transposed(equation) or primitives.MARK_VARYING.matches(equation):
             continue
@@ -168,7 +171,7 @@ def _settings(mesh: AbstractMesh, axes: Axes) -> Iterator[tuple[AbstractMesh, bo
 
 
 def _expanded(function: Function) -> Function:
-    """With the body of each equation that hides one, since that body has to be bound again."""
+    """Returns the function with a plain call in place of each equation that hides its body."""
 
     def change(equation: JaxprEqn, _: object) -> JaxprEqn:
         if not walk.hides_its_body(equation):
@@ -221,7 +224,10 @@ class _Binder:
     def _collective(
         self, equation: JaxprEqn, operands: list[Any], traced_on: AbstractMesh
     ) -> list[Any]:
-        """JAX itself puts these two into a map that covers the data axes."""
+        """Binds an all-reduce sum or a mark of varying without the data axes, and raises on others.
+
+        JAX itself puts those two into a `shard_map` that covers the data axes.
+        """
         is_sum = primitives.ALL_REDUCE_SUM.matches(equation)
         is_known = is_sum or primitives.MARK_VARYING.matches(equation)
         if not is_known or equation.params.get("axis_index_groups"):

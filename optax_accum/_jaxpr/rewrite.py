@@ -68,15 +68,15 @@ def replace(equation: JaxprEqn, function: Callable[..., Sequence[Any]]) -> Jaxpr
 
 
 def without_name_stack(equation: JaxprEqn) -> JaxprEqn:
-    """For an equation that is evaluated inside its own replacement, which has its name stack."""
+    """Returns the equation for use inside its own replacement, which has its name stack already."""
     no_names = source_info_util.new_name_stack()
     return equation.replace(source_info=equation.source_info.replace(name_stack=no_names))
 
 
 def expand(equation: JaxprEqn) -> JaxprEqn:
-    """For an equation that hides its body: a call of what JAX would lower it to.
+    """Returns a plain call of what JAX would lower an equation to that hides its body.
 
-    That has the same values. It has no custom derivative, so it suits a function that has been
+    The call has the same values, but no custom derivative. So it suits a function that has been
     differentiated already, or never will be.
     """
 

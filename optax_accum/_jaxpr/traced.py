@@ -103,7 +103,10 @@ class Traced:
 
 
 def _with_mesh(struct: jax.ShapeDtypeStruct, aval: Any) -> jax.ShapeDtypeStruct:
-    """Beside an Auto axis JAX leaves the mesh out, without which no value can vary by device."""
+    """Returns the type of a result, with its mesh if it varies by device.
+
+    JAX leaves the mesh out if that has an Auto axis, and then rejects its own type.
+    """
     is_varying = isinstance(aval, jax.core.ShapedArray) and aval.manual_axis_type.varying
     return struct.update(sharding=aval.sharding) if is_varying else struct
 
@@ -127,7 +130,11 @@ def _on_constants_alone(jaxpr: Any) -> list[JaxprEqn]:
 def _needed_for(
     results: Sequence[Any], equations: Sequence[JaxprEqn], keep_effects: bool = False
 ) -> list[JaxprEqn]:
-    """The equations that compute `results`, or may write to a mutable array that they read."""
+    """Returns the equations that `results` depend on, in their order.
+
+    They include any that may write to a mutable array which those read. With `keep_effects`, every
+    equation that has an effect is kept too.
+    """
     live, needed = {x for x in results if not walk.is_literal(x)}, []
     for equation in reversed(equations):
         outputs = [*equation.outvars, *filter(walk.is_ref, equation.invars)]

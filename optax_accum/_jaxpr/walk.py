@@ -49,10 +49,11 @@ def inner_functions(equation: JaxprEqn) -> list[Function]:
 
 
 def hides_its_body(equation: JaxprEqn) -> bool:
-    """Whether it is one of JAX's high-level primitives, which are expanded only when lowered.
+    """Whether the equation is a high-level primitive, which JAX expands only when it lowers it.
 
-    Under JAX's upgrade flags, `jax.checkpoint` and the custom derivatives are such primitives.
-    `inner_functions` shows their bodies, but `with_inner_functions` cannot replace those.
+    With `JAX_REMAT3` or `JAX_CUSTOM_VJP3`, a checkpoint or a custom derivative is such a primitive.
+    Its body lies inside an object, where `inner_functions` can read it but `with_inner_functions`
+    cannot replace it. `rewrite.expand` makes it a plain call.
     """
     return any(map(_is_high_level, equation.params.values()))
 
@@ -66,10 +67,10 @@ def is_call(equation: JaxprEqn) -> bool:
         return True
     if len(bodies) > 1 or not (hides_its_body(equation) or any(x.matches(equation) for x in kinds)):
         return False
-    return has_operands_of(equation, bodies[0])
+    return has_shapes_of(equation, bodies[0])
 
 
-def has_operands_of(equation: JaxprEqn, body: Function) -> bool:
+def has_shapes_of(equation: JaxprEqn, body: Function) -> bool:
     """Whether the equation's operands and results have the shapes of those of `body`."""
     jaxpr = jaxpr_of(body)
     return _shapes(jaxpr.invars, jaxpr.outvars) == _shapes(equation.invars, equation.outvars)

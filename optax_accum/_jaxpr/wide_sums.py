@@ -72,7 +72,7 @@ def _may_hold_sums(equation: JaxprEqn) -> bool:
         return True
     # JAX's other calls have no public function to make an example with, so they go by their form.
     bodies = walk.inner_functions(equation)
-    return len(bodies) == 1 and walk.has_operands_of(equation, bodies[0])
+    return len(bodies) == 1 and walk.has_shapes_of(equation, bodies[0])
 
 
 class _Additions:
@@ -130,7 +130,10 @@ def _running_totals(scan: Scan) -> dict[int, list[Any]]:
 
 
 def _wide_scan(scan: Scan, totals: dict[int, list[Any]], *operands: jax.Array) -> list[jax.Array]:
-    """The scan with float32 totals beside its own, which the compiler then drops."""
+    """Runs a scan with a float32 sum for each of its running `totals`, and rounds that once.
+
+    The half-precision totals stay in the carry, unread, so the compiler drops them.
+    """
     start = scan.split_operands(operands)[1]
     wanted = walk.jaxpr_of(scan.body).outvars, totals
 

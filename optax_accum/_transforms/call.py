@@ -49,8 +49,9 @@ class Call(NamedTuple):
         dropped: Whether that window went on without a microbatch that overflowed.
         usable: False if this device's gradient is to be taken as zeros.
         present: False if the gradient is not to count as a microbatch, as in a flush.
-        guarded: Whether updates that are not finite must be skipped. It is set when a window
-            leaves the check of its gradient to a guard of the user's.
+        guarded: `None`, or the numbers of some leaves of the optimizer's state. The update is then
+            skipped unless it and those are finite. It is set when a window leaves NaNs in its
+            gradient to the user's optimizer.
         frozen: The paths of the leaves that the optimizer ignores, which need not be finite.
         is_masked_later: Whether the caller replaces the updates of a skip by zeros, which then
             costs no pass of its own.
@@ -66,7 +67,7 @@ class Call(NamedTuple):
     dropped: jax.Array | bool = False
     usable: jax.Array | bool = True
     present: jax.Array | bool = True
-    guarded: bool = False
+    guarded: frozenset[int] | None = None
     frozen: frozenset[jax.tree_util.KeyPath] = frozenset()
     is_masked_later: bool = False
     recipe: Recipe | None = None

@@ -91,9 +91,9 @@ def step(
         call = call._replace(grads=arithmetic.multiply(call.grads, scaler.current_scale))
     if scaler or optimizer.skips_nonfinite:
         return optimizer.run(call, state, verdict)
-    # Where the optimizer may replace a NaN itself, its updates are checked in place of its input.
+    # Where the optimizer may replace a NaN itself, its results are checked in place of its input.
     use = optimizer.gradient_use(call, state)
-    call = call._replace(guarded=bool(use.filtered))
+    call = call._replace(guarded=use.filtered_state if use.filtered else None)
     if checked := trees.leaves_outside(use.frozen | use.filtered, call.grads):
         bad = devices.anywhere(~trees.all_finite(checked), devices.shard_axes(checked, common))
         verdict = verdict.then(Verdict(~bad, Outcome.NONFINITE))

@@ -135,7 +135,10 @@ class _Tracker(Stage):
 
 @jax.named_scope("track_norms")
 def _squares(tree: Tree, grads: Tree) -> list[jax.Array]:
-    """The squared norm of each leaf of `tree` that has a gradient; NaNs if `tree` is `None`."""
+    """Returns the squared norm of each leaf of `tree` for which `grads` is not `None`.
+
+    If `tree` itself is `None`, each is NaN.
+    """
     if tree is None:
         return [jnp.float32(jnp.nan)] * len(jax.tree.leaves(grads))
     trained = arithmetic.without_fp8(partition.with_gradients(tree, grads))

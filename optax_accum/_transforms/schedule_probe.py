@@ -38,7 +38,13 @@ _RUNS = {
 
 
 def check_factor_has_effect(tx: optax.GradientTransformation, grads: Tree, state: Tree) -> None:
-    """Raises `ValueError` if `tx`, which has this `state`, undoes the factor of its schedule."""
+    """Raises `ValueError` if `tx` cancels the factor of a `scale_by_weight_schedule` inside it.
+
+    Args:
+        tx: The optimizer, which need not have such a schedule.
+        grads: A gradient or the parameters. Only the tree structure and the ranks are read.
+        state: The state of `tx`, which shows whether anything follows the schedule.
+    """
     if not order.has_link_after_weight_schedule(state):
         return
     leaves, structure = jax.tree.flatten(grads)
@@ -71,10 +77,15 @@ def _undoes_factor(tx: optax.GradientTransformation, structure: Any, ranks: tupl
 
 
 def _responses(tx: optax.GradientTransformation, params: Tree) -> dict[str, np.ndarray] | None:
-    """For each run and leaf, the part of the last update that changes sign with the factor.
+    """Measures how the optimizer's last update responds to the factors of each of the `_RUNS`.
 
-    That leaves out weight decay, and all that the schedule does not cover. An optimizer with side
-    effects is not run, and gives `None`.
+    Each run is made twice: once with its factors in place of those of `scale_by_weight_schedule`,
+    and once with their negatives. The difference of the two updates leaves out whatever does not
+    pass through the schedule.
+
+    Returns:
+        For the name of each run, that difference as a `[leaves]` array. `None` if the optimizer has
+        side effects, since it must then not be run.
     """
     update, kinds = optax.with_extra_args_support(tx).update, (WeightScheduleState, FixedFactor)
 

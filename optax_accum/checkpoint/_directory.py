@@ -79,7 +79,7 @@ class Directory:
             shutil.rmtree(self._drafts(step, writer), ignore_errors=True)
 
     def check_not_overtaken(self, step: int, writer: str) -> None:
-        """Raises `ValueError` if another run has saved this step, or swept the writer's draft."""
+        """Raises `ValueError` if another run has saved this step, or removed our unfinished one."""
         self.check_free(step)
         if not (self._is_remote or (self._drafts(step, writer) / _CLAIM).exists()):
             raise ValueError(

@@ -65,7 +65,7 @@ class Save:
             raise RuntimeError(f"Step {self.step} was not saved. Process 0 has the cause.")
 
     def describe_failure(self) -> str:
-        """What became of the step, for a note on an error of `future`."""
+        """Returns a sentence that says whether the checkpoint was saved despite the error."""
         if self._is_in_place:
             return f"Step {self.step} was saved, and this error came afterwards."
         return f"This run's step {self.step} was not saved, and the call that raises did nothing."

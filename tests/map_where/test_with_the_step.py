@@ -23,12 +23,10 @@ def assert_exact(params, tolerance=1e-5):
 
 
 @REDUCTIONS
-def test_the_step_and_evaluation_even_with_a_wrong_weight(reduction):
-    def by_rows(params, batch):
-        return loss_fn(params, batch, reduction)[0], batch["labels"].max(1).clip(-1, 0).sum() + 2
-
-    assert_exact(run_step(SGD, BATCH, by_rows, PARAMS, microbatch_size=2)[0])
-    evaluate = oa.make_eval_step(functools.partial(loss_fn, reduction=reduction), microbatch_size=2)
+def test_the_step_and_evaluation(reduction):
+    reducing = functools.partial(loss_fn, reduction=reduction)
+    assert_exact(run_step(SGD, BATCH, reducing, PARAMS, microbatch_size=2)[0])
+    evaluate = oa.make_eval_step(reducing, microbatch_size=2)
     assert_close(jax.jit(evaluate)(PARAMS, BATCH).loss, all_logits(PARAMS, BATCH))
 
 

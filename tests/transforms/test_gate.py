@@ -222,7 +222,7 @@ def test_the_check_sees_a_copy():
     assert copies(jax.jit(lambda x: (x, x)).lower(jnp.ones((512, 384))).compile()) > 0
 
 
-def test_nested_gates_trace_the_optimizer_once():
+def test_nested_gates_trace_the_optimizer_once_to_find_frozen_leaves_and_once_to_run_it():
     traces = []
 
     def count(grads, params):
@@ -230,4 +230,4 @@ def test_nested_gates_trace_the_optimizer_once():
         return grads
 
     compile_step(oa.accumulate(oa.dynamic_loss_scale(oa.skip_spikes(optax.stateless(count))), 8))
-    assert len(traces) == 1
+    assert len(traces) == 2

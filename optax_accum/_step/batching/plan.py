@@ -76,7 +76,7 @@ class Plan(Protocol):
 
     @property
     def most_microbatches(self) -> int:
-        """How many microbatches any batch of this shape may take on this device."""
+        """A static upper bound on this device's microbatches, whose number may follow the data."""
 
     def loop(
         self,
