@@ -63,6 +63,7 @@ def make_step(
     - Random streams draw anew for each microbatch, device and step.
     - Any other variable that the loss changes, such as BatchNorm's statistics, goes on from one
       microbatch to the next. Padding and a skipped window leave it as it was.
+    - A layer that assigns to its own parameters, as `nnx.SpectralNorm` does, does so once a step.
     - `optimizer.step` counts the applied updates.
     - `key=` reaches the loss as it does there, and other keywords go to the optimizer.
 
@@ -106,9 +107,9 @@ def make_step(
         optimizer: nnx.Optimizer,
         batch: Tree,
         *args: Tree,
-        key: jax.Array | None = None,
         **extra_args: Any,
     ) -> Metrics:
+        key = extra_args.pop("key", None)  # `nnx.scan` cannot wrap a keyword-only default.
         _check_optimizer(optimizer)
         check_keywords(loss_fn, extra_args)
         parts = ModuleParts(model, optimizer.wrt)

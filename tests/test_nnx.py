@@ -256,7 +256,7 @@ def two_kinds(wrt):
 def test_an_assignment_to_a_frozen_parameter_is_kept_and_one_that_cannot_be_raises():
     model, optimizer = two_kinds(nnx.LoRAParam)
     nnx.jit(oa.nnx.make_step(assigning))(model, optimizer, jnp.ones(2))
-    assert (model.w[...], model.adapter[...]) == (2, -1.5)
+    assert (model.w[...], model.adapter[...]) == (1, -1)
     whole = oa.whole_batch(lambda _, x: (x, len(x)), lambda model, x: assigning(model, x)[0])
 
     def by_rows(model, x):
@@ -307,11 +307,11 @@ def test_every_microbatch_of_every_update_draws_its_own_mask(impl):
     assert len(np.unique(draws)) == 64
 
 
-def normalized(kind):
+def normalized(kind, wrt=nnx.Param):
     rngs = nnx.Rngs(0)
     layer = getattr(nnx, kind)(nnx.Linear(8, 6, rngs=rngs), rngs=rngs)
     model = nnx.Sequential(layer, jnp.tanh, nnx.Linear(6, 4, rngs=rngs))
-    return model, nnx.Optimizer(model, optax.adamw(0.05, eps=0.1, weight_decay=0.5), wrt=nnx.Param)
+    return model, nnx.Optimizer(model, optax.adamw(0.05, eps=0.1, weight_decay=0.5), wrt=wrt)
 
 
 def masked_error(model, rows):
@@ -319,21 +319,32 @@ def masked_error(model, rows):
     return errors.mean(where=rows["mask"]), rows["mask"].sum()
 
 
-@pytest.mark.parametrize(
-    ("kind", "way"),
-    [
-        *itertools.product(["WeightNorm", "SpectralNorm"], ["plain", "data_axis"]),
-        ("WeightNorm", "bfloat16"),
-    ],
-)
+def is_normalized(params):
+    return jax.tree.map_with_path(lambda path, _: "layer_instance" in str(path), params)
+
+
+NORMALIZING = {
+    "plain": {},
+    "frozen": {},
+    "bfloat16": {"compute_dtype": jnp.bfloat16},
+    "data_axis": {"data_axis": "data"},
+}
+
+
+@pytest.mark.parametrize("way", NORMALIZING)
+@pytest.mark.parametrize("kind", ["WeightNorm", "SpectralNorm"])
 def test_a_layer_that_normalizes_its_kernel_in_place_trains_as_in_plain_nnx(kind, way):
     @nnx.jit
     def plain_step(model, optimizer, batch):
-        optimizer.update(model, nnx.grad(masked_error, has_aux=True)(model, batch)[0])
+        gradient = nnx.grad(masked_error, argnums=nnx.DiffState(0, wrt), has_aux=True)
+        optimizer.update(model, gradient(model, batch)[0])
 
-    ours, plain = normalized(kind), normalized(kind)
-    options = {"plain": {}, "bfloat16": {"compute_dtype": way}, "data_axis": {"data_axis": "data"}}
-    step = nnx.jit(oa.nnx.make_step(masked_error, microbatch_size=2, **options[way]))
+    wrt = nnx.All(nnx.Param, nnx.PathContains(2)) if way == "frozen" else nnx.Param
+    ours, plain = normalized(kind, wrt), normalized(kind, wrt)
+    options = NORMALIZING[way] | {
+        "keep_float32": is_normalized if kind == "SpectralNorm" else False
+    }
+    step = nnx.jit(oa.nnx.make_step(masked_error, microbatch_size=2, **options))
     for seed in range(3):
         batch = make_batch(8, seed)
         plain_step(*plain, batch)
@@ -363,3 +374,10 @@ def test_a_scan_of_steps_may_return_only_their_losses():
 
     losses = nnx.jit(lambda *x: steps(x, jnp.ones((3, 2)))[1])(*(run := two_kinds(nnx.Param)))
     assert losses.tolist() == [0, -1, -2] and run[0].adapter[...] == -3
+
+
+def test_nnx_can_scan_the_step_itself():
+    step = oa.nnx.make_step(lambda model, x: (model.adapter[...] * x.mean(), len(x)))
+    carried, run = nnx.StateAxes({...: nnx.Carry}), two_kinds(nnx.Param)
+    m = nnx.scan(step, in_axes=(carried, carried, 0), out_axes=0)(*run, jnp.ones((3, 2)))
+    assert m.loss.tolist() == [0, -1, -2] and run[0].adapter[...] == -3

@@ -124,6 +124,8 @@ TOLERANT = {
     "set_to_zero": optax.partition({False: ADAM, True: optax.set_to_zero()}, IS_FROZEN),
     "nan_to_num": optax.chain(mapping(lambda x: jnp.nan_to_num(x, posinf=0)), ADAM),
     "nan_to_num last": optax.chain(ADAM, mapping(jnp.nan_to_num)),
+    "an overwritten entry": optax.chain(mapping(lambda x: x.at[1].set(0) if x.ndim else x), ADAM),
+    "a slice": optax.chain(mapping(lambda x: jnp.pad(x[:1], (0, 1)) if x.ndim else x), ADAM),
     "where": optax.chain(mapping(lambda x: jnp.where(abs(x) < 1e9, x, 0)), ADAM),
 }
 FROZEN_BEHIND = {
@@ -162,6 +164,9 @@ FRAGILE = {
     "a filter that lets infinity pass": optax.chain(optax.zero_nans(), ADAM),
     "finite updates from a spoilt state": optax.lion(0.1),
     "the same behind a filter": optax.chain(optax.zero_nans(), optax.lion(0.1)),
+    "another entry overwritten": optax.chain(
+        mapping(lambda x: x.at[0].set(0) if x.ndim else x), ADAM
+    ),
     "a delay": optax.GradientTransformation(optax.tree.zeros_like, lambda g, old, _=None: (old, g)),
 }
 

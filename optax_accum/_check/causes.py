@@ -81,8 +81,9 @@ def _on_copies(trial: Trial, reduction: str) -> Cause | None:
     detail = f"On copies of one row, accumulating multiplies the gradient by {ratio:.3g}."
     if reduction == "mean" and ratio < 1:
         fix = (
-            "divide it by the microbatch's own weight, not by a total that you pass in. Or return "
-            "the plain sum, and pass reduction='sum' to `accumulate` and to this check."
+            "divide it by the microbatch's own weight, not by a total that you pass in, nor by a "
+            "floor such as maximum(weight, 1) that a fractional weight stays under. Or return the "
+            "plain sum, and pass reduction='sum' to `accumulate` and to this check."
         )
         return Cause("a sum is taken for a mean", detail, fix)
     if reduction == "sum" and ratio > 1:

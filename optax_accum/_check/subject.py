@@ -37,7 +37,7 @@ class Subject:
 
     @classmethod
     def of(cls, loss_fn: LossFn, options: Options, arguments: Arguments, wrt: Any) -> Self:
-        params, _, args, key, model_state, _ = arguments
+        params, _, args, key, model_state, *_ = arguments
         loss_fn = _without_aux(loss_fn, options.has_aux, model_state is not None)
         if not boxes.is_nnx(params, "Module"):
             if wrt is not None:

@@ -5,8 +5,8 @@ cases, of which `optax.adam`, `optax.zero_nans` and `optax.freeze` are examples:
 
 | from the leaf to the updates there is | a NaN in it |
 | --- | --- |
-| a way that no choice can cut off | spoils the run |
-| only ways through a `where` or a `cond` that has a branch without any gradient | may be replaced |
+| a way that nothing can cut off | spoils the run |
+| only ways through a choice with a branch that has no gradient, or a slice | may be replaced |
 | no way | does not matter |
 
 **On an unknown JAX** a choice counts as arithmetic, and so the gradient is skipped.
@@ -91,6 +91,8 @@ class _NanFlow(NamedTuple):
             # A choice of one number, such as the factor of a clip, filters no array.
             is_scalar = not walk.result_type(equation).shape
             return surviving | (union(operands[1:]) & self.arrays) if is_scalar else surviving
+        if primitives.DROPPING.matches(equation):
+            return union(operands[1:])
         dtypes = [getattr(x.aval, "dtype", None) for x in equation.outvars]
         return NOTHING if dtypes == [np.dtype(bool)] else union(operands)  # A comparison is finite.
 

@@ -226,6 +226,9 @@ ADD = Names("add")
 BROADCAST = Names("broadcast_in_dim")
 DYNAMIC_SLICE = Names("dynamic_slice")
 
+# These may leave out entries of their first operand. An unknown one is taken to pass every NaN on.
+DROPPING = Names("dynamic_slice dynamic_update_slice gather scatter slice")
+
 # `masks.py` follows a batch's values through these. If it loses them, `check_loss` says that it
 # could not shorten or empty a row.
 MOVES = Names(

@@ -14,6 +14,7 @@ from optax_accum._core.trees import Tree
 from optax_accum._gradients import warn_of_float16
 from optax_accum._jaxpr.backward import Backward
 from optax_accum._step import refusals, results
+from optax_accum._step.assignments import state_behind_assignments
 from optax_accum._step.batching import samples
 from optax_accum._step.batching.plan import (
     Carry,
@@ -39,7 +40,10 @@ class Form(enum.Enum):
 
 
 class Arguments(NamedTuple):
-    """A step's arguments, but for the optimizer's. The loss gets `as_model(params)`."""
+    """A step's arguments, but for the optimizer's. The loss gets `as_model(params)`.
+
+    `frozen_parameters` has the numbers of the leaves of `model_state` that are an `nnx.Param`.
+    """
 
     params: Tree
     batch: Tree
@@ -47,6 +51,7 @@ class Arguments(NamedTuple):
     key: jax.Array | None
     model_state: Tree
     as_model: Callable[[Tree], Tree] = lambda params: params
+    frozen_parameters: frozenset[int] = frozenset()
 
     def model(self, floats: Tree) -> Tree:
         """With other values for its floating-point arrays, unless `floats` is `None`."""
@@ -96,7 +101,10 @@ class Loss:
         self.crosses = any(backward.crosses(options.axes) for backward in passes)
         changed = {i for trace in traces if floats is not None for i in trace.changed}
         self.state = {i: self._whole_state[i] for i in sorted(changed)}
-        self._assigned, self._once_a_step = refusals.check_assignments(traces[0])
+        self._assigned = traces[0].assigned
+        self._once_a_step = state_behind_assignments(
+            traces[0], arguments.frozen_parameters & changed
+        )
         if self.form is not Form.WHOLE_BATCH and not options.has_only_values:
             refusals.check_weights(traces[0], options.packs)
         refusals.check_rows_stay_apart(

@@ -40,6 +40,8 @@ class ModuleParts:
         """Those of the `functional` loss, from those that the user gave."""
         if model_state is not None:
             raise TypeError("An NNX module holds its own state. Leave model_state= out.")
+        kinds = [isinstance(self._rest[path], nnx.Param) for path in self._others]
+        is_parameter = jax.tree.leaves(jax.tree.broadcast(kinds, self.others))
         return Arguments(
             params=boxes.unbox(self.trained),
             batch=batch,
@@ -47,6 +49,7 @@ class ModuleParts:
             key=jax.random.key(0) if key is None else key,
             model_state=self.others,
             as_model=lambda params: boxes.rebox(params, self.trained),
+            frozen_parameters=frozenset(i for i, flag in enumerate(is_parameter) if flag),
         )
 
     def merge(self, params: Tree, streams: Tree, others: Tree, key: jax.Array) -> nnx.Module:

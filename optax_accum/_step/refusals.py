@@ -34,28 +34,6 @@ def check_weights(trace: Trace, packs: bool) -> None:
         warnings.warn(NO_GRADIENT, stacklevel=4)
 
 
-def check_assignments(trace: Trace) -> tuple[set[int], set[int]]:
-    """Raises unless what the loss assigns to trained parameters is the same for any microbatch.
-
-    Returns:
-        The numbers of those parameters, and of the leaves of the model's state that they are
-        computed from, such as the vector of `nnx.SpectralNorm`. Every microbatch must get the
-        value that those leaves had at the start of the step.
-    """
-    if not (assigned := trace.assigned):
-        return set(), set()
-    sources = trace.sources(lambda out: [out.assigned[i] for i in assigned])
-    state_leaves = {x for x in sources if isinstance(x, int)}
-    sources |= trace.sources(lambda out: [out.model_state[i] for i in state_leaves])
-    if not sources.isdisjoint(["rows", "key"]):
-        raise ValueError(
-            "The loss assigns to an nnx.Param that is trained, and the value depends on the rows "
-            "or on random numbers, so each microbatch would give another. Keep that value in "
-            "another kind of variable, which optax_accum.nnx.make_step carries on."
-        )
-    return assigned, state_leaves
-
-
 def check_rows_stay_apart(
     inputs: Inputs, trace_of: Callable[[Inputs], Trace], has_one_microbatch: bool
 ) -> None:

@@ -51,7 +51,8 @@ def check_factor_has_effect(tx: optax.GradientTransformation, grads: Tree, state
     if _undoes_factor(tx, structure, tuple(map(np.ndim, leaves))):
         raise ValueError(
             "`scale_by_weight_schedule` comes before an optimizer that undoes its scaling, as "
-            "Adam, Lion and Adafactor do. Chain it last, as in chain(adamw(1.0), the_schedule)."
+            "Adam, Lion and Adafactor do, for some or all of the parameters. Chain it last, as "
+            "in chain(adamw(1.0), the_schedule)."
         )
 
 
