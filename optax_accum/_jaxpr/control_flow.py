@@ -10,11 +10,16 @@ from typing import Any, Self
 import jax
 from jax import lax
 from jax.extend.core import JaxprEqn
+from jax.extend.core.primitives import closed_call_p, jit_p
 from jax.sharding import PartitionSpec
 
 from optax_accum._core.trees import Tree
 from optax_accum._jaxpr import primitives, walk
 from optax_accum._jaxpr.walk import Function
+
+# The parameters of a `jit` equation that have an entry for each operand, and for each result.
+_FOR_EACH_OPERAND = "in_shardings", "in_layouts", "donated_invars"
+_FOR_EACH_RESULT = "out_shardings", "out_layouts"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,12 +117,29 @@ def rebuild_call(
     return walk.bind(equation, [*operands, *scalars], **params)
 
 
+def as_call(equation: JaxprEqn, body: Function) -> JaxprEqn:
+    """Returns an equation that calls `body` on the same operands, and does nothing else."""
+    if not body.jaxpr.is_high:
+        return equation.replace(primitive=closed_call_p, params={"call_jaxpr": body})
+    # In JAX 0.10, a plain call cannot hold a high-level primitive.
+    with walk.context_of(equation):
+        params = _plain_jit_params() | {"jaxpr": body, "name": "call"}
+    params |= {name: params[name] * len(equation.invars) for name in _FOR_EACH_OPERAND}
+    params |= {name: params[name] * len(equation.outvars) for name in _FOR_EACH_RESULT}
+    return equation.replace(primitive=jit_p, params=params)
+
+
+def _plain_jit_params() -> dict[str, Any]:
+    """The parameters of a `jax.jit` without options, of one operand and one result."""
+    with jax.disable_jit(False):
+        return jax.make_jaxpr(jax.jit(lax.neg))(0.0).eqns[0].params
+
+
 def _entries_for_a_scalar(equation: JaxprEqn) -> dict[str, Any]:
     """For each parameter that has an entry for each operand, the entry of one more."""
     if primitives.SHARD_MAP.matches(equation):
         return {"in_specs": PartitionSpec()}
     if primitives.JIT.matches(equation):
-        with jax.disable_jit(False):
-            default = jax.make_jaxpr(jax.jit(lax.neg))(0.0).eqns[0].params
-        return {name: default[name][0] for name in ("in_shardings", "in_layouts", "donated_invars")}
+        defaults = _plain_jit_params()
+        return {name: defaults[name][0] for name in _FOR_EACH_OPERAND}
     return {"prevent_cse": False} if isinstance(equation.params.get("prevent_cse"), tuple) else {}

@@ -13,9 +13,8 @@ from typing import Any
 import jax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
-from jax.extend.core import primitives as jax_primitives
 
-from optax_accum._jaxpr import walk
+from optax_accum._jaxpr import control_flow, walk
 from optax_accum._jaxpr.dataflow import Analysis, Dataflow, Dependencies
 from optax_accum._jaxpr.walk import Function
 
@@ -64,7 +63,7 @@ def replace(equation: JaxprEqn, function: Callable[..., Sequence[Any]]) -> Jaxpr
     """
     with walk.context_of(equation):
         body = jax.make_jaxpr(lambda *x: function(*x))(*(x.aval for x in equation.invars))
-    return equation.replace(primitive=jax_primitives.closed_call_p, params={"call_jaxpr": body})
+    return control_flow.as_call(equation, body)
 
 
 def without_name_stack(equation: JaxprEqn) -> JaxprEqn:

@@ -110,7 +110,7 @@ class Loss:
         refusals.check_rows_stay_apart(
             examples[0],
             lambda inputs: self._trace(inputs, forward_only=True),
-            has_one_microbatch=plan.most_microbatches == 1 and not options.spread,
+            has_one_microbatch=plan.most_microbatches == 1 and not options.axes,
         )
         if not (
             options.own_axes and any(trace.is_tied_to_device(options.axes) for trace in traces)

@@ -157,6 +157,20 @@ def test_a_custom_gradient_that_clips_gets_its_real_cotangent_in_map_where(flag)
         assert_close(jax.jit(jax.grad(ours))(STACK[0]), expected)
 
 
+def test_a_replaced_scan_may_hold_a_high_level_primitive():
+    def loss_fn(bias, tokens):
+        def layer(x, _):  # Its backward pass calls the custom function again.
+            return doubled(x + bias), None
+
+        return lax.scan(layer, tokens.astype(bias.dtype), length=2)[0].astype("f4").mean(), 1
+
+    with upgraded("jax_custom_vjp3"):
+        doubled = jax.custom_vjp(lambda x: 2 * x)
+        doubled.defvjp(lambda x: (doubled(x), None), lambda _, g: (doubled(g),))
+        gradient = step_gradient(loss_fn, jnp.ones(()), compute_dtype=jnp.bfloat16)
+    np.testing.assert_allclose(gradient, 4 + 2, rtol=0.01)
+
+
 SAMPLERS = {
     "dropout": lambda key, shape: jax.random.bernoulli(key, 0.5, shape),
     "poisson": lambda key, shape: jax.random.poisson(key, 3.0, shape),
