@@ -1,6 +1,9 @@
 """Exact token-weighted gradient accumulation and dynamic loss scaling for Optax."""
 
 from optax_accum import _serialization
+from optax_accum._batching.buckets import Buckets
+from optax_accum._batching.budget import fit_microbatch_size
+from optax_accum._batching.masks import attention_mask
 from optax_accum._carry_over import carry_over
 from optax_accum._check.api import check_loss
 from optax_accum._core.reasons import Reason
@@ -15,9 +18,6 @@ from optax_accum._metrics import (
     metrics,
 )
 from optax_accum._sharding import init_sharded, shard_parameters, state_shardings, state_specs
-from optax_accum._step.batching.buckets import Buckets
-from optax_accum._step.batching.budget import fit_microbatch_size
-from optax_accum._step.batching.masks import attention_mask
 from optax_accum._step.evaluate import make_eval_step, make_map
 from optax_accum._step.evaluation import Evaluation
 from optax_accum._step.train import make_step

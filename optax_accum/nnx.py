@@ -7,6 +7,7 @@ import optax
 from flax import nnx
 from jax.typing import DTypeLike
 
+from optax_accum._batching.buckets import Buckets
 from optax_accum._core import boxes
 from optax_accum._core.states import Outcome
 from optax_accum._core.trees import Tree
@@ -14,7 +15,6 @@ from optax_accum._gradients import Mask
 from optax_accum._jaxpr.dropped import refuse_to_drop
 from optax_accum._metrics import Metrics, metrics
 from optax_accum._step import train
-from optax_accum._step.batching.buckets import Buckets
 from optax_accum._step.modules import ModuleParts, functional
 from optax_accum._step.options import Options
 from optax_accum._step.signatures import check_keywords, fitted

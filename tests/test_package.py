@@ -23,6 +23,7 @@ LAYERS = [
     "_metrics",
     "_gradients",
     "_sharding",
+    "_batching",
     "_step",
 ]
 LAYERS += ["_serialization", "_carry_over", "_check", "__init__", "linen", "nnx", "history"]

@@ -6,44 +6,86 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
+from optax_accum._batching import plan, sequences
+from optax_accum._batching.buckets import Buckets
+from optax_accum._batching.lengths import Grid, measure
+from optax_accum._batching.plan import PackedRows
+from optax_accum._batching.sequences import Sequences, Slots
 from optax_accum._core import boxes, trees
 from optax_accum._core.keys import is_key
 from optax_accum._core.trees import Tree
-from optax_accum._step.batching import plan, sequences, spans
-from optax_accum._step.batching.buckets import Buckets, lead_and_columns
-from optax_accum._step.batching.plan import PackedRows
+from optax_accum._step.results import checked_results
 from optax_accum._step.whole_batch import LossFn, WholeBatch
 
 Before = Literal["nothing", "zeros", "a copy"]
 
 
-def apart(loss_fn: LossFn, buckets: Buckets, before: Before = "nothing") -> LossFn:
-    """`before` is what stands to the left of each row, with the segment 0."""
+def apart(
+    loss_fn: LossFn, buckets: Buckets, least_width: int = 0, before: Before = "nothing"
+) -> LossFn:
+    """Returns a loss that takes padded rows, and gives each to `loss_fn` as a packed row.
+
+    Args:
+        loss_fn: The loss for packed rows.
+        buckets: Its buckets.
+        least_width: The rows are filled up to this width, for a model that takes no other.
+        before: What stands to the left of each row, with the segment 0.
+    """
     whole = loss_fn if isinstance(loss_fn, WholeBatch) else None
 
     def microbatch(params: Tree, rows: Tree, /, *args: Tree, **keywords: Any) -> Tree:
-        lead, columns = lead_and_columns(buckets, rows)
-        alone = sequences.Sequences.of(buckets, rows, spans.measure(buckets, rows)).apart()
+        grid = Grid.from_batch(buckets, rows)
+        pool = Sequences.from_batch(rows, grid, measure(buckets, rows, grid))
+        pool = _without_explicit_axes(Sequences.with_gaps_closed, pool, like=pool.lengths)
+        alone = _each_by_itself(pool, rows, max(least_width, grid.columns), buckets.prefix)
         given = alone if before == "nothing" else _moved_right(alone, before)
-        keywords |= given.keywords
-        value, *rest = (whole.encode if whole else loss_fn)(params, given.rows, *args, **keywords)
+        out = (whole.encode if whole else loss_fn)(
+            params, given.rows, *args, **keywords | given.keywords
+        )
+        if not whole:
+            return out
 
         def in_rows(x: jax.Array, kind: str) -> jax.Array:
             if kind != "concat":
                 return x
             count, width = given.positions.shape
-            kept = columns - sequences.missing_columns("A feature", x, count, width)
-            x = sequences.zeroed(x[:, width - columns :], alone.segment_ids[:, :kept] > 0)
-            return plan.reshape(
-                x, 1, lead, (jax.typeof(x).sharding.spec[0], *[None] * len(lead[1:]))
+            kept = grid.columns - sequences.missing_columns("A feature", x, count, width)
+            x = x[:, width - alone.positions.shape[1] :][:, :kept]
+            x = _without_explicit_axes(
+                lambda x: x[0].to_columns(x[1], None), (pool, x), pool.lengths
             )
+            axes = jax.typeof(x).sharding.spec[0], *[None] * len(grid.lead[1:])
+            return plan.reshape(x, 1, grid.lead, axes)
 
-        if whole:
-            kinds = boxes.per_leaf_values("reduction", whole.reduction, value)
-            value = trees.with_leaves(value, map(in_rows, jax.tree.leaves(value), kinds))
-        return value, *rest
+        features, weight, *rest = checked_results(out, whole, True, "model_state" in keywords)
+        kinds = boxes.per_leaf_values("reduction", whole.reduction, features)
+        features = trees.with_leaves(features, map(in_rows, jax.tree.leaves(features), kinds))
+        return features, pool.lengths.sum() if weight is None else weight, *rest
 
     return dataclasses.replace(whole, encode=microbatch) if whole else microbatch
+
+
+def _each_by_itself(pool: Sequences, rows: Tree, width: int, has_prefix_ids: bool) -> PackedRows:
+    def gather(pool: Sequences) -> tuple[list[jax.Array], Slots]:
+        columns = jnp.arange(width, dtype=jnp.int32)
+        is_real = (columns < pool.lengths[:, None]).astype(jnp.int32)
+        numbers = jnp.arange(len(is_real), dtype=jnp.int32)[:, None] + 0 * is_real
+        slots = Slots(numbers, columns * is_real, is_real)
+        return pool.gather(slots), slots
+
+    arrays, slots = _without_explicit_axes(gather, pool, like=pool.lengths)
+    paddings = sequences.padding_values(pool)
+    arrays = [sequences.filled(x, slots.segment > 0, value) for x, value in zip(arrays, paddings)]
+    prefix_ids = 0 * slots.segment if has_prefix_ids else None
+    return PackedRows(trees.with_leaves(rows, arrays), slots.segment, slots.position, prefix_ids)
+
+
+def _without_explicit_axes(function: Any, argument: Tree, like: jax.Array) -> Tree:
+    """Calls a `function` that indexes its rows. Its results are split as the vector `like` is."""
+    sharding = jax.typeof(like).sharding
+    if axes := sharding.mesh.explicit_axes:
+        function = jax.sharding.auto_axes(function, axes=axes, out_sharding=sharding)
+    return function(argument)
 
 
 def _moved_right(alone: PackedRows, before: Before) -> PackedRows:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from optax_accum._batching.buckets import Buckets
 from optax_accum._check import casting
 from optax_accum._check.checker import Checker
 from optax_accum._check.report import Line, LossCheck
@@ -14,8 +15,7 @@ from optax_accum._check.subject import Subject
 from optax_accum._core import checks
 from optax_accum._core.trees import Tree
 from optax_accum._gradients import Mask
-from optax_accum._step.batching.buckets import Buckets
-from optax_accum._step.loss import Arguments
+from optax_accum._step.model import Arguments
 from optax_accum._step.options import Options
 from optax_accum._step.signatures import fitted
 from optax_accum._step.whole_batch import LossFn
@@ -42,8 +42,8 @@ def check_loss(
     It compares the gradient of the whole batch with the one that `make_step` adds up from
     microbatches, by running the step's own code. A loop of your own combines them by the same
     weights. It compares again with rows that it has shortened, with an empty microbatch, and with
-    trimmed or packed rows if you pass `buckets`. The tolerance comes from the rounding that it
-    measures. Call it outside `jit`. It changes no argument.
+    trimmed or packed rows if you pass `buckets`. For those it has the step's tolerances, and
+    otherwise it measures the rounding. Call it outside `jit`. It changes no argument.
 
     Args:
         loss_fn: As in `make_step`.
@@ -90,8 +90,8 @@ def check_loss(
     if any(checks.is_traced(x) or isinstance(x, jax.ShapeDtypeStruct) for x in leaves):
         raise TypeError("check_loss reads its arguments' values. Pass real arrays, outside jit.")
     subject = Subject.of(loss_fn, options, Arguments(params, None, args, key, model_state), wrt)
-    subject = subject.for_packing(buckets) if buckets and buckets.pack else subject
     batch = jax.tree.map(jnp.asarray, batch)
+    subject = subject.for_packing(buckets, batch) if buckets and buckets.pack else subject
     subject.trace(batch)
     uncast = subject.with_options(compute_dtype=None)
     check = Checker(uncast if uncast.trace_if_taken(batch) else subject, batch, buckets)

@@ -12,7 +12,7 @@ from optax_accum._check.trial import Trial, take
 _COUNT = (
     "return the very number that the loss divides by. For a mean over tokens, that counts the "
     "labels after their shift, with no prompt or padding, and has no floor. For a mean over rows, "
-    "it is the number of rows."
+    "it is the number of rows. Or use oa.whole_batch, whose loss needs no weight."
 )
 _WEIGHT = "the weight counts something other than what the loss averages over"
 

@@ -7,18 +7,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_accum._check import causes, cuts, report, sharing
+from optax_accum._batching import comparison, plan
+from optax_accum._batching.buckets import Buckets
+from optax_accum._check import batching, causes, report
 from optax_accum._check.padding import Padding
 from optax_accum._check.probe import Probe
 from optax_accum._check.report import Cause, nothing_shown
 from optax_accum._check.subject import REFUSALS, Subject, with_rows
 from optax_accum._check.trial import LEAST_NOISE, Trial, take
+from optax_accum._core.reasons import Reason
 from optax_accum._core.trees import Tree
 from optax_accum._jaxpr import draws
 from optax_accum._jaxpr.traced import Traced
-from optax_accum._step.batching import plan
-from optax_accum._step.batching.buckets import Buckets, shapes_for, trim_of
-from optax_accum._step.batching.spans import measure
 
 __tracebackhide__ = True  # pytest then shows the message alone.
 
@@ -45,18 +45,20 @@ class Checker:
             self.gaps.append("The loss fails on one row, which a batch may leave as a microbatch.")
 
         traces = [whole, self.small]
-        if buckets:
-            cuts.check_lengths(buckets, batch)
-        if buckets and (buckets.trim or buckets.pack or measure(buckets, batch).starts is not None):
+        if buckets and (
+            buckets.trim
+            or buckets.pack
+            or batching.grid_and_spans(buckets, batch)[1].mask is not None
+        ):
             # These may move a token to another column, so columns must draw alike too.
-            shapes = shapes_for(buckets, batch)
+            narrowest, *_, full = batching.listed_widths(buckets, batch) * 2
             narrower = (
-                trim_of(buckets)(batch, n)
-                for n in (shapes[0].width, shapes[-1].width - 1, shapes[-1].width // 2)
+                batching.trimmed(buckets, batch, n) for n in (narrowest, full - 1, full // 2)
             )
             traces += filter(None, map(subject.trace_if_taken, narrower))
-        if buckets and buckets.pack:
-            cuts.check_draws(whole, self.small, traces[-1] if len(traces) > 3 else None)
+        if buckets and buckets.pack and not subject.least_width:
+            batching.check_draws(whole, self.small, traces[-1] if len(traces) > 3 else None)
+        self.tolerance_of_step = float(jax.jit(lambda: comparison.tolerance_for(whole))())
         if draws.sample_shapes(whole):
             self.notes.append("For the comparison, every row drew the same random numbers.")
         self.probe = Probe(subject, batch, draws.axes_that_follow_the_batch(traces))
@@ -69,8 +71,6 @@ class Checker:
 
     def trials(self) -> Iterator[Trial]:
         """Yields each one that has passed."""
-        if self.buckets and self.buckets.pack:  # First, since `make_map` gives such a batch NaNs.
-            cuts.check_gaps(self.probe, self.buckets, self.given.batch)
         self._check_usable()
         yield self._passed(self.given)
         if self.given.tolerance > _MOST_TOLERANCE:
@@ -91,7 +91,17 @@ class Checker:
             yield self._passed(self._trial(name, batch, rows - self.height))
         yield from self._with_more_padding()
         if self.buckets:
-            yield from (self._packed if self.buckets.pack else self._trimmed)(self.buckets)
+            yield from self._with_buckets(self.buckets)
+
+    def _with_buckets(self, buckets: Buckets) -> Iterator[Trial]:
+        usage = self.subject.usage(self.like, buckets)
+        content = batching.content_outside(buckets, self.like, usage.reads)
+        yield from self._packed(buckets) if buckets.pack else self._trimmed(buckets, content)
+        if buckets.pack and buckets.check:
+            reason = Reason(self.probe(self.given.batch, buckets).reason)
+            batching.check_reason(reason, has_totals=not usage.may_share)
+        if content:
+            self.gaps.append(batching.looks_wrong(content))
 
     def _with_more_padding(self) -> Iterator[Trial]:
         batch = self.padding.shortened()
@@ -127,33 +137,34 @@ class Checker:
         return bool(self.padding.weighed) and all(x == self.given.whole.weight for x in weights)
 
     def _packed(self, buckets: Buckets) -> Iterator[Trial]:
-        cut = cuts.for_packing(buckets, self.like)
+        cut = batching.for_packing(buckets, self.like, shares=False)
         # Of shortened rows many share a packed one, so a fault at their borders weighs more.
         batches = {"rows": self.given.batch, "shortened rows": self.padding.shortened()}
-        unshared = sharing.without(cut)
         for name, batch in batches.items():
-            trial = self._trial(f"{name} packed into {cut.widths[0]} columns", batch, unshared)
+            trial = self._trial(f"{name} packed into {cut.widths[0]} columns", batch, cut)
             if batch is not None and trial.shows_something:
-                cuts.check_packed(trial, self.subject)
+                batching.check_packed(trial, self.subject)
                 yield trial
         if buckets.prefix:
-            name, cut = "answers that share their prefix", sharing.exposing(buckets, self.like)
-            sharing.check(trial := self._trial(name, self.given.batch, cut), buckets)
+            cut = batching.for_packing(buckets, self.like, shares=True)
+            batching.check_shared(
+                trial := self._trial("rows that share their prefixes", self.given.batch, cut)
+            )
             yield trial
 
-    def _trimmed(self, buckets: Buckets) -> Iterator[Trial]:
+    def _trimmed(self, buckets: Buckets, content: str | None) -> Iterator[Trial]:
         def takes(rows: Tree) -> bool:
             types = with_rows(jax.tree.map(jnp.asarray, rows), self.height)
             return self.subject.trace_if_taken(types) is not None
 
-        if (cut := cuts.for_trimming(buckets, self.like, takes)) is None:
+        if (cut := batching.for_trimming(buckets, self.like, takes)) is None:
             raise Cause(
                 "no row is short enough to be trimmed",
                 "",
                 "pass a batch with some padding, and see that `lengths` does not count it.",
             ).error("The loss is exact without buckets, but nothing was shown with them.")
         name = f"rows trimmed to {' or '.join(map(str, cut.widths[:-1]))} columns"
-        cuts.check_trimmed(trial := self._trial(name, self.given.batch, cut))
+        batching.check_trimmed(trial := self._trial(name, self.given.batch, cut), content)
         yield trial
 
     def _passed(self, trial: Trial) -> Trial:
@@ -200,4 +211,5 @@ class Checker:
             ).error(f"The loss runs on these {self.rows} rows, but not on their parts.") from error
 
     def _trial(self, name: str, batch: Tree, cut: int | Buckets) -> Trial:
-        return Trial(name, self.probe, batch, cut, self.least_noise)
+        tolerance = self.tolerance_of_step if isinstance(cut, Buckets) else None
+        return Trial(name, self.probe, batch, cut, self.least_noise, tolerance)

@@ -14,18 +14,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optax_accum._batching import plan
+from optax_accum._batching.buckets import Buckets
 from optax_accum._check.subject import Subject
 from optax_accum._core import arithmetic, hashing, reasons, trees
 from optax_accum._core.trees import Tree
 from optax_accum._jaxpr import draws
 from optax_accum._jaxpr.arithmetic import computing_dtypes
 from optax_accum._jaxpr.traced import Traced
-from optax_accum._step.batching import plan
-from optax_accum._step.batching.buckets import Buckets
 from optax_accum._step.gradient import Start, batch_gradient
+from optax_accum._step.signatures import with_prefix_ids
 from optax_accum._transforms.summing import Summing
 
-_KEPT_WHOLE = 4096  # A leaf of up to this many entries is its own sketch.
 _NUDGED_BYTES = 2**26
 _ARRAYS = jax.Array | np.ndarray
 
@@ -134,7 +134,13 @@ class _PlainSumming(Summing):
 def _window(subject: Subject, cut: int | Buckets, scale: jax.Array) -> Any:
     how: Any = {"buckets" if isinstance(cut, Buckets) else "microbatch_size": cut}
     options, arguments = dataclasses.replace(subject.options, **how), subject.arguments
-    function = subject.packed if subject.packed and options.packs else subject.function
+    function = subject.function
+    if subject.packed and options.packs:
+        function = (
+            with_prefix_ids(subject.packed)
+            if subject.takes_prefix_ids and not options.shares
+            else subject.packed
+        )
     is_reference = cut == plan.count_rows(arguments.batch)
     summing_class = _PlainSumming if is_reference else Summing
     summing = summing_class(trees.working_dtype(arguments.params), options.reduction)
@@ -164,14 +170,8 @@ def _arithmetic(loss: Traced) -> set[np.dtype]:
 
 
 def _sketch(grads: Tree) -> Tree:
-    def sketch(x: jax.Array, seed: int) -> jax.Array:
-        x = trees.widen(jnp.asarray(x))
-        if x.size <= _KEPT_WHOLE or x.ndim == 1:
-            return x
-        others = [axis for axis in range(x.ndim) if axis != np.argmax(x.shape)]
-        return jnp.where(hashing.bits(x.shape, seed) >> 31 == 1, x, -x).sum(others)
-
-    return trees.with_leaves(grads, map(sketch, jax.tree.leaves(grads), itertools.count(1)))
+    leaves = trees.widen([jnp.asarray(x) for x in jax.tree.leaves(grads)])
+    return trees.with_leaves(grads, map(hashing.sketch, leaves, itertools.count(1)))
 
 
 def _nudged(params: Tree, share: float) -> Tree:

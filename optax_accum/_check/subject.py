@@ -6,17 +6,18 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
+from optax_accum._batching.buckets import Buckets
+from optax_accum._batching.plan import Microbatch, Usage, count_rows
 from optax_accum._check.apart import apart
 from optax_accum._core import boxes
 from optax_accum._core.partition import Partition
 from optax_accum._core.trees import Tree
 from optax_accum._gradients import cast_floats
 from optax_accum._jaxpr.traced import Traced
-from optax_accum._step.batching.buckets import Buckets
-from optax_accum._step.batching.plan import Microbatch
-from optax_accum._step.loss import Arguments, Loss
+from optax_accum._step.loss import Loss, usage_of
+from optax_accum._step.model import Arguments
 from optax_accum._step.options import Options
-from optax_accum._step.results import Output, check_results
+from optax_accum._step.results import Output, checked_results
 from optax_accum._step.whole_batch import LossFn, WholeBatch
 
 # What JAX, a library or an assertion raises at a shape that it does not take.
@@ -27,13 +28,16 @@ REFUSALS = TypeError, ValueError, IndexError, AssertionError, NotImplementedErro
 class Subject:
     """`arguments` has no batch.
 
-    If the user's loss is for `packed` rows, `function` gives it one sequence in each.
+    If the user's loss is for `packed` rows, `function` gives it one sequence in each, and
+    fills the rows up to the `least_width`.
     """
 
     function: LossFn
     options: Options
     arguments: Arguments
     packed: LossFn | None = None
+    least_width: int = 0
+    takes_prefix_ids: bool = False
 
     @classmethod
     def of(cls, loss_fn: LossFn, options: Options, arguments: Arguments, wrt: Any) -> Self:
@@ -52,9 +56,34 @@ class Subject:
     def with_options(self, **changed: Any) -> Self:
         return dataclasses.replace(self, options=dataclasses.replace(self.options, **changed))
 
-    def for_packing(self, buckets: Buckets) -> Self:
-        function = apart(self.function, buckets)
-        return dataclasses.replace(self, function=function, packed=self.function)
+    def for_packing(self, buckets: Buckets, batch: Tree) -> "Subject":
+        """Returns the subject at the batch's own width, or at a listed one if it takes no other."""
+
+        def at(width: int) -> "Subject":
+            function = apart(self.function, buckets, width)
+            return dataclasses.replace(
+                self,
+                function=function,
+                packed=self.function,
+                least_width=width,
+                takes_prefix_ids=buckets.prefix,
+            )
+
+        return at(0) if at(0).trace_if_taken(batch) else at(buckets.widths[-1])
+
+    def usage(self, batch: Tree, buckets: Buckets) -> Usage:
+        """Returns what the step's plan learns of the loss."""
+        options, usages = (
+            dataclasses.replace(self.options, buckets=dataclasses.replace(buckets, check=False)),
+            [],
+        )
+
+        def trace(rows: Tree) -> None:
+            loss = Loss(self.packed or self.function, options, self.arguments._replace(batch=rows))
+            usages.append(usage_of(loss.model))
+
+        jax.eval_shape(trace, batch)
+        return usages[0]
 
     @property
     def is_whole_batch(self) -> bool:
@@ -68,15 +97,14 @@ class Subject:
         """
         parts, options = Partition.split(self.arguments.params), self.options
 
-        def pick(out: Output) -> Tree:
+        def forward(floats: Tree, rows: Tree) -> Tree:
+            cast = cast_floats(floats, options.compute_dtype, options.keep_float32)
+            model = Loss(self.function, options, self.arguments._replace(batch=rows), cast).model
+            microbatch = Microbatch(rows, jnp.int32(0), count_rows(rows))
+            out = model.only(lambda out: Output(out.value, None, terms=out.terms), microbatch, {})
             if out.terms is None:
                 return {"": out.value}, {"": out.weight}
             return out.value, {name: term.weight for name, term in out.terms.items()}
-
-        def forward(floats: Tree, rows: Tree) -> Tree:
-            cast = cast_floats(floats, options.compute_dtype, options.keep_float32)
-            loss = Loss(self.function, options, self.arguments._replace(batch=rows), cast)
-            return loss.only(pick, Microbatch(rows, jnp.int32(0)), {})
 
         return Traced.from_function(forward, parts.floats, rows)
 
@@ -100,12 +128,12 @@ def with_rows(batch: Tree, count: int) -> Tree:
 
 
 def _without_aux(loss_fn: LossFn, has_aux: bool, stateful: bool) -> LossFn:
-    """With 0 for `aux`, which has no part in the gradient, and would need its reductions."""
+    """With no values in `aux`, which has no part in the gradient, and would need its reductions."""
     whole = loss_fn if isinstance(loss_fn, WholeBatch) else None
 
     def microbatch(*args: Any, **keywords: Any) -> Tree:
         out = (whole.encode if whole else loss_fn)(*args, **keywords)
-        check_results(out, loss_fn, has_aux, stateful)
-        return (*out[:2], 0.0, *out[3:]) if len(out) > 2 + stateful else out
+        out = checked_results(out, loss_fn, has_aux, stateful)
+        return (*out[:2], (), *out[3:]) if len(out) > 2 + stateful else out
 
     return dataclasses.replace(whole, encode=microbatch) if whole else microbatch

@@ -14,11 +14,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from optax_accum._batching.buckets import Buckets
+from optax_accum._batching.plan import Microbatch
+from optax_accum._batching.split import Split
 from optax_accum._check.probe import Measured, Probe
 from optax_accum._core.trees import Tree
-from optax_accum._step.batching.buckets import Buckets
-from optax_accum._step.batching.plan import Microbatch, Tagged
-from optax_accum._step.batching.split import Split
 
 # An error counts once it is this many times the rounding that was measured.
 _MARGIN = 4
@@ -40,6 +40,7 @@ class Trial:
         batch: Its rows on the host, from the smallest to the largest.
         cut: A microbatch's rows, or buckets.
         least_noise: The rounding that the loss's dtypes cause in any case.
+        fixed_tolerance: For buckets, the step's own tolerance. Then no rounding is measured.
     """
 
     name: str
@@ -47,6 +48,7 @@ class Trial:
     batch: Tree
     cut: int | Buckets
     least_noise: float
+    fixed_tolerance: float | None = None
 
     @functools.cached_property
     def whole(self) -> Measured:
@@ -75,6 +77,8 @@ class Trial:
 
     @property
     def noise(self) -> float:
+        if self.fixed_tolerance:
+            return self.fixed_tolerance / _MARGIN
         return max(self._noise, self._noise_of_whole)
 
     @property
@@ -124,21 +128,22 @@ class Trial:
 
     @functools.cached_property
     def _numbers(self) -> np.ndarray:
-        """For each row, that of its microbatch. Buckets give each row one of its own."""
-        if isinstance(self.cut, Buckets):
-            return np.arange(self.rows)
+        """For each row, the number of its microbatch."""
 
-        def number(_: None, microbatch: Microbatch) -> tuple[None, Tagged]:
-            return None, Tagged(0 * microbatch.rows + microbatch.number, "", "concat")
+        def visit(store: Tree, microbatch: Microbatch) -> tuple[Tree, None]:
+            return microbatch.write(store, 0 * microbatch.rows + microbatch.number), None
 
-        rows = self.probe.zero_for_each(self.rows)
-        return np.asarray(Split.of(rows, None, self.cut).loop(number, None)[1].value)
+        assert isinstance(self.cut, int)
+        split = Split.from_batch(self.probe.zero_for_each(self.rows), None, self.cut)
+        types = [jax.eval_shape(lambda x: x, example.rows) for example in split.examples()]
+        return np.asarray(split.to_batch(split.loop(visit, split.empty_store("", types))[0]))
 
     @functools.cached_property
     def _orders(self) -> list[np.ndarray]:
         """The step deals rows like cards, so a sorted batch gives the first grouping."""
-        together = np.argsort(np.argsort(self._numbers, kind="stable"))
-        return [np.arange(self.rows), *[together] * (not isinstance(self.cut, Buckets))]
+        if isinstance(self.cut, Buckets):  # They group the rows in one way, whatever their order.
+            return [np.arange(self.rows)]
+        return [np.arange(self.rows), np.argsort(np.argsort(self._numbers, kind="stable"))]
 
     @functools.cached_property
     def _again(self) -> list[Measured]:

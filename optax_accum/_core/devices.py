@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from optax_accum._core.keys import is_key
 from optax_accum._core.trees import Tree, keep_if, with_leaves
 
 Axes: TypeAlias = tuple[Hashable, ...]
@@ -31,14 +32,29 @@ def largest(tree: Tree, axes: Axes) -> Tree:
     return lax.pmax(vary(tree, axes), axes) if axes else tree
 
 
-def gather(x: jax.Array, axes: Axes) -> jax.Array:
-    """Every device's rows, in order. As a sum, `shard_map` knows that all devices have the same."""
+def among_all_rows(x: jax.Array, axes: Axes) -> jax.Array:
+    """Returns this device's rows at their place among all devices' rows. The others are zeros."""
     if not axes:
         return x
-    mine = jnp.arange(lax.axis_size(axes)) == position(axes)[0]
-    spread = keep_if(mine.reshape(-1, *[1] * x.ndim), x[None])
-    summed = total(spread.astype(jnp.int32) if x.dtype == bool else spread, axes)
-    return summed.astype(x.dtype).reshape(-1, *x.shape[1:])
+    is_mine = jnp.arange(lax.axis_size(axes)) == position(axes)[0]
+    return keep_if(is_mine.reshape(-1, *[1] * x.ndim), x[None]).reshape(-1, *x.shape[1:])
+
+
+def merge(x: jax.Array, axes: Axes) -> jax.Array:
+    """Completes an array of which each entry is 0 on all devices but one.
+
+    This is a sum, so `shard_map` knows that all devices have the same result.
+    """
+    if not axes:
+        return x
+    return total(x.astype(jnp.int32) if x.dtype == bool else x, axes).astype(x.dtype)
+
+
+def gather(x: Tree, axes: Axes) -> jax.Array:
+    """Returns every device's rows, in order."""
+    if is_key(x):
+        return jax.random.wrap_key_data(gather(jax.random.key_data(x), axes), dtype=x.dtype)
+    return merge(among_all_rows(x, axes), axes)
 
 
 def anywhere(flags: Tree, axes: Axes) -> Tree:

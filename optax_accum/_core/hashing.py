@@ -17,6 +17,8 @@ from jax.typing import ArrayLike
 
 # 2**32 over the golden ratio. Its multiples spread evenly over all words.
 GOLDEN = np.uint32(0x9E3779B9)
+# An array of up to this many entries is its own sketch.
+_OWN_SKETCH = 4096
 
 
 class Block(struct.PyTreeNode):
@@ -77,3 +79,14 @@ def dither(like: jax.Array, stream: Stream) -> jax.Array:
     (offset, factor, block), sharding = stream, jax.typeof(like).sharding
     index = places(like.shape, factor, sharding if any(sharding.spec) else None, block)
     return _mix_upper(index + offset * factor) >> 16
+
+
+def sketch(x: jax.Array, seed: ArrayLike) -> jax.Array:
+    """Returns a small array that is linear in `x`, and has about the same norm.
+
+    The entries are added up with random signs, along all axes but the longest.
+    """
+    if x.size <= _OWN_SKETCH or x.ndim == 1:
+        return x
+    others = [axis for axis in range(x.ndim) if axis != np.argmax(x.shape)]
+    return jnp.where(bits(x.shape, seed) >> 31 == 1, x, -x).sum(others)

@@ -17,12 +17,13 @@ class Reason(enum.IntEnum):
         NONE: The call did what was asked.
         INVALID_WEIGHT: The batch was rejected, because a weight was negative or not finite.
         OPEN_WINDOW: The batch was rejected, because its loss cannot join an open window.
-        WRONG_LENGTHS: The batch was rejected, because packing would drop some of its content.
+        WRONG_LENGTHS: The batch was rejected, because packing would drop a label that has weight.
         FILLING_COUNTS: The batch was rejected, because the empty part of a packed row matters.
-        LABEL_AFTER_GAP: The batch was rejected, because padding inside a row precedes a label.
-        UNTRIMMED: The update is right, but rows were not trimmed.
-        UNPACKED: The update is right, but no two rows shared a packed row.
-        UNSHARED: The update is right, but each answer was packed with its own copy of the prompt.
+        LABEL_AFTER_GAP: The batch was rejected, because padding inside a row preceded a label. Only
+            a `History` of an earlier release has this, since packing now closes such gaps.
+        UNTRIMMED: Rows were not trimmed, since that changed a result.
+        UNPACKED: Each row was computed by itself, since packing changed a result.
+        UNSHARED: Rows were packed, but their common prefixes were not shared.
 
     Example:
         >>> import optax_accum as oa
@@ -58,31 +59,32 @@ _SENTENCES = {
         "or a whole_batch cannot join them: call optax_accum.flush first."
     ),
     Reason.WRONG_LENGTHS: (
-        "The batch was rejected, because a row has tokens outside what `lengths` gives, which "
-        "packing would drop: cover every token, with a mask if padding is on the left, or "
-        "overwrite with padding what the loss ignores. check_loss names the array."
+        "The batch was rejected, because the loss counts a label outside what `lengths` gives, "
+        "which packing would drop: cover every label, the end token too, with a mask if padding is "
+        "on the left."
     ),
     Reason.FILLING_COUNTS: (
         "The batch was rejected, because the loss reads or counts the empty end of a packed row: "
         "leave out the positions whose segment_ids are 0."
     ),
     Reason.LABEL_AFTER_GAP: (
-        "The batch was rejected, because an answer follows padding inside its row, and its first "
-        "token would be predicted from that padding: pad the prompts on the left, and let the "
-        "mask of `lengths` cover a real token that equals the padding."
+        "The batch was rejected, because an answer followed padding inside its row: run it again "
+        "with this release, which closes such gaps."
     ),
     Reason.UNTRIMMED: (
-        "The update is right, but rows were not trimmed, since that would have changed it: mask "
-        "the padding, let `lengths` cover every token, and call check_loss to find the cause."
+        "Rows were not trimmed, since that changed the weight or a sample of the rows: mask the "
+        "padding, let `lengths` cover every token, and call check_loss to find the cause."
     ),
     Reason.UNPACKED: (
-        "The update is right, but each row was computed by itself, since packing would have "
-        "changed it: keep rows apart with segment_ids, and call check_loss to find the cause."
+        "Each row was computed by itself, since packing changed the weight or a sample of the "
+        "rows: keep rows apart with segment_ids, use whole_batch for any loss but a mean over "
+        "tokens, and call check_loss to see whether the update is right."
     ),
     Reason.UNSHARED: (
-        "The update is right, but the prompt was computed for each answer, since sharing it would "
-        "have changed the update: let `prefix` count only tokens that all answers share and that "
-        "are no labels, pass prefix_ids to attention_mask, and call check_loss to find the cause."
+        "No prefix was shared, since that changed a sample of the rows, or `encode` returns a sum "
+        "or a mean that would count a shared position once: pass prefix_ids to attention_mask, "
+        "return a value for each position, mask no label by its segment, and call check_loss to "
+        "find the cause."
     ),
 }
 

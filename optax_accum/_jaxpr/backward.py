@@ -5,11 +5,12 @@ from typing import Any, Self
 
 import jax
 from flax import struct
+from jax.extend.core import JaxprEqn
 
 from optax_accum._core.devices import Axes
 from optax_accum._core.trees import Tree
-from optax_accum._jaxpr import collectives, walk, wide_sums
-from optax_accum._jaxpr.dataflow import NOTHING, Dataflow, Dependencies
+from optax_accum._jaxpr import collectives, primitives, walk, wide_sums
+from optax_accum._jaxpr.dataflow import NOTHING, Dataflow, Dependencies, union
 from optax_accum._jaxpr.traced import Traced
 
 COTANGENTS, RESIDUALS = frozenset(["cotangents"]), frozenset(["residuals"])
@@ -59,6 +60,27 @@ class Backward(struct.PyTreeNode):
         """Returns what each gradient depends on: `COTANGENTS`, `RESIDUALS`, both, or nothing."""
         analysis = Dataflow().analyze(self.function, self._inputs(RESIDUALS))
         return self.structure.unflatten(analysis.results)
+
+    def used_cotangents(self) -> list[bool]:
+        """Returns for each leaf of the cotangents whether any gradient depends on it."""
+        numbers = range(len(self.function.invars) - len(self.residuals))
+        inputs = [NOTHING] * len(self.residuals) + [frozenset([number]) for number in numbers]
+        used = union(Dataflow().analyze(self.function, inputs).results)
+        return [number in used for number in numbers]
+
+    def costs(self) -> list[int | None]:
+        """Returns for each gradient how many layers of the model the cotangent passes on its way.
+
+        A gradient that does not depend on the cotangent has `None`.
+        """
+
+        def rule(equation: JaxprEqn, operands: list[Dependencies]) -> Dependencies:
+            inherited = union(operands)
+            is_layer = inherited and primitives.COSTLY.matches(equation)
+            return inherited | {id(equation)} if is_layer else inherited
+
+        results = Dataflow(rule).analyze(self.function, self._inputs(NOTHING)).results
+        return [len(x - COTANGENTS) if x else None for x in results]
 
     def _inputs(self, of_residuals: Dependencies) -> Sequence[Dependencies]:
         cotangent_count = len(self.function.invars) - len(self.residuals)

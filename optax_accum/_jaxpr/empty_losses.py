@@ -52,13 +52,13 @@ def backward_without(
         backward: The pass.
         cotangents: Its argument.
         axes: The devices that the pass crosses. Without any, the caller must itself drop the
-            gradient if every loss is empty.
+            gradient, or its NaNs, if every loss is empty.
         only_nans: Whether the flags are only suspicions, so that finite values must be kept.
     """
     masking = _Masking([jnp.asarray(x) for x in jax.tree.leaves(empty)], axes, only_nans)
     losses = [frozenset([number]) for number in range(len(masking.empty))]
     inputs = [NOTHING] * len(backward.residuals) + losses
-    left_to_caller = NOTHING if axes or only_nans else union(losses)
+    left_to_caller = NOTHING if axes else union(losses)
     outputs = [left_to_caller] * len(backward.function.outvars)
     results = masking.run(backward.function, backward.arguments(cotangents), inputs, outputs)
     return backward.structure.unflatten(results)

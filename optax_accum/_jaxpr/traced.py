@@ -51,6 +51,11 @@ class Traced:
     def has_effects(self) -> bool:
         return bool(self.function.effects)
 
+    @property
+    def has_mutable_arrays(self) -> bool:
+        """Whether it closes over an array that a call may write to."""
+        return any(map(walk.is_ref, self.function.jaxpr.constvars))
+
     def call_for(self, select: Callable[[Tree], Tree], *arguments: Tree) -> Tree:
         """Returns `select(self(*arguments))`, and evaluates only the equations which that needs.
 

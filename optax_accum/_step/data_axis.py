@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec, use_abstract_mesh
 
+from optax_accum._batching import leftover, plan
 from optax_accum._core import arithmetic, specs, trees
 from optax_accum._core.devices import Axes
 from optax_accum._core.trees import Tree
-from optax_accum._step.batching import leftover, plan
-from optax_accum._step.loss import Arguments
+from optax_accum._step.model import Arguments
 from optax_accum._step.options import Options, Spread
 
 

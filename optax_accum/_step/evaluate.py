@@ -7,18 +7,18 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from optax_accum._batching.buckets import Buckets
+from optax_accum._batching.plan import Microbatch, tagged_leaves, untagged
 from optax_accum._core import devices, partition, reasons, trees
 from optax_accum._core.reasons import Reason
 from optax_accum._core.trees import Tree
 from optax_accum._gradients import Mask, cast_parameters
 from optax_accum._metrics import Term
 from optax_accum._step import reductions
-from optax_accum._step.batching import spans
-from optax_accum._step.batching.buckets import Buckets
-from optax_accum._step.batching.plan import Microbatch, tagged_leaves, untagged
 from optax_accum._step.data_axis import DataAxis, once_cast
 from optax_accum._step.evaluation import Evaluation
-from optax_accum._step.loss import Arguments, Form, Loss
+from optax_accum._step.loss import Loss
+from optax_accum._step.model import Arguments, Form
 from optax_accum._step.objectives import features
 from optax_accum._step.options import Options
 from optax_accum._step.results import Output, as_term
@@ -138,16 +138,14 @@ def make_map(
     values come back in the batch's own rows and columns, so they can go into the next batch. What
     is trimmed or packed away has zeros.
 
-    It makes those of the step's checks that need no weight. It also rejects a packed batch if `fn`
-    has a value for a label that follows a gap in the mask, so pad prompts on the left. Every value
-    of a rejected batch is NaN, or the lowest integer of its type. `check_loss` on your loss names
-    the cause.
+    It makes those of the step's checks that need no weight. If `fn` reads the padding of a packed
+    row, every value is NaN, or the lowest integer of its type. `check_loss` on your loss names the
+    cause.
 
     Args:
         fn: It is called as the loss of `make_step` is, also with `key=` if you pass one. It returns
             a tree of arrays with an entry for each row. Under packing, each has an entry for each
-            position, or one for each label, which is 0 where that label is padding. A prefix
-            is shared only if that changes no value, so give values for the answers alone.
+            position, or one for each label. The `encode` of a `whole_batch` can serve.
         microbatch_size: As in `make_eval_step`.
         buckets: As in `make_step`.
         compute_dtype: As in `make_eval_step`.
@@ -173,19 +171,10 @@ def make_map(
         has_only_values=True,
     )
     function = fitted(fn, options)
-    checks_gaps = buckets is not None and buckets.pack and buckets.check
-
-    def watched(*args: Tree, **keywords: jax.Array) -> tuple[Tree, list[jax.Array]]:
-        values = function(*args, **keywords)
-        return values, spans.labels_after_gaps(values, **keywords) if checks_gaps else []
 
     def mapped(params: Tree, batch: Tree, *args: Tree, key: jax.Array | None = None) -> Tree:
-        out, reason = _forward(watched, options, Arguments(params, batch, args, key, None))
-        values, lost = untagged(out.aux)
-        if buckets and buckets.pack:
-            values = spans.without_stray_labels(buckets, batch, values)
-        is_lost = jnp.array([x.any() for x in lost], bool).any()
-        return reductions.spoilt_if(reasons.rejects(reason) | is_lost, values)
+        out, reason = _forward(function, options, Arguments(params, batch, args, key, None))
+        return reductions.spoilt_if(reasons.rejects(reason), untagged(out.aux))
 
     return mapped
 
@@ -195,10 +184,10 @@ def _forward(loss_fn: LossFn, options: Options, arguments: Arguments) -> tuple[O
 
     def on_a_device(options: Options, arguments: Arguments, model: Tree) -> tuple[None, Tree]:
         loss = Loss(loss_fn, options, arguments._replace(params=model))
-        whole = loss.form is Form.WHOLE_BATCH
+        whole = loss.model.form is Form.WHOLE_BATCH
         out, valid = features.evaluate(loss, arguments.params) if whole else _means(loss)
         invalid = reasons.because(devices.anywhere(~valid, options.axes), Reason.INVALID_WEIGHT)
-        return None, (out, reasons.first(invalid, loss.plan.reason))
+        return None, (out, reasons.first(invalid, loss.reason))
 
     if options.axes:  # As in training, so that a term of the parameters alone is a device's own.
         own = devices.vary(partition.castable(arguments.params), options.axes)
@@ -213,17 +202,17 @@ def _means(loss: Loss) -> tuple[Output, jax.Array]:
     """As `features.evaluate`, for one mean or for terms."""
 
     def visit(_: None, microbatch: Microbatch, state: Tree) -> tuple[None, Output]:
-        out = loss(microbatch, state).output
-        terms = out.terms or {"": as_term(out.value, out.weight, loss.options.reduction)}
+        out = loss.model(microbatch, state).output
+        terms = out.terms or {"": as_term(out.value, out.weight, loss.model.options.reduction)}
         weight = trees.keep_if(microbatch.is_real, total_weight(terms))
         return None, Output(~out.is_valid, weight, out.aux, state, terms)
 
     def total_weight(terms: dict[str, Term]) -> jax.Array:
         return jnp.stack([term.weight for term in terms.values()]).sum()
 
-    axes, (_, out) = loss.options.axes, loss.loop(visit, None)
+    axes, (_, out) = loss.model.options.axes, loss.loop(visit, None)
     assert out.terms
     terms = reductions.reduce_terms(out.terms, out.weight, axes)
-    aux = reductions.reduce_aux(out.aux, out.weight, axes, loss.options.gather)
-    named = terms if loss.form is Form.TERMS else None
+    aux = reductions.reduce_aux(out.aux, out.weight, axes)
+    named = terms if loss.model.form is Form.TERMS else None
     return Output(reductions.sum_of(terms), total_weight(terms), aux, terms=named), ~out.value.any()

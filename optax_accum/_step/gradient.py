@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 
+from optax_accum._batching.plan import Microbatch, Positions, untagged
 from optax_accum._core import arithmetic, devices, partition, reasons, trees
 from optax_accum._core.control import conform
 from optax_accum._core.devices import Axes
@@ -18,11 +19,11 @@ from optax_accum._jaxpr import in_place
 from optax_accum._jaxpr.backward import Backward
 from optax_accum._jaxpr.empty_losses import backward_without
 from optax_accum._step import reductions
-from optax_accum._step.batching.plan import Microbatch, Positions, untagged
 from optax_accum._step.data_axis import DataAxis, once_cast
-from optax_accum._step.loss import Arguments, Form, Loss
+from optax_accum._step.loss import Loss
+from optax_accum._step.model import Arguments, Form, TracedModel
 from optax_accum._step.objectives import features, terms
-from optax_accum._step.objectives.objective import Objective, one_mean
+from optax_accum._step.objectives.objective import Accumulated, SeedFn, Window, one_mean
 from optax_accum._step.options import Options
 from optax_accum._step.results import Output
 from optax_accum._step.whole_batch import LossFn
@@ -128,73 +129,77 @@ def _own_gradient(
 
     axes = options.axes
     loss = Loss(loss_fn, options, arguments, own(cast))
-    match loss.form:
-        case Form.MEAN:
-            objective = one_mean(loss, summing)
-        case Form.TERMS:
-            objective = terms.objective(loss, summing)
-        case Form.WHOLE_BATCH:
-            uncast = own(trees.on_device(partition.Partition.split(arguments.params).floats))
-            objective = features.objective(loss, summing, start.loss_scale, uncast)
-    _check_summing(loss, summing)
+    model = loss.model
+    _check_summing(model, summing)
+    blocked = jnp.asarray(model.form is not Form.MEAN and start.is_open)
 
-    blocked = jnp.asarray(loss.form is not Form.MEAN and start.is_open)
+    def add_all(seed: SeedFn, total: Tree, memory: Tree) -> Accumulated:
+        add = functools.partial(_add, model, seed, summing, start, blocked)
+        counts = devices.vary(Counts.none(summing.dtype), axes)
+        (total, counts, memory), outputs = loss.loop(add, (total, counts, memory))
+        return Accumulated(total, counts, outputs, memory)
+
     total = summing.zeros(partition.trained(cast)) if start.total is None else start.total
-    total, counts = devices.vary((total, Counts.none(summing.dtype)), axes)
-    if objective.gradient is not None:
-        shared = trees.keep_if(~blocked, objective.gradient)
-        total = summing.add_weighted(total, shared, start.number, axes)
-    add = functools.partial(_add, loss, objective, summing, start, blocked)
-    (total, counts), out = loss.loop(add, (total, counts), objective.extras)
+    window = Window(devices.vary(total, axes), blocked, start.loss_scale, start.number)
+    match model.form:
+        case Form.MEAN:
+            result = one_mean(model, summing, add_all, window)
+        case Form.TERMS:
+            result = terms.accumulate(loss, summing, add_all, window)
+        case _:
+            uncast = own(trees.on_device(partition.Partition.split(arguments.params).floats))
+            result = features.accumulate(loss, summing, add_all, window, uncast)
+    total, counts, out, _ = result.accumulated
 
     reason = reasons.first(
         reasons.because(blocked, Reason.OPEN_WINDOW),
         reasons.because(~blocked & devices.anywhere(out.value.any(), axes), Reason.INVALID_WEIGHT),
-        jnp.where(blocked, 0, loss.plan.reason),
+        jnp.where(blocked, 0, loss.reason),
     )
     rejected, (sums, microbatches, dropped) = reasons.rejects(reason), counts
     microbatches, dropped = devices.largest((microbatches, dropped), axes)
     sums, dropped, weights = trees.keep_if(
         ~rejected, (devices.total(sums, axes), dropped, out.weight)
     )
-    aux = untagged(reductions.reduce_aux(out.aux, weights, axes, options.gather))
+    aux = untagged(reductions.reduce_aux(out.aux, weights, axes))
     return total, Summary(
         counts=Counts(sums, microbatches, dropped),
         reason=reason,
-        aux=reductions.spoilt_if(rejected, aux if objective.aux is None else objective.aux),
-        terms=reductions.reduce_terms(out.terms, weights, axes) if out.terms else objective.terms,
+        aux=reductions.spoilt_if(rejected, aux if result.aux is None else result.aux),
+        terms=reductions.reduce_terms(out.terms, weights, axes) if out.terms else result.terms,
         model_state=reductions.merge_model_state(out.model_state, weights, axes),
-        assigned=loss.assigned_parameters(),
+        assigned=model.assigned_parameters(),
         positions=devices.total(loss.plan.positions(), axes),
-        form=loss.form,
-        crosses=loss.crosses or objective.crosses,
+        form=model.form,
+        crosses=model.crosses or result.crosses,
     )
 
 
 def _add(
-    loss: Loss,
-    objective: Objective,
+    model: TracedModel,
+    seed: SeedFn,
     summing: Summing,
     start: Start,
     blocked: jax.Array,
-    carry: tuple[Tree, Counts],
+    carry: tuple[Tree, Counts, Tree],
     microbatch: Microbatch,
     state: Tree,
-) -> tuple[tuple[Tree, Counts], Output]:
+) -> tuple[tuple[Tree, Counts, Tree], Output]:
     """Adds one microbatch. Its output has the weight that counted, and whether that was invalid."""
 
     def scaled(cotangent: jax.Array, value: jax.Array) -> jax.Array:
         cotangent = trees.widen(cotangent, start.loss_scale.dtype)
         return conform(cotangent * start.loss_scale.astype(cotangent.dtype), value)
 
-    (total, counts), axes = carry, loss.options.axes
-    out, backward = loss(microbatch, state)
+    (total, counts, memory), axes = carry, model.options.axes
+    out, backward = model(microbatch, state)
     assert backward
-    weighting, cotangent, empty = objective.seed(out, microbatch)
+    memory, (weighting, cotangent, empty) = seed(memory, out, microbatch)
     cotangent = jax.tree.map(scaled, cotangent, trees.only_floats(out.value))
     number = start.number + counts.microbatches + 1
-    if empty is not None:
-        crossed, only_nans = axes if loss.crosses else (), loss.form is Form.WHOLE_BATCH
+    # The gradient of a single loss on one device is dropped whole, through its `weighting`.
+    if len(jax.tree.leaves(empty)) > 1 - model.crosses:
+        crossed, only_nans = axes if model.crosses else (), model.form is Form.WHOLE_BATCH
         masked = functools.partial(
             backward_without, empty, backward, axes=crossed, only_nans=only_nans
         )
@@ -212,27 +217,32 @@ def _add(
             loss_scale=start.loss_scale,
             number=number,
             axes=axes,
-            drop_together=not loss.options.spread,
+            drop_together=not model.options.spread,
         )
     counts = optax.tree.add(counts, new._replace(microbatches=jnp.int32(1)))
     invalid = ~out.is_valid & summing.weighted
-    return (total, counts), out._replace(value=invalid, weight=new.sums.weight)
+    return (total, counts, memory), out._replace(value=invalid, weight=new.sums.weight)
 
 
-def _check_summing(loss: Loss, summing: Summing) -> None:
-    if loss.crosses and summing.track_noise:
+def _check_summing(model: TracedModel, summing: Summing) -> None:
+    if model.crosses and summing.track_noise:
         raise ValueError(
             "The model's collectives mix the devices' gradients, so they are not the "
             "independent samples that track_noise needs. Leave it out, or use jit and no map."
         )
-    if loss.form is not Form.MEAN and (summing.drop_nonfinite or not summing.weighted):
+    if model.form is not Form.MEAN and (summing.drop_nonfinite or not summing.weighted):
         option = "drop_nonfinite" if summing.drop_nonfinite else "weighted=False"
         raise ValueError(
-            f"`accumulate` has {option}, but {loss.form.value} needs every microbatch at its true "
+            f"`accumulate` has {option}, but {model.form.value} needs every microbatch at its true "
             "weight. Leave it out. To survive an overflow, pass max_replays to make_step."
         )
-    if loss.options.spread and not summing.weighted:
+    if model.options.spread and not summing.weighted:
         raise ValueError(
             "With weighted=False and data_axis, each device's part of a microbatch would count as "
             "1, and not the microbatch. Leave one of them out."
+        )
+    if model.form is Form.WHOLE_BATCH and summing.track_noise:
+        raise ValueError(
+            "With whole_batch the microbatches' gradients are not independent samples, which "
+            "track_noise needs. Leave it out."
         )

@@ -9,8 +9,8 @@ from flax import nnx
 from optax_accum._core import boxes
 from optax_accum._core.keys import fold_in
 from optax_accum._core.trees import Tree
-from optax_accum._step.loss import Arguments
-from optax_accum._step.results import check_results
+from optax_accum._step.model import Arguments
+from optax_accum._step.results import checked_results
 from optax_accum._step.whole_batch import LossFn, WholeBatch
 
 _Path: TypeAlias = tuple[Any, ...]
@@ -108,13 +108,12 @@ def functional(loss_fn: LossFn, parts: ModuleParts, has_aux: bool, keyed: bool) 
         module = parts.merge(params, fixed[0], model_state, key)
         function = whole.encode if whole else loss_fn
         out = function(module, rows, *args, **segments, **({"key": key} if keyed else {}))
-        check_results(out, loss_fn, has_aux, stateful=False)
-        return *out, parts.changes(module)
+        return *checked_results(out, loss_fn, has_aux, stateful=False), parts.changes(module)
 
-    def loss(params: Tree, features: Tree, fixed: Tree, /, *args: Tree) -> Tree:
+    def loss(params: Tree, features: Tree, fixed: Tree, /, *args: Tree, batch: Tree) -> Tree:
         assert whole
         module = parts.merge(params, fixed[0], fixed[1], jax.random.key(1))
-        out = whole.loss(module, features, *args)
+        out = whole.call_loss(module, features, args, batch)
         if parts.has_new_state(module, fixed[1]):
             raise ValueError(
                 "The `loss` of whole_batch changed a variable of the model, and that change would "

@@ -7,17 +7,16 @@ import jax
 from jax.sharding import AbstractMesh
 from jax.typing import DTypeLike
 
+from optax_accum._batching import leftover
+from optax_accum._batching.buckets import Buckets
+from optax_accum._batching.packing import Packing
+from optax_accum._batching.plan import Plan
+from optax_accum._batching.split import Split
+from optax_accum._batching.trimming import Trimming
 from optax_accum._core import checks, devices
 from optax_accum._core.devices import Axes
 from optax_accum._core.trees import Tree
 from optax_accum._gradients import Mask
-from optax_accum._step.batching import leftover
-from optax_accum._step.batching.buckets import Buckets
-from optax_accum._step.batching.grouping import Grouping
-from optax_accum._step.batching.packing import Packing
-from optax_accum._step.batching.plan import Plan
-from optax_accum._step.batching.sharing import SharedPacking
-from optax_accum._step.batching.split import Split
 from optax_accum._step.reductions import as_reductions
 
 
@@ -97,25 +96,28 @@ class Options:
     def packs(self) -> bool:
         return self.buckets is not None and self.buckets.pack
 
-    def cut(self, batch: Tree) -> Plan:
-        """The plan for this device's rows."""
+    @property
+    def shares(self) -> bool:
+        return self.buckets is not None and self.buckets.prefix
+
+    def plan(self, batch: Tree) -> Plan:
+        """Returns the plan for this device's rows, which is yet to be `arranged`."""
         _, count, rows = self.spread or (None, 1, 0)
 
         def evenly(batch: Tree) -> Plan:
             if self.buckets is None:
                 size = self.microbatch_size and self.microbatch_size // count
-                return Split.of(batch, self.steps, size)
-            packing = SharedPacking if self.buckets.prefix else Packing
-            return (packing if self.packs else Grouping).of(batch, self.buckets, self.axes, count)
+                return Split.from_batch(batch, self.steps, size, self.axes)
+            planner = Packing if self.packs else Trimming
+            return planner.from_batch(batch, self.buckets, self.axes, count)
 
         if rows % count == 0:
             return evenly(batch)
-        return leftover.WithLeftover.of(
-            evenly, batch, devices.position(self.axes)[0] < rows % count
-        )
+        is_real = devices.position(self.axes)[0] < rows % count
+        return leftover.WithLeftover.from_batch(evenly, batch, is_real, rows)
 
     def gather(self, x: jax.Array) -> jax.Array:
-        """A value for each of this device's rows, as one for each row of the batch."""
+        """Returns an array of this device's batch as it is in the batch of all devices."""
         _, count, rows = self.spread or (None, 1, 0)
         x = devices.gather(x, self.axes)
         return x[leftover.places(rows, count)] if rows % count else x

@@ -1,16 +1,16 @@
 """Reducing what a loss returns besides its value, over microbatches and devices."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optax_accum._batching.plan import Tagged, map_tagged
 from optax_accum._core import boxes, devices, keys, trees
 from optax_accum._core.trees import Tree
 from optax_accum._metrics import Term
-from optax_accum._step.batching.plan import Tagged, map_tagged
 
 _NAMES: dict[Hashable, str] = {
     key: name
@@ -58,14 +58,12 @@ def tag_aux(aux: Tree, reductions: Tree) -> Tree:
     return tag("aux", aux, kinds)
 
 
-def reduce_aux(
-    aux: Tree, weights: jax.Array, axes: devices.Axes, gather: Callable[[jax.Array], jax.Array]
-) -> Tree:
+def reduce_aux(aux: Tree, weights: jax.Array, axes: devices.Axes) -> Tree:
     """Reduces over the microbatches and devices. But for "concat", padding takes no part."""
 
     def reduce(x: Tagged) -> Tagged:
         if x.kind == "concat":
-            return x.replace(value=gather(x.value))
+            return x.replace(value=devices.merge(x.value, axes))
         return x.replace(value=_reduce(x.value, weights, x.kind, axes))
 
     return map_tagged(reduce, aux)

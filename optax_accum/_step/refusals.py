@@ -7,10 +7,10 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from optax_accum._batching.plan import tagged_leaves
 from optax_accum._core import devices
 from optax_accum._core.trees import Tree
 from optax_accum._gradients import NO_GRADIENT
-from optax_accum._step.batching.plan import tagged_leaves
 from optax_accum._step.results import Output
 from optax_accum._step.trace import Inputs, Trace
 
@@ -25,8 +25,9 @@ def check_weights(trace: Trace, packs: bool) -> None:
         if "rows" not in trace.sources(functools.partial(weight, name)):
             raise ValueError(
                 f"With pack=True, weight{f'[{name!r}]' if name else ''} cannot be a constant or "
-                "len(microbatch), since a packed row holds any number of rows. Count positions, or "
-                "count rows as segment_ids.max(1).sum(). Add a penalty to a term that has a count."
+                "len(microbatch), since a packed row holds any number of rows. Use whole_batch, "
+                "whose loss sees the padded batch and needs no weight. Only a mean over tokens can "
+                "stay as it is, with their number as its weight."
             )
     if trace.types.backward and trace.types.backward.is_zero:
         if "params" in trace.sources(lambda out: out.exact_weight):

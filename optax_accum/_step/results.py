@@ -2,16 +2,16 @@
 
 import itertools
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from optax_accum._batching.plan import Tagged, map_tagged
 from optax_accum._core import boxes, checks, devices, trees
 from optax_accum._core.trees import Tree
 from optax_accum._metrics import Term
 from optax_accum._step import reductions
-from optax_accum._step.batching.plan import Tagged, map_tagged
 from optax_accum._step.options import Options
 from optax_accum._step.whole_batch import LossFn, WholeBatch
 
@@ -21,7 +21,7 @@ class Output(NamedTuple):
 
     Attributes:
         value: What is differentiated: the loss, a dict of losses, or tagged features.
-        weight: The microbatch's weight.
+        weight: The microbatch's weight. In a trace it is `None` if the function returns none.
         aux: The tagged auxiliary values, if any.
         model_state: The leaves of the model's new state, by their numbers.
         terms: Each term's mean loss and weight, if the loss has terms.
@@ -31,7 +31,7 @@ class Output(NamedTuple):
     """
 
     value: Tree
-    weight: jax.Array
+    weight: Any
     aux: Tree = None
     model_state: Tree = None
     terms: dict[str, Term] | None = None
@@ -48,11 +48,11 @@ class Output(NamedTuple):
 
 
 def read(results: Tree, loss_fn: LossFn, options: Options, model_state: Tree) -> Output:
-    if options.has_only_values:  # `make_map` returns the user's tree, and one of its own.
-        values = [reductions.tag("The result", x, itertools.repeat("concat")) for x in results]
-        return Output(jnp.zeros(()), jnp.int32(0), values, {})
+    if options.has_only_values:
+        values = reductions.tag("The result", results, itertools.repeat("concat"))
+        return Output(jnp.zeros(()), None, values, {})
     stateful = model_state is not None
-    check_results(results, loss_fn, options.has_aux, stateful)
+    results = checked_results(results, loss_fn, options.has_aux, stateful)
     new_state = results[-1] if stateful else None
     _check_model_state(new_state, model_state)
     value, weight = results[:2]
@@ -71,13 +71,19 @@ def read(results: Tree, loss_fn: LossFn, options: Options, model_state: Tree) ->
     )
 
 
-def check_results(results: Tree, loss_fn: LossFn, has_aux: bool, stateful: bool) -> None:
+def checked_results(results: Tree, loss_fn: LossFn, has_aux: bool, stateful: bool) -> Tree:
+    """Returns the results as a tuple. Features that come without a weight get `None` for it."""
+    if isinstance(loss_fn, WholeBatch) and not isinstance(results, tuple | list):
+        results = results, None
     count = len(results) - stateful if isinstance(results, tuple | list) else 0
     state = ", model_state" * stateful
     if isinstance(loss_fn, WholeBatch):
         if count not in (2, 2 + has_aux):
             wanted = "features, weight" + "[, aux]" * has_aux + state
-            raise TypeError(f"With has_aux={has_aux}, `encode` must return ({wanted}).")
+            raise TypeError(
+                f"With has_aux={has_aux}, `encode` must return ({wanted}), where the weight may be "
+                "None." + " Or return the features alone, as an array or a dict." * (not stateful)
+            )
     elif count != 2 + has_aux or not (
         isinstance(results[0], Mapping) or trees.is_inexact(results[0])
     ):
@@ -89,8 +95,10 @@ def check_results(results: Tree, loss_fn: LossFn, has_aux: bool, stateful: bool)
         raise TypeError(
             f"{'With has_aux=True, ' * has_aux}loss_fn must return ({wanted}), where the weight is "
             f"the count that the loss is a mean over. {found} "
-            "For several terms, the loss and the weight are two dicts with the same keys."
+            "For several terms, the loss and the weight are two dicts with the same keys. A loss "
+            "that is written for the whole batch needs no weight: pass it to whole_batch."
         )
+    return results
 
 
 def as_term(loss: jax.Array, weight: jax.Array, reduction: str) -> Term:
@@ -127,15 +135,12 @@ def _features(value: Tree, weight: Tree, reduction: Tree, options: Options) -> O
         is_short = x.kind == "sum" and not trees.is_inexact(x.value) and x.value.dtype.itemsize < 4
         return x.replace(value=x.value.astype(jnp.int32) if is_short else trees.widen(x.value))
 
-    checks.as_scalar(
-        "weight",
-        weight,
-        "`encode` returns (features, weight), with one count as the weight. Group several "
-        "features, as in ((left, right), len(rows)).",
-    )
+    if weight is not None:
+        fix = "A tuple from `encode` is (features, weight). Return several features as a dict."
+        weight = checks.as_weight(checks.as_scalar("weight", weight, fix))
     kinds = boxes.per_leaf_values("reduction", reduction, value)
     features = map_tagged(widen, reductions.tag("features", value, kinds))
-    return Output(devices.vary(features, options.own_axes), checks.as_weight(weight))
+    return Output(devices.vary(features, options.own_axes), weight)
 
 
 def _check_names(losses: Tree, weights: Tree) -> None:

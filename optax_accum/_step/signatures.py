@@ -34,18 +34,24 @@ def check_keywords(loss_fn: LossFn, extra_args: Mapping[str, object]) -> None:
 
 def fitted(loss_fn: LossFn, options: Options) -> LossFn:
     """Checks that it takes the keywords of packing. A loss for prefixes also runs without any."""
+    shares = options.shares
+    if shares and not (isinstance(loss_fn, WholeBatch) or options.has_only_values):
+        raise TypeError(
+            "prefix=True needs whole_batch, since a loss on packed rows would count a shared "
+            "position once. Split it into `encode`, which returns a value for each position, and a "
+            "`loss` of those values in the padded batch, and pass whole_batch(encode, loss)."
+        )
     function = loss_fn.encode if isinstance(loss_fn, WholeBatch) else loss_fn
     try:
         parameters = inspect.signature(function).parameters
     except (TypeError, ValueError):  # Some compiled functions have none.
         return loss_fn
-    shares = options.buckets is not None and options.buckets.prefix is not None
     given = ["segment_ids", "positions", *["prefix_ids"] * shares] * options.packs
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     if not takes_any and not parameters.keys() >= set(given):
         raise TypeError(
             "With pack=True, several rows share one, and the loss has to keep them apart. Define "
-            f"it as loss_fn(params, microbatch, *args, {', '.join(given)})."
+            f"it as {'loss_fn' if function is loss_fn else 'encode'}(params, microbatch, *args, {', '.join(given)})."
         )
     needed = {
         x.name for x in parameters.values() if x.kind is x.KEYWORD_ONLY and x.default is x.empty
@@ -54,6 +60,12 @@ def fitted(loss_fn: LossFn, options: Options) -> LossFn:
         raise TypeError("This loss is for packed rows. Pass buckets=Buckets(..., pack=True).")
     if shares or not options.packs or "prefix_ids" not in needed:
         return loss_fn
+    return with_prefix_ids(loss_fn)
+
+
+def with_prefix_ids(loss_fn: LossFn) -> LossFn:
+    """Returns a loss for shared prefixes as one for plain packing, in which no row has a prefix."""
+    function = loss_fn.encode if isinstance(loss_fn, WholeBatch) else loss_fn
 
     @functools.wraps(function)
     def without_prefixes(*args: Any, **keywords: Any) -> Any:

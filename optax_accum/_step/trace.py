@@ -3,11 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from optax_accum._batching.plan import PackedRows
+from optax_accum._core import trees
 from optax_accum._core.devices import Axes
 from optax_accum._core.trees import Tree
 from optax_accum._jaxpr import collectives, copies, draws, loop_counts, replica
@@ -60,16 +62,18 @@ class Trace:
         values = self.traced.call_for(lambda results: pick(results.output), inputs)
         return jax.tree.map(jnp.asarray, values)
 
-    def without_draws(self) -> Self:
-        """With the same random number everywhere, so that a row draws alike wherever it lies."""
-        return type(self)(draws.with_constant_samples(self.traced))
-
     def sources(self, pick: Callable[[Output], Tree]) -> frozenset[str | int]:
         """What this part of the output depends on.
 
         That may be "params", "rows", "key", `COSTLY`, and numbers of leaves of the model's state.
         """
-        return frozenset().union(*jax.tree.leaves(pick(self._dependencies)))
+        names = frozenset().union(*jax.tree.leaves(pick(self._dependencies.output)))
+        return frozenset("rows" if isinstance(x, _BatchLeaf) else x for x in names)
+
+    def reads(self, pick: Callable[[Results], Tree] = lambda results: results) -> list[bool]:
+        """For each leaf of the batch, whether this part of the results depends on it."""
+        names = frozenset().union(*jax.tree.leaves(pick(self._dependencies)))
+        return [leaf in names for leaf in jax.tree.leaves(self._batch_leaves)]
 
     def is_tied_to_device(self, axes: Axes) -> bool:
         """Whether a row might give another result on another of the devices along `axes`."""
@@ -100,11 +104,25 @@ class Trace:
         return copies.argument_origins(self.traced)[0], copies.result_origins(self.traced).output
 
     @functools.cached_property
-    def _dependencies(self) -> Output:
-        numbers = {i: i for i in self.traced.argument_types[0].model_state}
-        return self.traced.dependencies(
-            Inputs("params", "rows", "key", numbers), costly=True
-        ).output
+    def _dependencies(self) -> Results:
+        inputs, rows = self.traced.argument_types[0], self._batch_leaves
+        if isinstance(inputs.rows, PackedRows):
+            rows = jax.tree.map(lambda _: "rows", inputs.rows)._replace(rows=rows)
+        numbers = {i: i for i in inputs.model_state}
+        return self.traced.dependencies(Inputs("params", rows, "key", numbers), costly=True)
+
+    @property
+    def _batch_leaves(self) -> Tree:
+        rows = self.traced.argument_types[0].rows
+        batch = rows.rows if isinstance(rows, PackedRows) else rows
+        return trees.with_leaves(batch, map(_BatchLeaf, range(len(jax.tree.leaves(batch)))))
+
+
+@dataclasses.dataclass(frozen=True)
+class _BatchLeaf:
+    """The dependency on one array of the batch."""
+
+    number: int
 
 
 def trace_model(

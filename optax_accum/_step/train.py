@@ -11,6 +11,7 @@ import optax
 from jax import lax
 from jax.typing import DTypeLike
 
+from optax_accum._batching.buckets import Buckets
 from optax_accum._core import checks, devices, partition, reader, trees
 from optax_accum._core.control import conform
 from optax_accum._core.reader import States
@@ -19,8 +20,7 @@ from optax_accum._core.trees import Tree
 from optax_accum._gradients import Mask, compute_dtype_of
 from optax_accum._metrics import Metrics
 from optax_accum._sharding import keep_statistics_replicated
-from optax_accum._step.batching.buckets import Buckets
-from optax_accum._step.loss import Arguments
+from optax_accum._step.model import Arguments
 from optax_accum._step.options import Options
 from optax_accum._step.signatures import check_keywords, fitted
 from optax_accum._step.updates import Updater, with_replays

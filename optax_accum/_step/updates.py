@@ -18,7 +18,7 @@ from optax_accum._core.trees import Tree
 from optax_accum._metrics import Metrics, describe, metrics
 from optax_accum._step.data_axis import DataAxis
 from optax_accum._step.gradient import Start, Summary, batch_gradient
-from optax_accum._step.loss import Arguments, Form
+from optax_accum._step.model import Arguments, Form
 from optax_accum._step.options import Options
 from optax_accum._step.whole_batch import LossFn
 from optax_accum._transforms import mean

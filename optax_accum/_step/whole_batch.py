@@ -1,6 +1,7 @@
 """How a user describes a loss that needs all rows at once."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeAlias
 
@@ -9,7 +10,7 @@ import jax
 from optax_accum._core.trees import Tree
 
 # (params, microbatch, ...) -> (loss, weight, ...)
-LossFn: TypeAlias = Callable[..., tuple[Any, ...]]
+LossFn: TypeAlias = Callable[..., Any]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -20,6 +21,17 @@ class WholeBatch:
     loss: Callable[..., Any]
     reduction: Tree
 
+    def call_loss(self, params: Tree, features: Tree, args: tuple[Tree, ...], batch: Tree) -> Tree:
+        """Calls `loss`, with `batch=` if it has such a parameter that nothing else fills."""
+        try:
+            signature = inspect.signature(self.loss)
+            given = signature.bind_partial(params, features, *args).arguments
+        except (TypeError, ValueError):  # It has no signature, or the call will say what is wrong.
+            return self.loss(params, features, *args)
+        is_bound = "batch" in given or "batch" in getattr(self.loss, "keywords", ())
+        keywords = {"batch": batch} if "batch" in signature.parameters and not is_bound else {}
+        return self.loss(params, features, *args, **keywords)
+
     def __call__(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(
             "Called like this, a whole_batch loss would see one microbatch only. Pass it straight "
@@ -28,27 +40,33 @@ class WholeBatch:
 
 
 def whole_batch(encode: LossFn, loss: Callable[..., Any], reduction: Tree = "concat") -> WholeBatch:
-    """Makes a loss that compares rows with each other, to pass where `loss_fn` goes.
+    """Makes a loss of the whole batch, to pass where `loss_fn` goes. Only the model is split.
 
-    The update is that of `loss(params, encode(params, batch)[0])`, with the activations of only one
-    microbatch in memory. The step encodes every microbatch, differentiates `loss` at the joined
-    features, and then runs each microbatch again to send its part of that gradient back. Both runs
-    get the same key and model state.
+    The update is that of `loss(params, encode(params, batch), batch=batch)`, with the activations
+    of only one microbatch in memory. `encode` sees microbatches, which may be trimmed or packed.
+    `loss` sees the features of all of them, in the rows and columns of your own padded batch.
+
+    The model runs forward and backward once if the gradient for a row's features depends on no
+    features of another microbatch. That holds for any mean or sum over tokens or rows. The step
+    verifies this on each call. Otherwise, or if `loss` multiplies matrices, the model first runs
+    forward on every microbatch, with the same keys and model state. The update is exact either way.
 
     Args:
-        encode: `encode(params, microbatch, *args)` returns `(features, weight)`. It takes keys and
-            model state, and may return `aux`, as a `loss_fn` does. The weight is what the metrics
-            count. It does not scale the loss, whatever the `reduction` of `accumulate` is.
+        encode: `encode(params, microbatch, *args)` returns the features, as an array or a dict. It
+            takes keys and model state as a `loss_fn` does. A tuple is read as `(features, weight)`,
+            which `aux` and the model state may follow. The weight is only what the metrics count.
+            Without one, or with `None`, they count real positions with buckets, and rows without.
         loss: `loss(params, features, *args)` returns the loss of the whole batch, or a dict of
-            terms to add up and report. With `has_aux`, it may return `(loss, aux)` if `encode` has
-            no `aux`. It gets the parameters uncast, and the features in at least float32.
+            terms to add up and report. If it has a parameter `batch`, it gets the batch of all
+            devices there. With `has_aux`, it may return `(loss, aux)` if `encode` has no `aux`. It
+            gets the parameters uncast, and the features in at least float32.
         reduction: How the features of all microbatches and devices are joined: `"concat"`, for one
             entry a row, in the order of the batch; `"sum"`; or a tree of these that is a prefix of
             the features.
 
     Example:
         >>> import jax, jax.numpy as jnp, optax, optax_accum as oa
-        >>> variance = oa.whole_batch(lambda p, x: (p * x, len(x)), lambda p, y: jnp.var(y))
+        >>> variance = oa.whole_batch(lambda p, x: p * x, lambda p, y: jnp.var(y))
         >>> tx, params = oa.accumulate(optax.sgd(0.25), accumulation_steps=2), jnp.ones(())
         >>> step = jax.jit(oa.make_step(variance, tx))
         >>> params, state, m = step(params, tx.init(params), jnp.array([1.0, 3.0]))

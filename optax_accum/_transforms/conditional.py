@@ -1,4 +1,4 @@
-"""A conditional that every compiler keeps, and that copies no buffer."""
+"""Conditionals that every compiler keeps, that copy no buffer, and that have derivatives."""
 
 import functools
 from collections.abc import Callable
@@ -21,41 +21,47 @@ def run_if(
     """Returns `condition` and `body(carry) if condition else carry`.
 
     This is a loop of zero or one iterations. XLA's GPU compiler turns a `lax.cond` into a `select`,
-    which runs `body` every time, or else copies all that passes through it. A loop has no reverse
-    derivative, so its derivative is taken from another form.
+    which runs `body` every time, or else copies all that passes through it.
     """
     if not is_traced(condition):  # An eager loop would compile on every call.
         return condition, body(carry) if condition else carry
+
+    def once(state: tuple[jax.Array, jax.Array, Tree]) -> tuple[jax.Array, jax.Array, Tree]:
+        going, _, carry = state
+        return conform(False, going), going, trees.with_leaves(carry, jax.tree.leaves(body(carry)))
+
+    start = condition, conform(False, condition), carry
+    return bounded_while(lambda state: state[0], once, start, most=1)[1:]
+
+
+def bounded_while(
+    goes_on: Callable[[Tree], jax.Array], body: Callable[[Tree], Tree], carry: Tree, most: int
+) -> Tree:
+    """`lax.while_loop` with a reverse derivative, for a loop that ends after `most` iterations."""
     # A custom derivative may close over no tracer, so those of `body` become arguments.
     traced, constants = Traced.from_function(body, carry).closure_converted()
 
     def run(carry: Tree, constants: list[jax.Array]) -> Tree:
         return trees.with_leaves(carry, jax.tree.leaves(traced(constants, carry)))
 
-    def branch(condition: jax.Array, carry: Tree, constants: list[jax.Array]) -> Tree:
-        if traced.has_effects:
-            return condition, lax.cond(condition, run, lambda carry, _: carry, carry, constants)
-        # Under `vmap`, the derivative of a `lax.cond` cannot be transposed. The inner `where`
-        # keeps a NaN out of the derivative when `body` is not chosen.
-        inputs = optax.tree.where(
-            condition, (carry, constants), lax.stop_gradient((carry, constants))
-        )
-        return condition, optax.tree.where(condition, run(*inputs), carry)
+    def unrolled(carry: Tree, constants: list[jax.Array]) -> Tree:
+        for _ in range(most):
+            going, inputs = goes_on(carry), (carry, constants)
+            if traced.has_effects:
+                carry = lax.cond(going, run, lambda carry, _: carry, *inputs)
+                continue
+            # Under `vmap`, the derivative of a `lax.cond` cannot be transposed. The inner `where`
+            # keeps a NaN out of the derivative when `body` is not chosen.
+            inputs = optax.tree.where(going, inputs, lax.stop_gradient(inputs))
+            carry = optax.tree.where(going, run(*inputs), carry)
+        return carry
 
     @jax.custom_jvp
-    def loop(condition: jax.Array, carry: Tree, constants: list[jax.Array]) -> Tree:
-        def iteration(
-            state: tuple[jax.Array, jax.Array, Tree],
-        ) -> tuple[jax.Array, jax.Array, Tree]:
-            going, _, carry = state
-            return conform(False, going), going, run(carry, constants)
+    def loop(carry: Tree, constants: list[jax.Array]) -> Tree:
+        return lax.while_loop(goes_on, lambda carry: run(carry, constants), carry)
 
-        return lax.while_loop(
-            lambda state: state[0], iteration, (condition, conform(False, condition), carry)
-        )[1:]
-
-    loop.defjvp(lambda primals, tangents: _jvp(branch, primals, tangents), symbolic_zeros=True)
-    return loop(condition, carry, constants)
+    loop.defjvp(lambda primals, tangents: _jvp(unrolled, primals, tangents), symbolic_zeros=True)
+    return loop(carry, constants)
 
 
 def _jvp(fun: Callable[..., Tree], primals: Tree, tangents: Tree) -> tuple[Tree, Tree]:

@@ -31,6 +31,7 @@ class Weighting(NamedTuple):
         loss_sum: Its loss times its weight, if a loss was given.
         parts: If the weight is a sum of several counts, those. Their sum may not fit an int32.
         is_empty: Whether the gradient is left out, whatever the factor.
+        drops_nans: Whether NaNs in the gradient count as zeros, or `None` if they never do.
     """
 
     weight: jax.Array
@@ -38,10 +39,17 @@ class Weighting(NamedTuple):
     loss_sum: jax.Array | None
     parts: jax.Array | None = None
     is_empty: jax.Array | bool = False
+    drops_nans: jax.Array | None = None
 
     @property
     def is_needed(self) -> jax.Array:
         return (self.factor > 0) & jnp.logical_not(self.is_empty)
+
+    def applied_to(self, grads: Tree) -> Tree:
+        """Returns the gradient times the factor, and without NaNs if those are to be dropped."""
+        if (drops := self.drops_nans) is not None:
+            grads = jax.tree.map(lambda x: _only_if(~(drops & jnp.isnan(x)), x), grads)
+        return arithmetic.multiply(grads, self.factor)
 
 
 class Sums(NamedTuple):
@@ -145,7 +153,7 @@ class Summing:
     ) -> tuple[Tree, Counts]:
         """This device's new sum and its counts of one microbatch, if that is `accepted`."""
         weight, needed = weighting.weight.astype(self.dtype), weighting.is_needed
-        grads = arithmetic.multiply(self.widened(grads), weighting.factor)
+        grads = weighting.applied_to(self.widened(grads))
         dropped = jnp.array(False)
         if self.drop_nonfinite:
             overflowed = needed & ~computed_once(
@@ -180,7 +188,7 @@ class Summing:
         adds, is_local = accepted & weighting.is_needed, devices.is_local(total)
 
         def weighted(x: jax.Array) -> jax.Array:
-            return _only_if(adds, arithmetic.multiply(self.widened(x), weighting.factor))
+            return _only_if(adds, weighting.applied_to(self.widened(x)))
 
         def largest(old: jax.Array, x: jax.Array, _: Block | None) -> jax.Array:
             return jnp.maximum(old, _only_if(adds, self.widened(x)))

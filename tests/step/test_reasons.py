@@ -12,6 +12,7 @@ import optax_accum as oa
 from optax_accum.history import History
 
 TX, ROWS = oa.accumulate(optax.sgd(1.0), 2), jnp.array([[1, 2, 0, 0], [3, 0, 0, 0]] * 2)
+LEFT_PADDED = jnp.array([[0, 0, 1, 2], [0, 3, 4, 5]])
 
 
 def mean(p, x, **segments):
@@ -44,12 +45,6 @@ CASES = {
         buckets(pack=True),
         None,
     ),
-    "LABEL_AFTER_GAP": (
-        lambda p, x, **_: (p * x[:, 1:].mean(where=x[:, 1:] > 1), (x[:, 1:] > 1).sum()),
-        jnp.array([[1, 2, 0, 0], [1, 0, 3, 0]]),
-        {"buckets": oa.Buckets(lambda x: x != 0, [4], 8, pack=True)},
-        None,
-    ),
     "UNTRIMMED": (by_width, ROWS, buckets(), 0.75),
     "UNPACKED": (across_borders, jnp.array([[1, 2, 0, 0], [3, 4, 0, 0]]), buckets(pack=True), 3.0),
 }
@@ -74,13 +69,13 @@ def test_a_loss_with_terms_cannot_join_an_open_window():
 
 def test_merged_evaluations_keep_the_gravest_reason():
     evaluate = jax.jit(oa.make_eval_step(across_borders, **buckets(pack=True)))
-    slow, rejected = (evaluate(1.0, x) for x in (CASES["UNPACKED"][1], ROWS[:2, ::-1]))
+    slow, rejected = (evaluate(1.0, x) for x in (CASES["UNPACKED"][1], LEFT_PADDED))
     assert (slow + rejected).reason == (rejected + slow).reason == oa.Reason.WRONG_LENGTHS
 
 
 def test_a_history_counts_each_and_stores_the_counts():
     step, history = jax.jit(oa.make_step(across_borders, TX, **buckets(pack=True))), History()
-    for batch in (ROWS[:2, ::-1], CASES["UNPACKED"][1], ROWS[:2, ::-1]):
+    for batch in (LEFT_PADDED, CASES["UNPACKED"][1], LEFT_PADDED):
         history.record(step(1.0, TX.init(1.0), batch)[2])
     for kept in (
         history,
@@ -89,3 +84,13 @@ def test_a_history_counts_each_and_stores_the_counts():
     ):
         assert kept.report().reasons == {oa.Reason.WRONG_LENGTHS: 2, oa.Reason.UNPACKED: 1}
     assert "In 2 calls: The batch was rejected" in " ".join(str(history.report()).split())
+
+
+def test_a_history_with_a_reason_that_is_no_longer_given_still_opens():
+    m = jax.jit(oa.make_step(mean, TX))(1.0, TX.init(1.0), ROWS)[2]
+    history = History()
+    history.record(m.replace(reason=jnp.int32(5)))
+    report = History.from_bytes(history.to_bytes()).report()
+    assert report.reasons == {oa.Reason.LABEL_AFTER_GAP: 1} and "closes such gaps" in " ".join(
+        str(report).split()
+    )

@@ -1,234 +1,186 @@
-"""A loss that needs all rows at once, by the chain rule through their features."""
+"""A loss that needs all rows at once, by the chain rule through their features.
+
+The loss gives each feature a cotangent, and each microbatch runs backward from its part of that.
+If the loss is cheap, `one_pass.py` finds the cotangents on the way. Otherwise a forward pass over
+all microbatches comes first, with the same keys and model state.
+"""
 
 import functools
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+import itertools
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import DTypeLike
 
-from optax_accum._core import arithmetic, boxes, checks, devices, partition, trees
-from optax_accum._core.control import conform, zeros
+from optax_accum._batching import verify
+from optax_accum._batching.plan import Microbatch, Tagged, map_tagged, tagged_leaves
+from optax_accum._core import arithmetic, checks, devices, trees
+from optax_accum._core.counters import Digits
 from optax_accum._core.devices import Axes
 from optax_accum._core.trees import Tree
-from optax_accum._gradients import multiply_loss
-from optax_accum._jaxpr import copies
-from optax_accum._jaxpr.backward import Backward
-from optax_accum._jaxpr.traced import Traced
 from optax_accum._metrics import Term
 from optax_accum._step import reductions
-from optax_accum._step.batching import plan
-from optax_accum._step.batching.plan import (
-    Microbatch,
-    Tagged,
-    check_one_shape,
-    map_tagged,
-    tagged_leaves,
-)
-from optax_accum._step.loss import Arguments, Loss
-from optax_accum._step.objectives.objective import Objective, Seed
-from optax_accum._step.results import Output, as_losses
-from optax_accum._step.trace import trace_model
-from optax_accum._step.whole_batch import WholeBatch
+from optax_accum._step.loss import Loss
+from optax_accum._step.model import TracedModel
+from optax_accum._step.objectives import batch_loss
+from optax_accum._step.objectives.batch_loss import BatchLoss, Value
+from optax_accum._step.objectives.objective import AddAll, Result, Seed, Window
+from optax_accum._step.objectives.one_pass import OnePass
+from optax_accum._step.objectives.stores import FeatureStores, Stores
+from optax_accum._step.results import Output
 from optax_accum._transforms.summing import Summing, Weighting
 
 
-class _Result(NamedTuple):
-    loss: jax.Array
-    terms: dict[str, jax.Array]
-    aux: Tree
+def accumulate(
+    loss: Loss, summing: Summing, add_all: AddAll, window: Window, uncast: Tree
+) -> Result:
+    """Adds `weight * loss_scale * gradient` of the whole batch's loss to the window's sum.
 
+    `uncast` has the floats of the model as they are stored.
+    """
+    model, axes = loss.model, loss.model.options.axes
+    names = [x.name for x in tagged_leaves(model.types.value)]
+    whole_loss = BatchLoss(
+        model, uncast, window.loss_scale, FeatureStores(loss, names).joined_types()
+    )
+    # A second attempt would write to a mutable array again.
+    may_repeat = not any(trace.traced.has_mutable_arrays for trace in model.traces)
+    tries_one_pass = whole_loss.is_cheap and model.has_cheap_weight and may_repeat
+    late = _from_the_model(model) if tries_one_pass else []
 
-def objective(loss: Loss, summing: Summing, loss_scale: jax.Array, uncast: Tree) -> Objective:
-    """`uncast` has the floats of the model as they are stored."""
-    axes, dtype = loss.options.axes, summing.dtype
-    if summing.track_noise:
-        raise ValueError(
-            "With whole_batch the microbatches' gradients are not independent samples, which "
-            "track_noise needs. Leave it out."
-        )
-    encoded = _encode_all(loss)
-    weight = _total(encoded.weight, dtype, axes)
-
-    def join(floats: Tree) -> tuple[Tree, Tree]:
-        features = _join(partition.merge(encoded.value, floats), loss)
-        return trees.only_floats(features), features
-
-    def forward_and_back(inputs: Tree, fixed: Arguments) -> tuple[jax.Array, _Result, Backward]:
-        def scaled(floats: tuple[Tree, Tree]) -> tuple[jax.Array, _Result]:
-            model = fixed.model(partition.with_trained(params, floats[0]))
-            result = _whole_loss(loss, model, partition.merge(features, floats[1]), fixed.args)
-            return multiply_loss(devices.vary(result.loss, loss.options.own_axes), scale), result
-
-        params, features, scale = inputs
-        floats = partition.trained(params), trees.only_floats(features)
-        value, pull, result = jax.vjp(scaled, floats, has_aux=True)
-        return value, result, Backward.from_vjp(pull, value)
-
-    _, unjoin, features = jax.vjp(join, trees.only_floats(encoded.value), has_aux=True)
-    value, result, backward = _run(forward_and_back, (uncast, features, loss_scale), loss)
-    # Every device has computed the same loss, so each sends back its share.
-    gradient, joined = backward(conform(1 / (lax.axis_size(axes) if axes else 1), value))
-    (cotangents,) = unjoin(joined)
-    result = _agreed(result, axes)
+    early = FeatureStores(loss, [name for name in names if name not in late])
+    stores, outputs = early.encode_all(runs_model=not tries_one_pass)
+    features, weights = early.joined(stores), _unshared_weights(loss, outputs.weight)
+    weight = lax.stop_gradient(devices.total(weights.astype(summing.dtype).sum(), axes))
+    largest = lax.stop_gradient(devices.largest(weights.max().astype(summing.dtype), axes))
     # Each microbatch's cotangents get the size that its own mean loss would give them. So the
     # loss scale means the same, however many microbatches there are.
-    largest = lax.stop_gradient(devices.largest(encoded.weight.max().astype(dtype), axes))
-    boost = weight / jnp.where(largest > 0, largest, 1) / loss_scale
-    by_name = {
-        x.name: x.value * boost.astype(x.value.dtype)
-        for x in tagged_leaves(cotangents)
-        if x.value is not None
-    }
-    per_row = {x.name for x in tagged_leaves(cotangents) if x.kind == "concat"} & set(by_name)
+    boost = weight / jnp.where(largest > 0, largest, 1) / window.loss_scale
+    share = 1 / (lax.axis_size(axes) if axes else 1)
 
-    def seed(out: Output, microbatch: Microbatch) -> Seed:
-        def own(x: Tagged) -> Tagged:
-            if x.value is None:
-                return x
-            if x.name in per_row:  # Buckets pad a feature that has an axis of positions.
-                rows = microbatch.extras[x.name]
-                return x.replace(value=plan.window(rows, x.value.shape, microbatch.offsets))
-            return x.replace(value=trees.keep_if(_sums_count(out, microbatch), by_name[x.name]))
+    if tries_one_pass:
+        one_pass = OnePass(FeatureStores(loss, late), features, whole_loss)
+        seed_from = functools.partial(_seed, one_pass.stores, boost, largest)
+        accumulated, features = one_pass.run(seed_from, add_all, window)
+        value, _, gradient = whole_loss(features, share)
+    else:
+        value, cotangents, gradient = whole_loss(features, share)
+        stored = early.stored_cotangents(devices.total(cotangents, axes))
 
-        features = trees.only_floats(out.value)
-        mine = map_tagged(own, features)
-        # Rows without weight still matter if the loss looked at them, as extra negatives do.
-        used = jnp.array([(x != 0).any() for x in jax.tree.leaves(mine)], bool).any()
-        needed = devices.anywhere((out.weight > 0) | used, axes if loss.crosses else ())
-        loss_sum = result.loss.astype(dtype) * out.weight.astype(dtype)
-        weighting = Weighting(out.weight, trees.keep_if(needed, largest), loss_sum)
-        return Seed(weighting, mine, map_tagged(_may_be_empty, features, mine))
+        def seed(_: None, out: Output, microbatch: Microbatch) -> tuple[None, Seed]:
+            return None, _seed(early, boost, largest, stored, out, microbatch)
 
-    return Objective(
-        seed,
-        extras={name: by_name[name] for name in per_row},
-        gradient=arithmetic.multiply(trees.widen(gradient), weight),
-        crosses=backward.crosses(axes),
-        aux=result.aux,
-        terms={name: Term(x, weight) for name, x in result.terms.items()} or None,
+        accumulated = add_all(seed, window.total, None)
+
+    value, (total, counts, outputs, _) = _agreed(value, axes), accumulated
+    if whole_loss.reads_parameters:
+        gradient = arithmetic.multiply(trees.widen(gradient), weight)
+        total = summing.add_weighted(
+            total, trees.keep_if(~window.is_blocked, gradient), window.number, axes
+        )
+    own_weight = weights.astype(summing.dtype).sum()
+    sums = counts.sums._replace(
+        weight=own_weight,
+        exact_weight=Digits.of(weights, summing.dtype),
+        loss_sum=value.loss.astype(summing.dtype) * own_weight,
+        loss_weight=own_weight,
+    )
+    counts = counts._replace(sums=trees.keep_if(~window.is_blocked & (own_weight > 0), sums))
+    terms = {name: Term(x, weight) for name, x in value.terms.items()} or None
+    return Result(
+        accumulated._replace(total=total, counts=counts), whole_loss.crosses, value.aux, terms
     )
 
 
 def evaluate(loss: Loss, uncast: Tree) -> tuple[Output, jax.Array]:
-    """The whole batch's output, and whether this device's weights are valid."""
+    """Returns the whole batch's output, and whether this device's weights are valid."""
+    model, axes = loss.model, loss.model.options.axes
+    everything = FeatureStores(loss, [x.name for x in tagged_leaves(model.types.value)])
+    stores, outputs = everything.encode_all()
+    value = _agreed(batch_loss.evaluate(model, uncast, everything.joined(stores)), axes)
+    weights = outputs.weight.astype(value.loss.dtype)
+    weight = devices.total(_unshared_weights(loss, weights).astype(weights.dtype).sum(), axes)
 
-    def forward(features: Tree, fixed: Arguments) -> _Result:
-        return _whole_loss(loss, fixed.params, features, fixed.args)
-
-    axes, encoded = loss.options.axes, _encode_all(loss)
-    result = _agreed(_run(forward, _join(encoded.value, loss), loss, params=uncast), axes)
-    weights = encoded.weight.astype(result.loss.dtype)
-    weight = _total(weights, weights.dtype, axes)
-
-    def as_term(value: jax.Array) -> Term:
-        return Term(jnp.where(weight > 0, value, jnp.nan), weight)
+    def as_term(x: jax.Array) -> Term:
+        return Term(jnp.where(weight > 0, x, jnp.nan), lax.stop_gradient(weight))
 
     def as_merged(x: Tagged) -> Tagged:  # Here the reduction only says how batches merge.
         return x.replace(value=x.value.astype(weight.dtype)) if x.kind in ("mean", "sum") else x
 
-    if result.aux is None:
-        aux = reductions.reduce_aux(encoded.aux, weights, axes, loss.options.gather)
+    if value.aux is None:
+        aux = reductions.reduce_aux(outputs.aux, weights, axes)
     else:
-        aux = map_tagged(as_merged, reductions.tag_aux(result.aux, loss.options.aux_reduction))
-    terms = {name: as_term(x) for name, x in result.terms.items()} or None
-    return Output(*as_term(result.loss), aux, terms=terms), checks.is_valid_weight(weights).all()
+        aux = map_tagged(as_merged, reductions.tag_aux(value.aux, model.options.aux_reduction))
+    terms = {name: as_term(x) for name, x in value.terms.items()} or None
+    return Output(*as_term(value.loss), aux, terms=terms), checks.is_valid_weight(weights).all()
 
 
-def _run(function: Callable[..., Tree], inputs: Tree, loss: Loss, **changed: Tree) -> Tree:
-    """Calls a `function` that runs the user's `loss`."""
-    fixed = loss.arguments._replace(batch=None, **changed)
-    return jax.tree.map(jnp.asarray, trace_model(function, inputs, fixed, loss.options)(inputs))
+def _seed(
+    stores: FeatureStores,
+    boost: jax.Array,
+    largest_weight: jax.Array,
+    stored_cotangents: Stores,
+    out: Output,
+    microbatch: Microbatch,
+) -> Seed:
+    """Returns where one microbatch's backward pass starts. A feature without a store gets zeros."""
+    model, by_name = (
+        stores.loss.model,
+        stores.microbatch_cotangents(stored_cotangents, microbatch, out),
+    )
+
+    def cotangent_of(x: Tagged) -> Tagged:
+        if x.value is None:
+            return x
+        cotangent = by_name.get(x.name, jnp.zeros_like(x.value))
+        return x.replace(value=cotangent * boost.astype(cotangent.dtype))
+
+    features = trees.only_floats(out.value)
+    cotangents = map_tagged(cotangent_of, features)
+    empty = map_tagged(_may_be_empty, features, cotangents)
+    # Rows without weight still matter if the loss looked at them, as extra negatives do.
+    is_used = jnp.array([(x != 0).any() for x in jax.tree.leaves(cotangents)], bool).any()
+    is_needed = devices.anywhere(
+        (out.weight > 0) | is_used, model.options.axes if model.crosses else ()
+    )
+    drops_nans = None if model.crosses else jnp.array(jax.tree.leaves(empty), bool).all()
+    factor = trees.keep_if(is_needed, largest_weight)
+    return Seed(Weighting(out.weight, factor, None, drops_nans=drops_nans), cotangents, empty)
 
 
-def _encode_all(loss: Loss) -> Output:
-    """This device's features, joined over its microbatches. No activation is kept."""
-
-    def sums_of(out: Output) -> dict[str, jax.Array]:
-        return {x.name: x.value for x in tagged_leaves(out.value) if x.kind == "sum"}
-
-    def visit(sums: Tree, microbatch: Microbatch, state: Tree) -> tuple[Tree, Output]:
-        out = loss(microbatch, state).output
-        for name, x in sums_of(out).items():
-            check_one_shape(name, [x.shape, sums[name].shape])
-        sums = jax.tree.map(
-            jnp.add, sums, trees.keep_if(_sums_count(out, microbatch), sums_of(out))
-        )
-        rest = map_tagged(lambda x: x.replace(value=0) if x.kind == "sum" else x, out.value)
-        return sums, out._replace(value=rest)
-
-    sums, out = loss.loop(visit, zeros(sums_of(loss.types)))
-    features = map_tagged(lambda x: x.replace(value=sums.get(x.name, x.value)), out.value)
-    return out._replace(value=features)
+def _unshared_weights(loss: Loss, weights: jax.Array) -> jax.Array:
+    """Returns the microbatches' weights, in which a shared position counts for each of its rows."""
+    model = loss.model
+    is_of_rows = "rows" in model.traces[0].sources(lambda out: out.weight)
+    if not (model.options.shares and is_of_rows and model.has_cheap_weight):
+        return weights
+    return verify.unshared(loss.plan).loop(lambda _, x: (None, model.weigh(x)), None)[1]
 
 
-def _join(features: Tree, loss: Loss) -> Tree:
-    def join(x: Tagged) -> jax.Array:
-        return devices.total(x.value, axes) if x.kind == "sum" else loss.options.gather(x.value)
+def _from_the_model(model: TracedModel) -> list[str]:
+    """Returns the names of the features that need the model to run, forward or backward."""
+    trace, features = model.traces[0], tagged_leaves(model.types.value)
+    assert trace.types.backward
+    floats = [x.name for x in features if jnp.issubdtype(x.value.dtype, jnp.inexact)]
+    # With a custom derivative, a feature may have a gradient and yet not depend on the parameters.
+    differentiated = set(itertools.compress(floats, trace.types.backward.used_cotangents()))
 
-    axes = loss.options.axes
-    return devices.vary(map_tagged(join, features), axes)
+    def needs_no_model(index: int) -> bool:
+        return trace.sources(lambda out: tagged_leaves(out.value)[index]) <= {"rows", "key"}
 
-
-def _whole_loss(loss: Loss, model: Tree, features: Tree, args: tuple[Tree, ...]) -> _Result:
-    assert isinstance(loss.function, WholeBatch)
-    function = loss.function.loss
-    call = functools.partial(boxes.lend, lambda own, *args: function(own, features, *args))
-    out, assignments = call(model, *args)
-    # `nnx.remat`, for one, assigns the value that a parameter already has.
-    if assignments and loss.floats is not None:
-        _check_only_read(Traced.from_function(lambda: _of_model(model, call(model, *args)[1])))
-    has_aux = loss.options.has_aux
-    wants_aux = has_aux and loss.types.aux is None
-    if wants_aux != (isinstance(out, tuple | list) and len(out) == 2):
-        raise TypeError(
-            "With has_aux=True, exactly one of `encode` and `loss` must return aux."
-            if has_aux
-            else "The `loss` of whole_batch must return the loss alone, with no weight. To "
-            "return (loss, aux), pass has_aux=True."
-        )
-    value, aux = out if wants_aux else (out, None)
-    if isinstance(value, Mapping):
-        terms = trees.widen(as_losses(value))
-        return _Result(jnp.stack(list(terms.values())).sum(), terms, aux)
-    value = checks.as_scalar("loss", value, "Reduce it over the batch.")
-    return _Result(trees.widen(value), {}, aux)
+    return [
+        x.name for i, x in enumerate(features) if x.name in differentiated or not needs_no_model(i)
+    ]
 
 
-def _of_model(model: Tree, assignments: list[tuple[Tree, Tree]]) -> list[tuple[Tree, Tree]]:
-    """Those pairs of an old and a new array whose old one is a leaf of `model`."""
-    leaves = set(map(id, jax.tree.leaves(model)))
-    return [(old, new) for old, new in assignments if id(old) in leaves]
-
-
-def _check_only_read(assignments: Traced) -> None:
-    if any(old != new for old, new in copies.result_origins(assignments)):
-        raise ValueError(
-            "The `loss` of whole_batch assigns to an nnx.Param that is trained, and that change "
-            "would be lost. Call such a layer in `encode`."
-        )
-
-
-def _total(weights: jax.Array, dtype: DTypeLike, axes: Axes) -> jax.Array:
-    return lax.stop_gradient(devices.total(weights.astype(dtype).sum(), axes))
-
-
-def _agreed(result: _Result, axes: Axes) -> _Result:
-    """The first device's result, so that `shard_map` knows that all have the same."""
-    return jax.tree.map(lambda x: devices.gather(jnp.asarray(x)[None], axes)[0], result)
-
-
-def _sums_count(out: Output, microbatch: Microbatch) -> jax.Array:
-    """False if the microbatch has no weight and its sums are NaN, as after a mean of nothing."""
-    sums = [x.value for x in tagged_leaves(out.value) if x.kind == "sum"]
-    return microbatch.is_real & ((out.weight > 0) | trees.all_finite(trees.only_floats(sums)))
+def _agreed(value: Value, axes: Axes) -> Value:
+    """Returns the first device's value, so that `shard_map` knows that all have the same."""
+    return jax.tree.map(lambda x: devices.gather(jnp.asarray(x)[None], axes)[0], value)
 
 
 def _may_be_empty(feature: Tagged, cotangent: Tagged) -> jax.Array | None:
     """Whether the loss has not looked at this feature, or it is a sum of nothing."""
     if feature.value is None:
         return None
-    unused = (cotangent.value == 0).all()
-    return unused | (feature.value == 0).all() if feature.kind == "sum" else unused
+    is_unused = (cotangent.value == 0).all()
+    return is_unused | (feature.value == 0).all() if feature.kind == "sum" else is_unused

@@ -1,17 +1,18 @@
-"""What the step needs to know of a loss, whatever its form, and the usual form: one mean."""
+"""What each form of loss does with a window's microbatches, and the usual form: one mean."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
+import jax
 import jax.numpy as jnp
 
+from optax_accum._batching.plan import Microbatch
 from optax_accum._core import trees
 from optax_accum._core.trees import Tree
 from optax_accum._metrics import Term
-from optax_accum._step.batching.plan import Microbatch
-from optax_accum._step.loss import Loss
+from optax_accum._step.model import TracedModel
 from optax_accum._step.results import Output
-from optax_accum._transforms.summing import Summing, Weighting, split_factor
+from optax_accum._transforms.summing import Counts, Summing, Weighting, split_factor
 
 
 class Seed(NamedTuple):
@@ -28,33 +29,69 @@ class Seed(NamedTuple):
     empty: Tree = None
 
 
-class Objective(NamedTuple):
-    """What is learnt from the whole batch, before any microbatch is differentiated.
+class Window(NamedTuple):
+    """What this device's gradient is added to.
 
     Attributes:
-        seed: Gives each microbatch its `Seed`.
-        extras: Values for each row, which `seed` finds in its microbatch.
-        gradient: A scaled, weighted gradient that belongs to no microbatch.
-        crosses: Whether the backward pass that gave it crosses devices.
+        total: The sum so far.
+        is_blocked: Whether that holds microbatches which this loss cannot join. Nothing is added.
+        loss_scale: What the loss is multiplied by.
+        number: How many microbatches the run has had, which seeds the rounding of a bfloat16 sum.
+    """
+
+    total: Tree
+    is_blocked: jax.Array
+    loss_scale: jax.Array
+    number: jax.Array | int
+
+
+class Accumulated(NamedTuple):
+    """The result of one loop over the microbatches.
+
+    Attributes:
+        total: The sum of the gradients.
+        counts: The weight, the loss and the number of the microbatches.
+        outputs: Their collected outputs. `value` says for each whether its weight was invalid.
+        memory: What the `SeedFn` has carried from each to the next.
+    """
+
+    total: Tree
+    counts: Counts
+    outputs: Output
+    memory: Tree
+
+
+class Result(NamedTuple):
+    """A window's gradient, and what belongs to the whole batch and to no microbatch.
+
+    Attributes:
+        accumulated: The last loop's result.
+        crosses: Whether a backward pass outside the model's crosses devices.
         aux: Auxiliary values of the whole batch.
         terms: Terms of the whole batch.
     """
 
-    seed: Callable[[Output, Microbatch], Seed]
-    extras: Tree = None
-    gradient: Tree = None
+    accumulated: Accumulated
     crosses: bool = False
     aux: Tree = None
     terms: dict[str, Term] | None = None
 
 
-def one_mean(loss: Loss, summing: Summing) -> Objective:
-    def seed(out: Output, _: Microbatch) -> Seed:
-        weighting = summing.weighting(out.weight, out.value)
-        if not loss.crosses:
-            return Seed(weighting, jnp.ones((), summing.dtype))
-        factor = trees.keep_if(weighting.is_needed, weighting.factor)
-        share, common = split_factor(factor, loss.options.axes)
-        return Seed(weighting._replace(factor=common, is_empty=False), share, empty=share == 0)
+# (memory, the output of a microbatch's forward pass, that microbatch) -> (memory, its seed)
+SeedFn: TypeAlias = Callable[[Tree, Output, Microbatch], tuple[Tree, Seed]]
+# (seed, total, memory) -> the result of running every microbatch forward and backward
+AddAll: TypeAlias = Callable[[SeedFn, Tree, Tree], Accumulated]
 
-    return Objective(seed)
+
+def one_mean(model: TracedModel, summing: Summing, add_all: AddAll, window: Window) -> Result:
+    """Adds each microbatch's gradient, times its weight."""
+
+    def seed(_: None, out: Output, microbatch: Microbatch) -> tuple[None, Seed]:
+        weighting = summing.weighting(out.weight, out.value)
+        if not model.crosses:
+            return None, Seed(weighting, jnp.ones((), summing.dtype))
+        factor = trees.keep_if(weighting.is_needed, weighting.factor)
+        share, common = split_factor(factor, model.options.axes)
+        return None, Seed(weighting._replace(factor=common, is_empty=False), share, share == 0)
+
+    return Result(add_all(seed, window.total, None))

@@ -7,20 +7,21 @@ totals are counted first. Then one backward pass serves all terms, with those sh
 import jax
 import jax.numpy as jnp
 
+from optax_accum._batching.plan import Microbatch
 from optax_accum._core import devices, trees
 from optax_accum._core.trees import Tree
-from optax_accum._step.batching.plan import Microbatch
 from optax_accum._step.loss import Loss
-from optax_accum._step.objectives.objective import Objective, Seed
+from optax_accum._step.objectives.objective import AddAll, Result, Seed, Window
 from optax_accum._step.results import Output
 from optax_accum._transforms.summing import Summing, Weighting
 
 
-def objective(loss: Loss, summing: Summing) -> Objective:
+def accumulate(loss: Loss, summing: Summing, add_all: AddAll, window: Window) -> Result:
+    """Adds each term's gradient, times the share of its total that the microbatch holds."""
     totals = _count(loss, summing)
     whole = totals.sum()
 
-    def seed(out: Output, _: Microbatch) -> Seed:
+    def seed(_: None, out: Output, microbatch: Microbatch) -> tuple[None, Seed]:
         assert out.counts is not None
         names, weights = sorted(out.value), out.counts.astype(summing.dtype)
         present = (weights > 0) & (totals > 0)
@@ -29,23 +30,24 @@ def objective(loss: Loss, summing: Summing) -> Objective:
         value = trees.keep_if(present, shares * losses).sum()
         # The largest cotangent is 1, as for one loss, so float16 keeps its range.
         largest = jax.lax.stop_gradient(shares.max())
-        largest = devices.largest(largest, loss.options.axes) if loss.crosses else largest
+        largest = (
+            devices.largest(largest, loss.model.options.axes) if loss.model.crosses else largest
+        )
         cotangents = shares / jnp.where(largest > 0, largest, 1)
         weighting = Weighting(out.weight, whole * largest, whole * value, parts=out.counts)
-        return Seed(weighting, dict(zip(names, cotangents)), dict(zip(names, ~present)))
+        return None, Seed(weighting, dict(zip(names, cotangents)), dict(zip(names, ~present)))
 
-    return Objective(seed)
+    return Result(add_all(seed, window.total, None))
 
 
 def _count(loss: Loss, summing: Summing) -> jax.Array:
     """Each term's total weight. The model runs only if the weights depend on it."""
 
     def visit(_: None, microbatch: Microbatch, state: Tree) -> tuple[None, Output]:
-        counts, weight, state = loss.only(
-            lambda out: (out.counts, out.weight, out.model_state), microbatch, state
+        out = loss.model.only(
+            lambda out: Output(None, None, None, out.model_state), microbatch, state
         )
-        counts, weight = trees.keep_if(microbatch.is_real, (counts.astype(summing.dtype), weight))
-        return None, Output(counts, weight, model_state=state)
+        return None, out._replace(value=out.exact_weight.astype(summing.dtype))
 
     counts = loss.loop(visit, None)[1].value
-    return jax.lax.stop_gradient(devices.total(counts.sum(0), loss.options.axes))
+    return jax.lax.stop_gradient(devices.total(counts.sum(0), loss.model.options.axes))

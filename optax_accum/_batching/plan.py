@@ -1,7 +1,15 @@
-"""What every way of cutting a batch offers, and the layout of rows that they share.
+"""What every way of splitting a batch offers, and the layout of rows that they share.
 
 A batch is seen as equal blocks of rows, none of which spans two devices. A microbatch takes the
-same number of rows from each block, so cutting sends nothing. `lanes.py` may move rows beforehand.
+same number of rows from each block, so splitting sends nothing. `shards.py` may move rows first.
+
+A value that the model returns for each row is collected in a *store*, whose layout is the plan's:
+
+    store = plan.empty_store(name, types)
+    store = microbatch.write(store, value)   # For each microbatch.
+    values = plan.to_batch(store)            # In the batch's own rows and columns.
+
+Both steps are linear, so their transposes take a cotangent of the batch back to a microbatch.
 """
 
 import math
@@ -14,9 +22,7 @@ from flax import struct
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from optax_accum._core import trees
 from optax_accum._core.trees import Tree
-from optax_accum._step.batching.samples import Sampler
 
 Carry = TypeVar("Carry")
 
@@ -40,16 +46,34 @@ class Microbatch(NamedTuple):
     Attributes:
         rows: What the loss gets, or a `PackedRows`.
         number: Its place among the microbatches.
-        extras: Its rows of the other arrays that `Plan.loop` was given.
-        offsets: The column of the batch at which each row begins, unless that is 0.
+        size: How many real positions of the batch it stands for. Without buckets, how many rows.
+        write: `write(store, value)` returns the store with this microbatch's value in its place,
+            which must have held zeros.
         is_real: False if it only repeats the row of another device, and must not count.
     """
 
     rows: Tree
     number: jax.Array
-    extras: Tree = None
-    offsets: jax.Array | None = None
+    size: jax.Array | int = 0
+    write: Any = None
     is_real: jax.Array | bool = True
+
+
+class Usage(NamedTuple):
+    """What a plan has to know of the model, which is learnt by tracing it.
+
+    Attributes:
+        reads: For each leaf of the batch, whether any result depends on it.
+        value_types: The type of each value that it returns for each row, on the last example.
+        may_move: Whether a row gives the same result on any device.
+        may_share: Whether all its results stay the same if a common prefix is computed once. A
+            total over the microbatch does not, since it would count that prefix once.
+    """
+
+    reads: list[bool]
+    value_types: list[Any]
+    may_move: bool
+    may_share: bool
 
 
 class Positions(NamedTuple):
@@ -68,48 +92,45 @@ class Tagged(struct.PyTreeNode):
 
 
 class Plan(Protocol):
-    """One batch, and how it is cut."""
-
-    @property
-    def reason(self) -> jax.Array | int:
-        """Why the batch must be rejected, or is not cut as asked."""
+    """One device's batch, and how it is split."""
 
     @property
     def most_microbatches(self) -> int:
         """A static upper bound on this device's microbatches, whose number may follow the data."""
 
-    def loop(
-        self,
-        body: Callable[[Carry, Microbatch], tuple[Carry, Tree]],
-        carry: Carry,
-        extras: Tree = None,
-    ) -> tuple[Carry, Tree]:
-        """Like `lax.scan` over the microbatches, but with no promise of their number.
+    @property
+    def misfits(self) -> dict[int, str]:
+        """Describes the leaves that have no place in a microbatch, by their numbers in the batch.
 
-        What `body` tags as "concat" comes back in the order of the batch's rows. The rest is
-        stacked, and there may be more entries than microbatches. Those are zeros.
+        The model gets something in their stead, and must not read it.
         """
 
     def examples(self) -> list[Microbatch]:
-        """A microbatch of each shape."""
+        """Returns a microbatch of each shape."""
+
+    def arranged(self, usage: Usage) -> Self:
+        """Returns the plan to run. Rows may have moved between devices, or share their prefixes."""
+
+    def loop(
+        self, body: Callable[[Carry, Microbatch], tuple[Carry, Tree]], carry: Carry
+    ) -> tuple[Carry, Tree]:
+        """Like `lax.scan` over the microbatches, but with no promise of their number.
+
+        The stacked outputs may have more entries than there are microbatches. Those are zeros.
+        """
+
+    def empty_store(self, name: str, types: list[Any]) -> Tree:
+        """Returns zeros that can hold a value for each row, given its type on each example."""
+
+    def to_batch(self, store: Tree) -> jax.Array:
+        """Returns the stored values in the rows and columns of all devices' batch.
+
+        Inside a map this sends nothing: what other devices compute is 0 here. `devices.merge`
+        completes the array.
+        """
 
     def positions(self) -> Positions | None:
-        """If it knows the rows' lengths."""
-
-    def balanced(self, per_row: list[Any]) -> Self:
-        """A plan that moves rows between devices, if that pays. `per_row` has to move too."""
-
-    def without_empty_rows(self, has_weight: Callable[[Microbatch], jax.Array]) -> Self:
-        """A plan that may leave out rows which it knows to be empty, if they have no weight."""
-
-    def checked(self, sampler: Sampler) -> Self:
-        """A plan that trims or packs nothing, if its cut would change the loss or its weight."""
-
-
-def total_weight(cut: Plan, weigh: Callable[[Microbatch], jax.Array]) -> jax.Array:
-    """This device's."""
-    _, weights = cut.loop(lambda _, part: (None, trees.widen(weigh(part))), None)
-    return lax.stop_gradient(weights).sum(0)
+        """Returns `None` if the plan does not know the rows' lengths."""
 
 
 def window(x: jax.Array, shape: tuple[int, ...], offsets: jax.Array | None) -> jax.Array:
@@ -171,6 +192,33 @@ def check_one_shape(name: str, shapes: Sequence[tuple[int, ...]]) -> None:
         )
 
 
+def concatenate_outputs(*stacks: Tree) -> Tree:
+    """Joins the stacked outputs of several loops, in their order."""
+
+    def join(*parts: Any) -> Any:
+        if isinstance(first := parts[0], Tagged) and first.value is not None:
+            check_one_shape(first.name, [x.value.shape[1:] for x in parts])
+        return jax.tree.map(lambda *x: jnp.concatenate(x), *parts)
+
+    return map_tagged(join, *stacks)
+
+
+def added_at(store: jax.Array, index: tuple[Any, ...], x: jax.Array, **options: Any) -> jax.Array:
+    """Returns the store with `x` in places that held zeros. Unlike a `set`, this is linear."""
+    places = store.at[index]
+    return places.max(x, **options) if store.dtype == bool else places.add(x, **options)
+
+
+def zeroed(x: jax.Array, keep: jax.Array) -> jax.Array:
+    """Returns `x` with zeros where `keep`, which has only its leading axes, is false."""
+    return jnp.where(jnp.expand_dims(keep, range(keep.ndim, x.ndim)), x, jnp.zeros((), x.dtype))
+
+
+def named_leaves(batch: Tree) -> dict[str, Any]:
+    """Returns the leaves of the batch in their order, by the names that an error gives them."""
+    return {f"batch{jax.tree_util.keystr(path)}": x for path, x in jax.tree.leaves_with_path(batch)}
+
+
 def reshape(x: jax.Array, old: int, lead: tuple[int, ...], axes: tuple[Hashable, ...]) -> jax.Array:
     """Turns the first `old` axes into `lead`, which on an Explicit mesh are split over `axes`."""
     sharding = jax.typeof(x).sharding
@@ -188,10 +236,7 @@ def from_blocks(x: jax.Array) -> jax.Array:
 
 
 def count_rows(batch: Tree) -> int:
-    rows = {
-        f"batch{jax.tree_util.keystr(path)}": jnp.shape(leaf)[:1]
-        for path, leaf in jax.tree.leaves_with_path(batch)
-    }
+    rows = {name: jnp.shape(leaf)[:1] for name, leaf in named_leaves(batch).items()}
     sizes = set(rows.values())
     if len(sizes) != 1 or sizes & {(), (0,)}:
         found = ", ".join(f"{name} has {n[0] if n else 'none'}" for name, n in rows.items())

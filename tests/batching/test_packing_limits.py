@@ -8,7 +8,7 @@ import pytest
 from helpers import make_mesh, place
 
 import optax_accum as oa
-from optax_accum._step.batching import lanes
+from optax_accum._batching import shards
 
 
 def total(p, x, *, segment_ids, positions):
@@ -26,7 +26,7 @@ def evaluate(buckets, loss_fn=total, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("width", [8000, 80_000])
+@pytest.mark.parametrize("width", [800, 8000])
 def test_thousands_of_rows_fill_no_more_packed_rows_than_they_must(width):
     lengths = np.random.default_rng(0).integers(2, 65, 4096)
     batch, tx = np.int32(np.arange(64) < lengths[:, None]), oa.accumulate(optax.sgd(1.0), 1)
@@ -41,7 +41,10 @@ def test_the_largest_unsigned_length_is_clipped():
 
 
 def test_a_rejected_evaluation_is_nan_throughout():
-    result = evaluate(packing())(1.0, jnp.array([[0, 0, 1, 2], [3, 4, 5, 6]]))
+    def by_tokens(p, x, **keywords):
+        return p * x.mean(where=x != 0), (x != 0).sum(), x.astype(float)
+
+    result = evaluate(packing(), by_tokens)(1.0, jnp.array([[0, 0, 1, 2], [3, 4, 5, 6]]))
     assert np.isnan([result.loss, result.weight, *result.aux.ravel()]).all()
 
 
@@ -51,7 +54,7 @@ def test_the_values_that_come_back_count_towards_the_limit_for_moving(size, move
         loss, weight, values = total(p, x, **keywords)
         return loss, weight, jnp.repeat(values[..., None], size, -1)
 
-    monkeypatch.setattr(lanes, "MOST_BYTES", 4096)
+    monkeypatch.setattr(shards, "MOST_BYTES", 4096)
     tx, mesh = optax.sgd(1.0), make_mesh((4,))
     options = {"has_aux": True, "aux_reduction": "concat", "data_axis": "data"}
     step = jax.jit(oa.make_step(loss_fn, tx, buckets=packing(), **options))

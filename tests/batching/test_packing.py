@@ -10,7 +10,7 @@ import pytest
 from helpers import assert_close, data_parallel, make_mesh, place, replicate, sweep, take
 
 import optax_accum as oa
-from optax_accum._step.batching import lanes
+from optax_accum._batching import shards
 
 COLUMNS, SGD = 12, optax.sgd(1.0)
 PARAMS = {
@@ -46,16 +46,32 @@ def packed_loss(params, batch, *, segment_ids, positions):
     return losses.sum() / counted.sum(), counted.sum(), losses
 
 
+def with_gaps_closed(function, tokens):
+    """Calls `function` on rows that have only their real tokens, from the first column on.
+
+    Its value for each label is put back at that label's place. The first token is no label.
+    """
+    order = jnp.argsort(tokens == 0, axis=1)
+    closed = jnp.take_along_axis(tokens, order, 1)
+    values = jnp.pad(jnp.where(closed[:, 1:] != 0, function(closed), 0), ((0, 0), (1, 0)))
+    return jnp.take_along_axis(values, jnp.argsort(order, axis=1), 1)[:, 1:]
+
+
 def padded_loss(params, batch):
-    """Of rows or groups of rows, with padding on either side."""
+    """Of rows or groups of rows, with padding on either side or in between."""
     *lead, width = batch["tokens"].shape
-    tokens = batch["tokens"].reshape(-1, width)
-    rows = {"tokens": tokens, "advantage": batch["advantage"].reshape(-1, 1).repeat(width, 1)}
-    real = (tokens != 0).astype(jnp.int32)
-    *result, losses = packed_loss(
-        params, rows, segment_ids=real, positions=(real.cumsum(1) - 1) * real
+    tokens, advantage = batch["tokens"].reshape(-1, width), batch["advantage"].reshape(-1, 1)
+
+    def of_closed_rows(tokens):
+        real = (tokens != 0).astype(jnp.int32)
+        rows = {"tokens": tokens, "advantage": advantage.repeat(width, 1)}
+        return packed_loss(params, rows, segment_ids=real, positions=real * jnp.arange(width))[2]
+
+    losses, labels = (
+        with_gaps_closed(of_closed_rows, tokens),
+        ((tokens != 0).sum(1) - 1).clip(0).sum(),
     )
-    return *result, losses.reshape(*lead, width - 1)
+    return losses.sum() / labels, labels, losses.reshape(*lead, width - 1)
 
 
 def one_hot_loss(params, batch, **segments):
@@ -119,7 +135,7 @@ def test_any_lengths_masks_widths_budget_and_devices_give_the_padded_update_and_
 ):
     rng, way, pack = np.random.default_rng(seed), WAYS[seed % 8], not 8 <= seed < 16
     if seed >= 16 and seed % 8:  # As for a batch that is too large to move.
-        monkeypatch.setattr(lanes, "MOST_BYTES", 0)
+        monkeypatch.setattr(shards, "MOST_BYTES", 0)
     devices = 4 if way == "2x2" else int(rng.choice([2, 4, 8]))
     lead = (devices * int(rng.integers(1, 6)), *rng.integers(2, 4, rng.integers(2)).tolist())
     left, widths = rng.random() < 0.6, rng.integers(2, 20 if pack else 12, rng.integers(1, 4))
@@ -130,7 +146,7 @@ def test_any_lengths_masks_widths_budget_and_devices_give_the_padded_update_and_
     run = stepper(way, loss_fn, buckets, devices, **VALUES)
     whole = jax.jit(lambda *x: (jax.grad(lambda p: padded(p, x[1])[0])(x[0]), padded(*x)))
     for _ in range(15):
-        batch = make_rows(rng, lead, left, gaps=left and pack)
+        batch = make_rows(rng, lead, left, gaps=left and pack and padded is padded_loss)
         (grads, m), (wanted, (loss, weight, values)) = run(batch), whole(PARAMS, batch)
         assert_close(grads, wanted, 1e-4)
         assert m.weight == weight and np.isclose(m.loss, loss, atol=1e-5)
@@ -188,8 +204,8 @@ def test_the_loss_gets_what_other_packers_give():
     }
     buckets = oa.Buckets(lambda b: (b["x"] > 0).sum(1), (7,), 7, pack=True, check=False)
     jax.block_until_ready(oa.make_eval_step(loss_fn, buckets=buckets)(1.0, batch))
-    rows = {"x": [[3, 4, 5, 1, 2, 6, -1]], "id": [[2, 2, 2, 1, 1, 4, 0]]}
-    assert seen == [(rows, [[1, 1, 1, 2, 2, 3, 0]], [[0, 1, 2, 0, 1, 0, 0]])]
+    rows = {"x": [[6, 1, 2, 3, 4, 5, -1]], "id": [[4, 1, 1, 2, 2, 2, 0]]}
+    assert seen == [(rows, [[1, 2, 2, 3, 3, 3, 0]], [[0, 0, 1, 0, 1, 2, 0]])]
 
 
 @pytest.mark.slow
@@ -319,6 +335,14 @@ def test_nnx_and_evaluation_pack_too(nnx):
     assert_close(PARAMS["head"] - model.head[...], wanted, 1e-4)
 
 
+def reading(name):
+    def loss_fn(params, batch, **segments):
+        loss, *rest = packed_loss(params, batch, **segments)
+        return loss * batch[name].sum(), *rest
+
+    return loss_fn
+
+
 @pytest.mark.parametrize(
     ("loss_fn", "more", "message"),
     [
@@ -329,7 +353,7 @@ def test_nnx_and_evaluation_pack_too(nnx):
             {},
             "an entry for each position",
         ),
-        (packed_loss, {"labels": np.ones((4, 9))}, "the same number of columns"),
+        (reading("labels"), {"labels": np.ones((4, 9))}, "the same number of columns"),
     ],
 )
 def test_mistakes_are_named(loss_fn, more, message):
@@ -344,6 +368,6 @@ def test_what_cannot_be_combined_is_refused():
             oa.Buckets(count, (12,), 12, lambda b, w: b, **options)
     batch = make_rows(np.random.default_rng(0), (4, 2)) | {"prompt": np.ones((4, 5))}
     with pytest.raises(ValueError, match=r"batch\['prompt'\] has the shape \(4, 5\)"):
-        stepper("one", packed_loss, oa.Buckets(count, (12,), 12, pack=True, axis=2), **VALUES)(
-            batch
-        )
+        stepper(
+            "one", reading("prompt"), oa.Buckets(count, (12,), 12, pack=True, axis=2), **VALUES
+        )(batch)

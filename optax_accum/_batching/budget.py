@@ -11,9 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from optax_accum._batching import plan
 from optax_accum._core import checks
 from optax_accum._core.trees import Tree
-from optax_accum._step.batching import plan
 
 # The share of a device's memory that is left for fragmentation and for the next batch.
 _MARGIN = 0.1

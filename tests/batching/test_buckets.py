@@ -24,7 +24,7 @@ from helpers import (
 )
 
 import optax_accum as oa
-from optax_accum._step.batching import lanes
+from optax_accum._batching import shards
 
 SGD = optax.sgd(1.0)
 
@@ -93,7 +93,7 @@ def by_token(params, batch):
     "how", sweep(["auto", "explicit", "shard_map", "unchecked", "pmap"], ["auto", "shard_map"])
 )
 def test_no_row_of_a_large_batch_leaves_its_device_and_values_come_back_in_order(how, monkeypatch):
-    monkeypatch.setattr(lanes, "MOST_BYTES", 13_000)  # Its inputs alone would fit.
+    monkeypatch.setattr(shards, "MOST_BYTES", 13_000)  # Its inputs alone would fit.
     mesh, params = make_mesh((4,), explicit=how == "explicit"), make_params()
     batch = with_ids(make_batch(28, lengths=[0] * 7 + [1] * 7 + [9, 1, 2, 0, 2, 1, 1] * 2))
     under_jit = how in ("auto", "explicit")
@@ -227,8 +227,12 @@ def test_mistakes_are_named(buckets, options, message):
 
 
 def test_arrays_of_different_widths_need_a_trim():
-    with pytest.raises(ValueError, match=r"batch\['z'\] has 3. Say what to cut with trim="):
-        run_step(oa.accumulate(SGD), make_batch(6) | {"z": np.ones((6, 3))}, buckets=BUCKETS)
+    def loss_fn(params, batch):
+        return mean_loss(params, batch)[0] * batch["z"].sum(), batch["mask"].sum()
+
+    batch = make_batch(6) | {"z": np.ones((6, 3))}
+    with pytest.raises(ValueError, match=r"batch\['z'\] has the shape \(6, 3\).*cut with trim="):
+        run_step(oa.accumulate(SGD), batch, loss_fn, buckets=BUCKETS)
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 9])

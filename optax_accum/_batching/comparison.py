@@ -1,0 +1,109 @@
+"""Whether two runs of a model on the same rows differ by more than rounding.
+
+A loss is too blunt for that. In a new model, attention that leaks between rows moves the loss by
+0.1%, which is less than bfloat16 rounds. It moves each position's log-probability by a fifth of
+their spread, and a gradient by about as much. So those are compared.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from optax_accum._core import trees
+from optax_accum._jaxpr import arithmetic
+from optax_accum._jaxpr.traced import Traced
+
+# The relative difference of values or gradients that rounding may cause, by the precision of the
+# model's matrix multiplications. `check_loss` allows the same.
+TOLERANCES = {"float32": 2.0**-10, "tensorfloat32": 2.0**-6, "bfloat16": 2.0**-4}
+# Rounding averages out in a total over positions, so its tolerance is this share of that.
+FOR_TOTALS = 0.25
+# Rows that lie at the same columns in both runs round nearly alike, and get this share of it.
+_FOR_OTHER_ROWS = 0.25
+# Values that are nearly all equal still round in proportion to their size, times this.
+_LEAST_SPREAD = 2.0**-6
+# Fractional weights are added up in other groups.
+_FOR_WEIGHTS = 1e-4
+
+
+class Sample(NamedTuple):
+    """What a model gives on one small microbatch, with its random numbers held constant.
+
+    Attributes:
+        values: What it returns for each row, as floats.
+        totals: Sums over the rows, such as the loss times its weight.
+        sizes: For each total, the size that its rounding is in proportion to.
+        gradient: A vector that is linear in the gradient of the totals, and may be empty.
+    """
+
+    values: list[jax.Array]
+    totals: list[jax.Array]
+    sizes: list[jax.Array]
+    gradient: jax.Array
+
+    @property
+    def shows_something(self) -> jax.Array:
+        """False for rows without labels or without an advantage, on which no fault can show."""
+        telling = [self.gradient] if self.gradient.size else [*self.values, *self.totals]
+        return jnp.array([(abs(x) > 0).any() for x in telling], bool).any()
+
+
+def differ(
+    trial: Sample, reference: Sample, tolerance: jax.Array, others: Sample | None = None
+) -> jax.Array:
+    """Whether two samples differ by more than rounding. A NaN in both shows nothing.
+
+    Args:
+        trial: Some rows, as they are trimmed or packed.
+        reference: The same rows by themselves.
+        tolerance: The relative difference that rounding may cause.
+        others: Further rows, whose totals and gradient are part of the trial's.
+    """
+    squared_size = trees.squared_norm(reference.gradient)
+    if others:
+        squared_size += _FOR_OTHER_ROWS**2 * trees.squared_norm(others.gradient)
+        reference = Sample(reference.values, *jax.tree.map(jnp.add, reference[1:], others[1:]))
+
+    def exceeds(x: jax.Array, y: jax.Array, squared_size: jax.Array) -> jax.Array:
+        is_finite, is_other_finite = jnp.isfinite(x), jnp.isfinite(y)
+        gap = trees.squared_norm(trees.keep_if(is_finite & is_other_finite, x - y))
+        return (is_finite != is_other_finite).any() | (gap > tolerance**2 * squared_size)
+
+    flags = [exceeds(x, y, _squared_spread(y)) for x, y in zip(trial.values, reference.values)]
+    for x, y, size in zip(trial.totals, reference.totals, reference.sizes):
+        flags.append(exceeds(x, y, FOR_TOTALS**2 * trees.squared_norm(_finite_part(size))))
+    # A gradient that has overflowed, or is that of an empty term, says nothing about the split.
+    gap = trees.squared_norm(trial.gradient - reference.gradient)
+    flags.append(jnp.isfinite(gap) & (gap > tolerance**2 * squared_size))
+    return jnp.array(flags, bool).any()
+
+
+def weights_differ(a: jax.Array, b: jax.Array) -> jax.Array:
+    return (abs(a - b) > _FOR_WEIGHTS * b if trees.is_inexact(b) else a != b).any()
+
+
+def tolerance_for(model: Traced) -> jax.Array:
+    """A GPU rounds the operands of a float32 multiplication to TF32, and a TPU to bfloat16."""
+    bits = arithmetic.fewest_mantissa_bits(model)
+    on_a_cpu = TOLERANCES["float32" if bits > 10 else "tensorfloat32" if bits > 7 else "bfloat16"]
+    return lax.platform_dependent(
+        cpu=lambda: jnp.float32(on_a_cpu),
+        tpu=lambda: jnp.float32(TOLERANCES["bfloat16"]),
+        default=lambda: jnp.float32(max(on_a_cpu, TOLERANCES["tensorfloat32"])),
+    )
+
+
+def _squared_spread(values: jax.Array) -> jax.Array:
+    """Returns the squared norm of the values around their mean. Zeros are masked, and left out."""
+    values = _finite_part(values).astype(jnp.complex64 if jnp.iscomplexobj(values) else jnp.float32)
+    count = jnp.maximum((values != 0).sum(dtype=jnp.float32), 1)
+    mean = values.sum() / count.astype(values.dtype)
+    spread = trees.squared_norm(trees.keep_if(values != 0, values - mean))
+    # The spread of a few values may be small by chance.
+    return spread + trees.squared_norm(values) * (_LEAST_SPREAD**2 + (2 / count) ** 2)
+
+
+def _finite_part(x: jax.Array) -> jax.Array:
+    return trees.keep_if(jnp.isfinite(x), x)

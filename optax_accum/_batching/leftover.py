@@ -1,0 +1,112 @@
+"""A batch whose rows do not divide over the devices of `data_axis`.
+
+Each device gets an equal share, and one row more. On the first devices that row is one of those
+left over. On the others it is a copy, on which the loss runs as on any row, and does not count.
+"""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_accum._batching import plan
+from optax_accum._batching.plan import Carry, Microbatch, Plan, Positions, Usage
+from optax_accum._core.trees import Tree
+
+# The number of the last row's microbatch, which no other has.
+_LAST = 2**30
+
+
+def dealt(rows: int, devices: int) -> np.ndarray:
+    """The batch's rows in the order in which the devices hold them."""
+    share, left = divmod(rows, devices)
+    last = share * devices + np.arange(devices) % left
+    return np.column_stack([np.arange(share * devices).reshape(devices, share), last]).ravel()
+
+
+def places(rows: int, devices: int) -> np.ndarray:
+    """Where each of the batch's rows is among those that are `dealt`."""
+    return np.unique(dealt(rows, devices), return_index=True)[1]
+
+
+@dataclasses.dataclass(frozen=True)
+class WithLeftover:
+    """A `Plan` that is made of two: one for a device's share, and one for its last row.
+
+    Attributes:
+        parts: The two plans, or only the second if there are more devices than rows.
+        is_real: Whether this device's last row counts.
+        rows: The number of rows on all devices that count.
+    """
+
+    parts: tuple[Plan, ...]
+    is_real: jax.Array
+    rows: int
+
+    @classmethod
+    def from_batch(
+        cls, make_plan: Callable[[Tree], Plan], batch: Tree, is_real: jax.Array, rows: int
+    ) -> Self:
+        pieces = [slice(None, -1)] * (plan.count_rows(batch) > 1) + [slice(-1, None)]
+        parts = (make_plan(jax.tree.map(operator.itemgetter(x), batch)) for x in pieces)
+        return cls(tuple(parts), is_real, rows)
+
+    @property
+    def most_microbatches(self) -> int:
+        return sum(part.most_microbatches for part in self.parts)
+
+    @property
+    def misfits(self) -> dict[int, str]:
+        return self.parts[0].misfits
+
+    def examples(self) -> list[Microbatch]:
+        return [example for part in self.parts[::-1] for example in part.examples()]
+
+    def arranged(self, usage: Usage) -> Self:
+        # The last rows stay where they are, since only their own devices know which of them count.
+        *share, last = self.parts
+        parts = *(x.arranged(usage) for x in share), last.arranged(usage._replace(may_move=False))
+        return dataclasses.replace(self, parts=parts)
+
+    def loop(
+        self, body: Callable[[Carry, Microbatch], tuple[Carry, Tree]], carry: Carry
+    ) -> tuple[Carry, Tree]:
+        def visit(index: int, carry: Carry, microbatch: Microbatch) -> tuple[Carry, Tree]:
+            def write(stores: list[Tree], x: jax.Array) -> list[Tree]:
+                return [*stores[:index], microbatch.write(stores[index], x), *stores[index + 1 :]]
+
+            changed = microbatch._replace(write=write)
+            if index == len(self.parts) - 1:
+                changed = changed._replace(number=jnp.int32(_LAST), is_real=self.is_real)
+            return body(carry, changed)
+
+        outputs = []
+        for index, part in enumerate(self.parts):
+            carry, output = part.loop(functools.partial(visit, index), carry)
+            outputs.append(output)
+        return carry, plan.concatenate_outputs(*outputs)
+
+    def empty_store(self, name: str, types: list[Any]) -> list[Tree]:
+        *share, last = self.parts
+        count = len(last.examples())
+        return [
+            *(x.empty_store(name, types[count:]) for x in share),
+            last.empty_store(name, types[:count]),
+        ]
+
+    def to_batch(self, store: list[Tree]) -> jax.Array:
+        """The shares come first in the batch, then the rows that are left over, and then copies."""
+        pieces = [part.to_batch(x) for part, x in zip(self.parts, store)]
+        return jnp.concatenate(pieces)[: self.rows]
+
+    def positions(self) -> Positions | None:
+        *share, last = (part.positions() for part in self.parts)
+        if last is None:
+            return None
+        last = last._replace(real=jnp.where(self.is_real, last.real, 0))
+        return jax.tree.map(jnp.add, last, share[0]) if share else last

@@ -1,0 +1,168 @@
+"""The data shards that a microbatch's rows are dealt to, and how rows move between them.
+
+A data shard is a block of rows on one device, as in `plan.py`. A planner picks each shard's rows
+from a *pool*. Either each shard's own rows are its pool, or all shards share one pool. For that,
+every device gets a copy of the whole batch, which for tokens and masks is small beside a gradient.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from optax_accum._batching import plan
+from optax_accum._core import checks, devices
+from optax_accum._core.control import zeros
+from optax_accum._core.keys import is_key
+from optax_accum._core.trees import Tree
+
+# Rows move if all devices' together hold no more. That is 5 ms on a link of 50 GB/s.
+MOST_BYTES = 2**28
+
+
+@dataclasses.dataclass(frozen=True)
+class DataShards:
+    """The shards of the batch.
+
+    Attributes:
+        blocks: `[local shards]`, the numbers of this program's shards. It is split over devices as
+            the rows are.
+        axes: The named axes of other devices, which run the program on batches of their own.
+        share_a_pool: Whether any shard may compute any row. A pooled array then has the rows of
+            all shards. Otherwise it has a leading axis of local shards, and each one's own rows.
+    """
+
+    blocks: jax.Array
+    axes: devices.Axes
+    share_a_pool: bool = False
+
+    @classmethod
+    def from_batch(cls, batch: Tree, microbatch_rows: int, axes: devices.Axes) -> Self:
+        """As fine as Auto axes may split the rows, but no finer than a microbatch or one axis."""
+        known, auto = plan.count_shards(batch)
+        limit = max(1, microbatch_rows // known, *auto)
+        options = plan.divisors(math.gcd(plan.count_rows(batch) // known, math.prod(auto)))
+        count = known * max(n for n in options if n <= limit)
+        leaves = [x for x in jax.tree.leaves(batch) if x.size and not is_key(x)]
+        leaf = next((x for x in leaves if jax.typeof(x).sharding.spec[0]), leaves[0])
+        # An Auto axis does not tell how the rows are split, so the compiler is led to copy that.
+        first = plan.to_blocks(leaf, count)[(slice(None), *[0] * leaf.ndim)] != 0
+        never = lax.optimization_barrier(False)
+        return cls(jnp.arange(count, dtype=jnp.int32) + (never & first), axes)
+
+    @property
+    def local_count(self) -> int:
+        return len(self.blocks)
+
+    @property
+    def count(self) -> int:
+        """The number of shards on all devices."""
+        return self.local_count * self._device_count
+
+    @property
+    def per_pool(self) -> int:
+        """The number of shards that pick from one pool."""
+        return self.count if self.share_a_pool else 1
+
+    def sharing_if_small(self, size: int) -> Self:
+        """`size` is the bytes of this program's rows, and of what the model returns for them."""
+        can_move = self.count > 1 and size * self._device_count <= MOST_BYTES
+        return dataclasses.replace(self, share_a_pool=can_move)
+
+    def pooled(self, tree: Tree) -> Tree:
+        """Returns arrays of this program's rows as pooled arrays."""
+        if self.share_a_pool:
+            return jax.tree.map(self._whole, tree)
+        return jax.tree.map(lambda x: plan.to_blocks(x, self.local_count), tree)
+
+    def map_pools(self, function: Callable[[Tree, Tree], Tree], common: Tree, pooled: Tree) -> Tree:
+        """Calls `function(common, pool)` once for each pool. The results are pooled arrays."""
+        if self.share_a_pool:
+            return function(common, pooled)
+        return self._map(function, common, pooled)
+
+    def map_shards(
+        self, function: Callable[..., Tree], common: Tree, pooled: Tree, *local: Tree
+    ) -> Tree:
+        """Calls `function(common, pool, rank, *local)` for each local shard.
+
+        `rank` numbers the shards that pick from that pool. `local` and the results have a leading
+        axis of local shards.
+        """
+
+        def of_shard(shared: Tree, own_pool: Tree, number: jax.Array, *local: Tree) -> Tree:
+            pool = shared[1] if self.share_a_pool else own_pool
+            return function(shared[0], pool, number % self.per_pool, *local)
+
+        first = devices.position(self.axes)[0] * self.local_count if self.axes else 0
+        shared_pool, own_pools = (pooled, None) if self.share_a_pool else (None, pooled)
+        return self._map(of_shard, (common, shared_pool), own_pools, first + self.blocks, *local)
+
+    def largest_at_each_place(self, pooled: jax.Array) -> jax.Array:
+        """For a sorted array whose entries the shards take in turn, the largest in each round.
+
+        All devices get the same `[rounds]` array, so their loops can stay in step.
+        """
+        by_round = pooled.reshape(-1, self.count).max(1) if self.share_a_pool else pooled.max(0)
+        return devices.largest(by_round, self.axes)
+
+    def empty_store(self, like: Any, rows_per_shard: int, shape: tuple[int, ...]) -> jax.Array:
+        """Returns `[local shards, rows of a pool, *shape]` zeros with the dtype of `like`."""
+        rows = self.local_count * rows_per_shard * self.per_pool
+        store = plan.to_blocks(zeros(like.update(shape=(rows, *shape))), self.local_count)
+        return devices.vary(store, self.axes)
+
+    def to_all_rows(self, store: jax.Array) -> jax.Array:
+        """Returns such a store as the rows of all devices, with zeros for what others compute."""
+        if not self.share_a_pool:
+            return devices.among_all_rows(plan.from_blocks(store), self.axes)
+        # Each shard has zeros for all that the others have computed.
+        total = store.any(0) if store.dtype == bool else store.sum(0, store.dtype)
+        sharding = jax.typeof(store).sharding
+        if sharding.mesh.explicit_axes:
+            spec = PartitionSpec(sharding.spec[0], *sharding.spec[2:])
+            total = jax.sharding.reshard(total, sharding.update(spec=spec))
+        return total
+
+    @property
+    def _device_count(self) -> int:
+        return lax.axis_size(self.axes) if self.axes else 1
+
+    def _whole(self, x: Any) -> jax.Array:
+        if is_key(x):
+            return jax.random.wrap_key_data(self._whole(jax.random.key_data(x)), dtype=x.dtype)
+        if self.axes:
+            x = lax.all_gather(devices.vary(x, self.axes), self.axes, tiled=True)
+        sharding = jax.typeof(x).sharding
+        if sharding.mesh.explicit_axes:
+            x = jax.sharding.reshard(x, sharding.update(spec=PartitionSpec()))
+        if sharding.mesh.auto_axes and checks.is_traced(x):
+            x = lax.with_sharding_constraint(x, sharding.update(spec=PartitionSpec()))
+        return x
+
+    def _map(self, function: Callable[..., Tree], common: Tree, *local: Tree) -> Tree:
+        each = jax.vmap(function, (None, *[0] * len(local)))
+        sharding = jax.typeof(self.blocks).sharding
+        if axes := sharding.mesh.explicit_axes:  # They have no rule for indexing under `vmap`.
+            each = jax.sharding.auto_axes(each, axes=axes, out_sharding=sharding)
+        return each(common, *local)
+
+
+def take(x: jax.Array, *index: jax.Array) -> jax.Array:
+    """Returns `x[index]`, for indices that are known to be in range."""
+    return x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def sharded_like(x: jax.Array, like: Any) -> jax.Array:
+    """Returns `x` with the Explicit sharding of `like`, which has the same rank."""
+    sharding = jax.typeof(like).sharding
+    return jax.sharding.reshard(x, sharding) if sharding.mesh.explicit_axes else x
+
+
+def size_in_bytes(tree: Tree) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))

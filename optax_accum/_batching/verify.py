@@ -1,0 +1,460 @@
+"""The one check that trimming or packing leaves a model's results as they are.
+
+- **The reference** is the same rows, untrimmed or each by itself, at a width that the plan has.
+- **The sample** is real. Under trimming, it is the rows that fit their width most tightly. Under
+  packing, it is a whole packed row, and the long sequence at its far end is compared.
+- **The weights** of all rows are compared too, if they can be had without running the model.
+- **The response** to a difference is to run the rows as the reference does, and to give a `Reason`.
+
+A batch is rejected only if the reference is wrong as well: if the loss's own weight shows that
+`lengths` drops a label, or if the padding of a packed row matters whatever it holds.
+
+All devices reach the same decision. The model appears once in the program for each width.
+"""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from optax_accum._batching import comparison, plan, sequences
+from optax_accum._batching.comparison import Sample
+from optax_accum._batching.layout import Layout
+from optax_accum._batching.leftover import WithLeftover
+from optax_accum._batching.loops import Shape
+from optax_accum._batching.packing import Level, Packing
+from optax_accum._batching.plan import Microbatch, Plan
+from optax_accum._batching.sequences import Sequences, Slots
+from optax_accum._batching.shards import take
+from optax_accum._batching.trimming import Trimming
+from optax_accum._core import devices, reasons, trees
+from optax_accum._core.control import conform, zeros
+from optax_accum._core.reasons import Reason
+from optax_accum._core.trees import Tree
+
+# So many samples are tried to find one that has a loss. In GRPO, many rows have no advantage.
+_MOST_SAMPLES = 8
+# The rows of each data shard in a sample of trimming.
+_TRIMMED_ROWS = 2
+# If the loss counts the batch's own padding value, or the batch has none, these are tried.
+_OTHER_PADDINGS = 0, -100, -1
+# The forms of a sample of packing: its last sequence, the whole row, and the row without that one.
+_LAST, _ROW, _OTHERS = range(3)
+
+
+class Model(NamedTuple):
+    """What the check needs of the user's function.
+
+    Attributes:
+        sample: Runs it on a small microbatch.
+        weigh: Returns a microbatch's weights. It is `None` if they are of no use, or need the model.
+        weight_reads: For each leaf of the batch, whether the weights depend on it.
+        has_totals: Whether a sample has totals or a gradient, which mix the rows.
+        tolerance: The relative difference that rounding may cause.
+    """
+
+    sample: Callable[[Microbatch], Sample]
+    weigh: Callable[[Microbatch], jax.Array] | None
+    weight_reads: list[bool]
+    has_totals: bool
+    tolerance: jax.Array
+
+
+def verified(unchecked: Plan, model: Model) -> tuple[Plan, jax.Array]:
+    """Returns the plan to run, and the `Reason` why that is not the one that was given."""
+    if isinstance(unchecked, WithLeftover):
+        parts, causes = zip(*(verified(part, model) for part in unchecked.parts))
+        return dataclasses.replace(unchecked, parts=parts), reasons.first(*causes)
+    if isinstance(unchecked, Packing):
+        return _verified_packing(unchecked, model)
+    assert isinstance(unchecked, Trimming)
+    return _verified_trimming(unchecked, model)
+
+
+def without_empty_rows(given: Plan, weigh: Callable[[Microbatch], jax.Array]) -> Plan:
+    """Returns a plan that leaves out whole microbatches of length 0, unless they have weight."""
+    if isinstance(given, WithLeftover):
+        *share, last = given.parts
+        return dataclasses.replace(
+            given, parts=(*(without_empty_rows(x, weigh) for x in share), last)
+        )
+    if not isinstance(given, Trimming):  # Packing never computes an empty sequence.
+        return given
+    shape, axes = given.shapes[0], given.shards.axes
+    empty = (given.needed <= 0).sum(dtype=jnp.int32) // shape.rows
+
+    def visit(number: jax.Array, has_weight: jax.Array) -> jax.Array:
+        return has_weight | (weigh(given.microbatch(shape, number * shape.rows)) != 0).any()
+
+    has_weight = lax.fori_loop(jnp.int32(0), empty, visit, devices.vary(jnp.array(False), axes))
+    skipped = jnp.where(devices.anywhere(has_weight, axes), 0, empty * shape.rows)
+    return dataclasses.replace(given, skipped=skipped)
+
+
+def unshared(given: Plan) -> Plan:
+    """Returns a plan of packing in which no sequence shares a position with another."""
+    if isinstance(given, WithLeftover):
+        return dataclasses.replace(given, parts=tuple(map(unshared, given.parts)))
+    assert isinstance(given, Packing)
+    return given.at_level(jnp.maximum(given.level, Level.PACKED))
+
+
+def _verified_trimming(trimming: Trimming, model: Model) -> tuple[Plan, jax.Array]:
+    full_shapes = [shape for shape in trimming.shapes if shape.width == trimming.full_width]
+    if full_shapes == trimming.shapes:
+        return trimming, jnp.int32(Reason.NONE)
+    axes, has_changed = trimming.shards.axes, _trimmed_sample_differs(trimming, model)
+    if model.weigh:
+        untrimmed = dataclasses.replace(trimming, shapes=full_shapes, skipped=0)
+        weights = (_total_weight(x, model.weigh, axes) for x in (trimming, untrimmed))
+        has_changed |= comparison.weights_differ(*weights)
+    return trimming.untrimmed_if(has_changed), reasons.because(has_changed, Reason.UNTRIMMED)
+
+
+def _trimmed_sample_differs(trimming: Trimming, model: Model) -> jax.Array:
+    """A length that is too small does harm first to the row that has the least room to spare."""
+    widths = [shape.width for shape in trimming.shapes if shape.width < trimming.full_width]
+    rows = min(_TRIMMED_ROWS, trimming.shapes[len(widths)].rows)
+    schedule, places = trimming.schedule, jnp.arange(len(trimming.needed), dtype=jnp.int32)
+    taken = [count * shape.rows for count, shape in zip(schedule.counts, schedule.shapes)]
+    ends = trimming.skipped + jnp.stack(taken[: len(widths)]).cumsum(dtype=jnp.int32)
+    kinds = (places[:, None] >= ends).sum(1, jnp.int32)  # For each place, its index in `widths`.
+    is_trimmed = (places >= trimming.skipped) & (kinds < len(widths))
+    spare = jnp.array([*widths, 0], jnp.int32)[kinds] - trimming.needed
+    ranked = jnp.argsort(jnp.where(is_trimmed, spare, trimming.full_width)).astype(jnp.int32)
+
+    def compare(width: int, place: jax.Array, reference: Sample) -> jax.Array:
+        trial = model.sample(trimming.microbatch(Shape(width, rows), place))
+        offsets = trimming.offsets(Shape(width, rows), place)
+        # A value of any other shape raises an error when it is collected.
+        values = [
+            plan.window(whole, part.shape, offsets) if _fits_into(part, whole) else part
+            for whole, part in zip(reference.values, trial.values)
+        ]
+        differs = comparison.differ(trial, reference._replace(values=values), model.tolerance)
+        return devices.vary(differs, trimming.shards.axes)
+
+    def attempt(number: jax.Array) -> tuple[jax.Array, jax.Array]:
+        place = jnp.maximum(ranked[number] + 1 - rows, 0)
+        reference = model.sample(trimming.microbatch(Shape(trimming.full_width, rows), place))
+        branches = [functools.partial(compare, width) for width in widths]
+        differs = lax.switch(kinds[ranked[number]], branches, place, reference)
+        return reference.shows_something, differs
+
+    return _first_sample_differs(attempt, is_trimmed.sum(dtype=jnp.int32), trimming.shards.axes)
+
+
+def _verified_packing(packing: Packing, model: Model) -> tuple[Plan, jax.Array]:
+    """Goes down the levels of packing until one gives the reference's results."""
+    axes, reason = packing.shards.axes, jnp.int32(Reason.NONE)
+    has_other_padding = jnp.array(False)
+    if model.weigh:
+        packing, has_other_padding, counts_padding = _with_uncounted_padding(packing, model)
+        weight_apart, drops_labels = _reference_weight(packing, model)
+        reason = reasons.first(
+            reasons.because(drops_labels, Reason.WRONG_LENGTHS),
+            reasons.because(counts_padding, Reason.FILLING_COUNTS),
+        )
+
+    @jax.jit  # Its cache lets one trace serve both `eval_shape` and the loop.
+    def attempt(level: jax.Array) -> tuple[jax.Array, Layout, jax.Array]:
+        laid_out = packing.at_level(level)
+        has_changed = _packed_sample_differs(laid_out, model)
+        if model.weigh:
+            # Sharing is meant to count a common prefix once, and the step then weighs rows apart.
+            differs = comparison.weights_differ(
+                _total_weight(laid_out, model.weigh, axes), weight_apart
+            )
+            has_changed |= differs & (level == Level.PACKED)
+        return level, laid_out.layout, has_changed
+
+    first = zeros(attempt.eval_shape(jnp.int32(0))[1])
+    level, layout, has_changed = lax.while_loop(
+        lambda state: state[2] & (state[0] < Level.APART),
+        lambda state: attempt(state[0] + 1),
+        (jnp.int32(packing.best_level - 1), first, jnp.array(True)),
+    )
+    # A model that fails the check may read its padding, so then that has to be the batch's own.
+    has_changed |= has_other_padding & (level == Level.APART)
+    reason = reasons.first(
+        reason,
+        reasons.because(has_changed, Reason.FILLING_COUNTS),
+        reasons.because(level == Level.APART, Reason.UNPACKED),
+        reasons.because(level > packing.best_level, Reason.UNSHARED),
+    )
+    return dataclasses.replace(packing, level=level, layout=layout), reason
+
+
+def _packed_sample_differs(packing: Packing, model: Model) -> jax.Array:
+    """Compares the last sequence of a packed row with that sequence by itself.
+
+    Totals and gradients mix the sequences, so for those the rest of the row is run by itself too.
+    """
+    # By itself a sequence may get more padding than it has in the batch, so that must not matter.
+    # Other padding could add to a correct loss's totals, so those are tried only as a last resort.
+    has_more_padding = packing.apart_width > packing.grid.columns
+    tries_padding = has_more_padding & ((packing.level == Level.APART) | (not model.has_totals))
+    forms = jnp.arange(3 if model.has_totals else 2, dtype=jnp.int32)
+
+    def run(number: jax.Array, form: jax.Array) -> Sample:
+        build = functools.partial(_sample_row, packing, model.weight_reads)
+        common, pooled = (
+            (packing.level, tries_padding, number, form),
+            (packing.pool, packing.layout),
+        )
+        arrays, slots, is_kept, compared = packing.shards.map_shards(build, common, pooled)
+        sample = model.sample(packing.assembled(arrays, slots, is_kept))
+
+        def by_position(x: jax.Array) -> jax.Array:
+            sequences.missing_columns("A value", x, *plan.from_blocks(slots.segment).shape)
+            return packing.shards.map_shards(_compared_values, None, None, x, compared)
+
+        return sample._replace(values=[by_position(x) for x in sample.values])
+
+    def attempt(number: jax.Array) -> tuple[jax.Array, jax.Array]:
+        samples = lax.map(functools.partial(run, number), forms)
+        last, row, *others = (
+            jax.tree.map(operator.itemgetter(n), samples) for n in range(len(forms))
+        )
+        last, row = (x._replace(values=_telling_part(x.values, last.values)) for x in (last, row))
+        return last.shows_something, comparison.differ(row, last, model.tolerance, *others)
+
+    used = packing.shards.largest_at_each_place(packing.layout.used)
+    is_reference = (packing.level == Level.APART) & ~tries_padding
+    count = jnp.where(is_reference, 0, (used > 0).sum(dtype=jnp.int32))
+    return _first_sample_differs(attempt, count, packing.shards.axes)
+
+
+class _Compared(NamedTuple):
+    """Where the values of a sample's last sequence lie in its row.
+
+    Attributes:
+        columns: `[positions]`, the column of each position.
+        is_inner: `[positions]`, whether it has the same two neighbours as in a row by itself.
+        is_end: `[positions]`, whether it is the first or the last.
+        has_label: `[positions]`, whether a token of the same sequence follows it.
+        width: An empty array whose first axis is as long as the packed row.
+    """
+
+    columns: jax.Array
+    is_inner: jax.Array
+    is_end: jax.Array
+    has_label: jax.Array
+    width: jax.Array
+
+
+def _sample_row(
+    packing: Packing, weight_reads: list[bool], common: Tree, pooled: Tree, rank: jax.Array
+) -> tuple[list[jax.Array], Slots, list[jax.Array], _Compared]:
+    """Returns one shard's row of a sample, as `Packing.assembled` takes it, and what to compare."""
+    (level, tries_padding, number, form), (pool, layout) = common, pooled
+    width = packing.shapes[0].width
+    row = _ranked_rows(layout, pool)[(number * packing.shards.per_pool + rank) % len(layout.used)]
+    last = jnp.maximum(layout.first[row + 1] - 1, 0)
+    is_alone, is_empty = last == layout.first[row], layout.used[row] == 0
+    sequence = layout.sequences[last]
+    length = jnp.where(is_empty, 0, pool.lengths[sequence])
+    columns = jnp.arange(width, dtype=jnp.int32)
+
+    # Any position may end a node in some row, so here each does. A model that drops the label
+    # after a node, or sees only a node's parent, then differs everywhere.
+    packed = layout.slots(row, width, one_node_a_position=level == Level.SHARED)
+    is_last, is_other = columns < length, columns < layout.offsets[last] * ~is_empty
+    no_parent = None if packed.parent is None else 0 * packed.parent
+    alone = Slots(sequence + 0 * columns, columns * is_last, is_last.astype(jnp.int32), no_parent)
+    others = jax.tree.map(lambda x: x * is_other, packed)
+    slots = jax.tree.map(lambda *x: jnp.stack(x)[form], alone, packed, others)
+
+    # To try other padding, the sequence is repeated where the segment is 0.
+    repeats = (form == _ROW) & tries_padding & is_alone
+    repeated = alone._replace(position=columns % jnp.maximum(length, 1))
+    source = jax.tree.map(lambda x, y: jnp.where(repeats, x, y)[None], repeated, slots)
+    is_kept = [((slots.segment > 0) | (repeats & (not is_read)))[None] for is_read in weight_reads]
+
+    owners = sequence if layout.owners is None else layout.owners[sequence, packed.position]
+    on_path = (packed.segment > 0) & (packed.sequence == owners)
+    positions = jnp.arange(pool.width, dtype=jnp.int32)
+    path = (
+        (0 * positions)
+        .at[jnp.where(on_path, packed.position, pool.width)]
+        .set(columns, mode="drop")
+    )
+    compared = _Compared(
+        columns=jnp.where(form == _ROW, path, positions),
+        is_inner=(positions > 0) & (positions < length - 1) & (path == jnp.roll(path, 1) + 1),
+        is_end=(positions < length) & ((positions == 0) | (positions == length - 1)),
+        has_label=positions < length - 1,
+        width=jnp.zeros((width, 0)),
+    )
+    return pool.gather(source), jax.tree.map(lambda x: x[None], slots), is_kept, compared
+
+
+def _ranked_rows(layout: Layout, pool: Sequences) -> jax.Array:
+    """Returns the packed rows, first those whose last sequence shares, has company, and is long."""
+    last = jnp.maximum(layout.first[1:] - 1, 0)
+    appended = layout.used - layout.offsets[last]
+    merit = (layout.skips[last] > 0).astype(jnp.int32) + (layout.offsets[last] > 0)
+    return jnp.argsort(jnp.where(layout.used > 0, -merit * pool.width - appended, 0)).astype(
+        jnp.int32
+    )
+
+
+def _compared_values(
+    _: None, __: None, ___: jax.Array, x: jax.Array, compared: _Compared
+) -> jax.Array:
+    """From one row's `[width, ...]` values, returns `[2, positions, ...]`: inner ones, and ends."""
+    values = x.at[compared.columns].get(mode="clip")
+    if len(x) < len(compared.width):
+        return jnp.stack([plan.zeroed(values, compared.has_label), jnp.zeros_like(values)])
+    return jnp.stack([plan.zeroed(values, compared.is_inner), plan.zeroed(values, compared.is_end)])
+
+
+def _telling_part(values: list[jax.Array], references: list[jax.Array]) -> list[jax.Array]:
+    """Returns the inner values, or those of the ends if the reference has no other.
+
+    After a shift, a value at either end comes from a neighbouring sequence, and is never used. But
+    a reward may be returned for the last position alone.
+    """
+    return [jnp.where((y[:, 0] != 0).any(), x[:, 0], x.sum(1)) for x, y in zip(values, references)]
+
+
+def _with_uncounted_padding(packing: Packing, model: Model) -> tuple[Packing, jax.Array, jax.Array]:
+    """Chooses the padding that has the least weight.
+
+    Returns:
+        The plan with it; whether it replaces one that the batch has; and whether it still counts.
+    """
+    weigh = model.weigh
+    assert weigh
+
+    def padded_with(choice: jax.Array) -> Packing:
+        def choose(x: jax.Array, own: Any, is_read: bool) -> Any:
+            if not (is_read and sequences.can_be_padded(x)) or trees.is_inexact(x):
+                return own
+            is_signed = jnp.issubdtype(x.dtype, jnp.signedinteger)
+            others = (jnp.full_like(own, n * is_signed) for n in _OTHER_PADDINGS)
+            return jnp.stack([own, *others])[choice]
+
+        paddings = map(choose, packing.local.arrays, packing.paddings, model.weight_reads)
+        return dataclasses.replace(packing, paddings=list(paddings))
+
+    choices = jnp.arange(1 + len(_OTHER_PADDINGS), dtype=jnp.int32)
+    weights = lax.map(lambda choice: weigh(padded_with(choice).examples()[0]).max(), choices)
+    is_replaced = (weights.argmin() > 0) & ~packing.local.is_real.all()
+    # A weight of up to 1 may be a floor under the count.
+    flags = devices.anywhere((is_replaced, weights.min() > 1), packing.shards.axes)
+    return padded_with(weights.argmin()), *flags
+
+
+def _reference_weight(packing: Packing, model: Model) -> tuple[jax.Array, jax.Array]:
+    """Returns the weight of the sequences by themselves, and whether `lengths` drops a label.
+
+    It does if the rows as they were given have more weight, and lose that once what lies outside
+    `lengths` is overwritten with padding. An array that has only one value there is left alone,
+    since the loss may count that padding merely because its segments, all 0, are equal.
+    """
+    weigh = model.weigh
+    assert weigh
+    local, shards = packing.local, packing.shards
+    shape = next(x for x in packing.shapes if x.width == packing.apart_width)
+    apart, as_given, overwritten = range(3)
+    overwrites = [
+        (_varies_outside(x, local.is_real), padding)
+        if is_read and sequences.can_be_padded(x)
+        else None
+        for x, padding, is_read in zip(local.arrays, packing.paddings, model.weight_reads)
+    ]
+
+    def of_shard(common: Tree, pool: Sequences, rank: jax.Array) -> Tree:
+        (form, place, overwrites), count = common, len(pool.lengths)
+        sequence = (
+            place + jnp.arange(shape.rows, dtype=jnp.int32)[:, None]
+        ) * shards.per_pool + rank
+        length = jnp.where(sequence < count, pool.lengths.at[sequence].get(mode="clip"), 0)
+        columns = jnp.arange(shape.width, dtype=jnp.int32)
+        sequence, column = jnp.broadcast_arrays(
+            jnp.minimum(sequence, count - 1), jnp.minimum(columns, pool.width - 1)
+        )
+        is_inside = (columns < pool.width) & (length > 0)
+        was_real = is_inside & take(pool.is_real, sequence, column)
+        is_real = jnp.where(form == apart, columns < length, was_real)
+        position = (is_real.cumsum(1, jnp.int32) - 1) * is_real
+        slots = Slots(sequence, position, is_real.astype(jnp.int32))
+
+        def choose(
+            packed: jax.Array, given: jax.Array, overwrite: Any
+        ) -> tuple[jax.Array, jax.Array]:
+            missing = shape.width - given.shape[1]  # 1 for labels, which go with the next column.
+            if overwrite:
+                varies, padding = overwrite
+                is_left = was_real[:, missing:] | ~(varies & (form == overwritten))
+                given = sequences.filled(given, is_left, padding)
+            is_kept = jnp.where(
+                form == apart, is_real, is_inside & (columns < pool.width - missing)
+            )
+            return jnp.where(form == apart, packed, given), is_kept
+
+        arrays = pool.gather(slots), pool.gather_columns(sequence, column, column)
+        chosen, is_kept = map(list, zip(*map(choose, *arrays, overwrites)))
+        return chosen, slots, is_kept
+
+    def weight_of(form: jax.Array) -> jax.Array:
+        def at(place: jax.Array) -> jax.Array:
+            rows = shards.map_shards(of_shard, (form, place, overwrites), packing.pool)
+            weights = weigh(packing.assembled(*rows))
+            return trees.keep_if(rows[1].segment.any(), trees.widen(weights))
+
+        return lax.map(at, jnp.arange(0, packing.places, shape.rows, dtype=jnp.int32)).sum(0)
+
+    weights = devices.total(lax.map(weight_of, jnp.arange(3, dtype=jnp.int32)), shards.axes)
+    kept = jnp.maximum(weights[apart], weights[overwritten])
+    return weights[apart], comparison.weights_differ(jnp.maximum(weights[as_given], kept), kept)
+
+
+def _varies_outside(x: jax.Array, is_real: jax.Array) -> jax.Array:
+    """Whether a `[sequences, columns, ...]` array has several values on a side of the sequences."""
+    has_begun = is_real.cumsum(1, jnp.int32) > 0
+    sides = ~has_begun & has_begun[:, -1:], has_begun & ~is_real
+
+    def varies(side: jax.Array) -> jax.Array:
+        side = jnp.expand_dims(side[:, -x.shape[1] :], range(2, x.ndim))
+        return jnp.where(side, x, x.max()).min() < jnp.where(side, x, x.min()).max()
+
+    return varies(sides[0]) | varies(sides[1])
+
+
+def _first_sample_differs(
+    attempt: Callable[[jax.Array], tuple[jax.Array, jax.Array]],
+    count: jax.Array,
+    axes: devices.Axes,
+) -> jax.Array:
+    """Tries up to `count` samples, until one shows something. Returns whether any has differed.
+
+    `attempt(number)` returns whether that sample shows something, and whether it differs.
+    """
+
+    def goes_on(state: Tree) -> jax.Array:
+        number, shows_something, differs = state
+        return (number < jnp.minimum(count, _MOST_SAMPLES)) & ~shows_something & ~differs
+
+    def visit(state: Tree) -> Tree:
+        flags = devices.anywhere(attempt(state[0]), axes)
+        return state[0] + 1, *map(conform, flags, state[1:])
+
+    return lax.while_loop(goes_on, visit, (jnp.int32(0), jnp.array(False), jnp.array(False)))[2]
+
+
+def _total_weight(
+    given: Plan, weigh: Callable[[Microbatch], jax.Array], axes: devices.Axes
+) -> jax.Array:
+    _, weights = given.loop(lambda _, microbatch: (None, trees.widen(weigh(microbatch))), None)
+    return devices.total(lax.stop_gradient(weights).sum(0), axes)
+
+
+def _fits_into(part: jax.Array, whole: jax.Array) -> bool:
+    return part.ndim == whole.ndim and all(map(operator.le, part.shape, whole.shape))

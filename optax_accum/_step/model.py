@@ -1,0 +1,225 @@
+"""The user's function in one call of a step: its traces, and what they show of it."""
+
+import enum
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from optax_accum._batching.plan import Microbatch, PackedRows
+from optax_accum._core import boxes, devices, keys, partition, trees
+from optax_accum._core.trees import Tree
+from optax_accum._gradients import warn_of_float16
+from optax_accum._jaxpr.backward import Backward
+from optax_accum._step import refusals, results
+from optax_accum._step.assignments import state_behind_assignments
+from optax_accum._step.options import Options
+from optax_accum._step.results import Output
+from optax_accum._step.trace import IS_ROW, Inputs, Results, Trace, trace_model
+from optax_accum._step.whole_batch import LossFn, WholeBatch
+
+
+class Form(enum.Enum):
+    """What the function returns. Unless it is one mean, its batch must be the whole window."""
+
+    MEAN = "one weighted mean"
+    TERMS = "a loss with terms"
+    WHOLE_BATCH = "whole_batch"
+    VALUES = "make_map"
+
+
+class Arguments(NamedTuple):
+    """A step's arguments, but for the optimizer's. The loss gets `as_model(params)`.
+
+    `frozen_parameters` has the numbers of the leaves of `model_state` that are an `nnx.Param`.
+    """
+
+    params: Tree
+    batch: Tree
+    args: tuple[Tree, ...]
+    key: jax.Array | None
+    model_state: Tree
+    as_model: Callable[[Tree], Tree] = lambda params: params
+    frozen_parameters: frozenset[int] = frozenset()
+
+    def model(self, floats: Tree) -> Tree:
+        """With other values for its floating-point arrays, unless `floats` is `None`."""
+        return self.as_model(
+            self.params if floats is None else partition.merge(self.params, floats)
+        )
+
+    def state_leaves(self) -> dict[int, jax.Array]:
+        return dict(enumerate(map(jnp.asarray, jax.tree.leaves(self.model_state))))
+
+    def state_with(self, changed: dict[int, jax.Array]) -> Tree:
+        """The model's whole state, with other values for the leaves that have these numbers."""
+        return trees.with_leaves(self.model_state, (self.state_leaves() | changed).values())
+
+
+class TracedModel:
+    """The function that runs on each microbatch. It is traced once for each shape of those.
+
+    Attributes:
+        floats: What is differentiated: the parameters in the compute dtype. In evaluation, `None`.
+        traces: Its trace on each of the examples.
+        types: The shapes and dtypes of its output on the first.
+        form: What kind of function it is.
+        crosses: Whether its backward pass crosses the devices that share a window.
+        state: The leaves of the model's state that it changes, by their numbers. No loop carries
+            the others, which may be as large as a frozen model.
+    """
+
+    def __init__(
+        self,
+        function: LossFn,
+        options: Options,
+        arguments: Arguments,
+        floats: Tree,
+        examples: list[Microbatch],
+    ) -> None:
+        if arguments.key is not None and not hasattr(arguments.key, "dtype"):
+            raise TypeError(
+                f"`key` is a {type(arguments.key).__name__}. Pass one key, and split it in loss_fn."
+            )
+        self.function, self.options, self.arguments = function, options, arguments
+        self.floats, self._example = floats, examples[0]
+        self._whole_state = arguments.state_leaves()
+        self._traces_by_types: dict[object, Trace] = {}
+        self._once_a_step: set[int] = set()
+        self.traces = [self._trace(self.inputs(microbatch, {})) for microbatch in examples]
+        self.types = self.traces[0].types.output
+        if isinstance(function, WholeBatch):
+            self.form = Form.WHOLE_BATCH
+        elif options.has_only_values:
+            self.form = Form.VALUES
+        else:
+            self.form = Form.TERMS if self.types.terms else Form.MEAN
+        passes = [trace.types.backward for trace in self.traces if trace.types.backward]
+        self.crosses = any(backward.crosses(options.axes) for backward in passes)
+        changed = {i for trace in self.traces if floats is not None for i in trace.changed}
+        self.state = {i: self._whole_state[i] for i in sorted(changed)}
+        self._assigned = self.traces[0].assigned
+        self._once_a_step = state_behind_assignments(
+            self.traces[0], arguments.frozen_parameters & changed
+        )
+
+    @property
+    def fixed_arguments(self) -> Arguments:
+        """The arguments that are the same for every microbatch."""
+        return self.arguments._replace(batch=None, key=None)
+
+    @property
+    def has_cheap_weight(self) -> bool:
+        """Whether a microbatch's weight can be had without running the model."""
+        return self.traces[0].sources(lambda out: out.exact_weight) <= {"params", "rows", "key"}
+
+    def __call__(self, microbatch: Microbatch, state: Tree) -> Results:
+        inputs = self.inputs(microbatch, state)
+        out, backward = self._trace(inputs).run(inputs)
+        return Results(self._completed(out, microbatch), backward)
+
+    def only(self, pick: Callable[[Output], Tree], microbatch: Microbatch, state: Tree) -> Output:
+        """Returns the output, with `None` for all but the weights and `pick(output)`.
+
+        `pick` returns an `Output`. Only what that needs is run, which may not be the model.
+        """
+
+        def with_weights(out: Output) -> Output:
+            return pick(out)._replace(weight=out.weight, counts=out.counts)
+
+        inputs = self.inputs(microbatch, state)
+        return self._completed(self.forward_trace(inputs).run_for(with_weights, inputs), microbatch)
+
+    def weigh(self, microbatch: Microbatch) -> jax.Array:
+        """Returns the microbatch's weight, or a vector with that of each term."""
+        return self.only(lambda out: Output(None, None), microbatch, {}).exact_weight
+
+    def forward_trace(self, inputs: Inputs) -> Trace:
+        """Returns the trace for such inputs. If there is none yet, it gets no backward pass."""
+        return self._trace(inputs, forward_only=True)
+
+    def assigned_parameters(self) -> Tree:
+        """What the loss assigns to trained parameters, as `nnx.WeightNorm` does to its kernel.
+
+        Returns `None`, or a tree with `None` for the other parameters. The values are computed from
+        the parameters as they are stored, so that the compute dtype does not round them.
+        """
+        if not self._assigned:
+            return None
+        stored = trees.on_device(partition.Partition.split(self.arguments.params).floats)
+        inputs = self.inputs(self._example, {})._replace(params=stored)
+        trace = self.forward_trace(inputs)
+        values = trace.run_for(lambda out: {i: out.assigned[i] for i in self._assigned}, inputs)
+
+        def same_on_all_devices(new: jax.Array, old: jax.Array) -> jax.Array:
+            return devices.largest(
+                new, tuple(devices.varying_axes(new) - devices.varying_axes(old))
+            )
+
+        leaves = enumerate(jax.tree.leaves(stored))
+        new = (same_on_all_devices(values[i], x) if i in values else None for i, x in leaves)
+        return trees.with_leaves(stored, new)
+
+    def _completed(self, out: Output, microbatch: Microbatch) -> Output:
+        """Fills in the default weight, and keeps only the state that changes."""
+        if out.weight is None:
+            out = out._replace(weight=devices.vary(jnp.int32(microbatch.size), self.options.axes))
+        if microbatch.is_real is not True:
+            weight, counts = trees.keep_if(microbatch.is_real, (out.weight, out.counts))
+            out = out._replace(weight=weight, counts=counts)
+        state = out.model_state and {i: out.model_state[i] for i in self.state}
+        return out._replace(model_state=state, assigned=None)
+
+    def inputs(self, microbatch: Microbatch, state: Tree) -> Inputs:
+        """Returns what the function gets. `state` has the leaves that have changed so far."""
+        key, axes = self.arguments.key, self.options.axes
+        if key is not None:
+            key = keys.fold_in(key, devices.position(axes)[0]) if axes else key
+            key = keys.fold_in(key, microbatch.number)
+        carried = {i: x for i, x in state.items() if i not in self._once_a_step}
+        state = devices.vary(self._whole_state | carried, axes)
+        return Inputs(self.floats, microbatch.rows, key, state)
+
+    def _trace(self, inputs: Inputs, forward_only: bool = False) -> Trace:
+        def forward(inputs: Inputs, fixed: Arguments) -> Results:
+            return Results(self.forward(inputs, fixed), None)
+
+        types = tuple(map(jax.typeof, jax.tree.leaves(inputs)))
+        if types not in self._traces_by_types:
+            function = forward if forward_only or self.floats is None else self._forward_and_back
+            traced = trace_model(function, inputs, self.fixed_arguments, self.options, IS_ROW)
+            self._traces_by_types[types] = Trace(traced)
+        return self._traces_by_types[types]
+
+    def _forward_and_back(self, inputs: Inputs, fixed: Arguments) -> Results:
+        def forward(trained: Tree) -> tuple[Tree, Output]:
+            floats = partition.with_trained(inputs.params, trained)
+            out = self.forward(inputs._replace(params=floats), fixed)
+            refusals.check_axes(out.value, trained)
+            return trees.only_floats(out.value), out
+
+        value, pull, out = jax.vjp(forward, partition.trained(inputs.params), has_aux=True)
+        for loss in jax.tree.leaves(value):
+            warn_of_float16(loss)
+        return Results(out, Backward.from_vjp(pull, value))
+
+    def forward(self, inputs: Inputs, fixed: Arguments) -> Output:
+        """Calls the user's function itself. This is for tracing."""
+        function = self.function
+        keywords = {} if inputs.key is None else {"key": inputs.key}
+        if isinstance(rows := inputs.rows, PackedRows):
+            keywords, rows = keywords | rows.keywords, rows.rows
+        if fixed.model_state is not None:
+            keywords["model_state"] = fixed.state_with(inputs.model_state)
+        call = function.encode if isinstance(function, WholeBatch) else function
+        returned, assignments = boxes.lend(
+            lambda model, *args: call(model, rows, *args, **keywords),
+            fixed.model(inputs.params),
+            *fixed.args,
+        )
+        out = results.read(returned, function, self.options, fixed.state_with({}))
+        # What is assigned to a module that is only read is dropped, as its other changes are.
+        numbers = {id(x): i for i, x in enumerate(jax.tree.leaves(inputs.params))}
+        assigned = {numbers[id(old)]: new for old, new in assignments if id(old) in numbers}
+        return out._replace(assigned=assigned)

@@ -1,0 +1,129 @@
+"""Collecting the features of a `whole_batch` over microbatches, and handing their cotangents back."""
+
+import dataclasses
+from collections.abc import Callable, Collection
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from optax_accum._batching.plan import Microbatch, check_one_shape, map_tagged, tagged_leaves
+from optax_accum._core import devices, trees
+from optax_accum._core.control import conform, zeros
+from optax_accum._core.trees import Tree
+from optax_accum._step.loss import Loss
+from optax_accum._step.objectives.batch_loss import Features
+from optax_accum._step.results import Output
+
+# By its name, each feature's store of the plan, or its running total if it is summed.
+Stores: TypeAlias = dict[str, Tree]
+
+
+@dataclasses.dataclass(frozen=True)
+class FeatureStores:
+    """The operations on the stores of some features.
+
+    Attributes:
+        loss: The model and its plan.
+        names: The names of the features.
+    """
+
+    loss: Loss
+    names: Collection[str]
+
+    def empty(self) -> Stores:
+        stores = self.loss.empty_stores(lambda out: out.value)
+        sums = (x for x in tagged_leaves(self.loss.model.types.value) if x.kind == "sum")
+        stores |= {x.name: devices.vary(zeros(x.value), self._axes) for x in sums}
+        return {name: stores[name] for name in self.names}
+
+    def of_output(self, out: Output) -> Features:
+        """Returns one microbatch's features, by their names."""
+        return {x.name: x.value for x in tagged_leaves(out.value) if x.name in self.names}
+
+    def written(
+        self, stores: Stores, microbatch: Microbatch, features: Features, sums_count: jax.Array
+    ) -> Stores:
+        """Returns the stores with one microbatch's features. Its sums are added if they count."""
+
+        def write(name: str, store: Tree) -> Tree:
+            if name not in self._summed:
+                return microbatch.write(store, features[name])
+            check_one_shape(name, [features[name].shape, store.shape])
+            return store + trees.keep_if(sums_count, features[name])
+
+        return {name: write(name, store) for name, store in stores.items()}
+
+    def sums_count(self, out: Output, microbatch: Microbatch) -> jax.Array:
+        """False if the microbatch has no weight and its sums are NaN, as after a mean of nothing."""
+        sums = [x for name, x in self.of_output(out).items() if name in self._summed]
+        return microbatch.is_real & ((out.weight > 0) | trees.all_finite(trees.only_floats(sums)))
+
+    def partial(self, stores: Stores) -> Features:
+        """Returns the whole batch's features, with zeros for what other devices compute."""
+        to_batch = self.loss.plan.to_batch
+        features = {name: x if name in self._summed else to_batch(x) for name, x in stores.items()}
+        return devices.vary(features, self._axes)
+
+    def joined(self, stores: Stores) -> Features:
+        """Returns the whole batch's features."""
+        features = {name: devices.merge(x, self._axes) for name, x in self.partial(stores).items()}
+        return devices.vary(features, self._axes)
+
+    def joined_types(self) -> Features:
+        return jax.eval_shape(lambda: self.joined(self.empty()))
+
+    def stored_cotangents(self, cotangents: Features) -> Stores:
+        """The transpose of `partial`. A position that several rows share gets the sum of theirs."""
+        stores = {name: x for name, x in self.empty().items() if name in cotangents}
+        return _transpose(self.partial, stores, {name: cotangents[name] for name in stores})
+
+    def microbatch_cotangents(
+        self, cotangents: Stores, microbatch: Microbatch, out: Output
+    ) -> Features:
+        """The transpose of `written`: one microbatch's part of the stored cotangents."""
+        features = {name: x for name, x in self.of_output(out).items() if name in cotangents}
+        empty, counts = jax.tree.map(jnp.zeros_like, cotangents), self.sums_count(out, microbatch)
+        varying = devices.vary(features, self._axes)
+        return _transpose(lambda x: self.written(empty, microbatch, x, counts), varying, cotangents)
+
+    def encode_all(self, runs_model: bool = True) -> tuple[Stores, Output]:
+        """Returns this device's features and the stacked outputs. No activation is kept.
+
+        Without `runs_model`, the outputs are only the weights, and the model's state is not advanced.
+        """
+
+        def pick(out: Output) -> Output:
+            value = map_tagged(lambda x: x if x.name in self.names else None, out.value)
+            return (
+                Output(value, None, out.aux, out.model_state) if runs_model else Output(value, None)
+            )
+
+        def visit(stores: Stores, microbatch: Microbatch, state: Tree) -> tuple[Stores, Output]:
+            model = self.loss.model
+            # In evaluation this is the only pass, so it has to have the model's side effects.
+            is_only_pass = model.floats is None
+            out = (
+                model(microbatch, state).output
+                if is_only_pass
+                else model.only(pick, microbatch, state)
+            )
+            counts = self.sums_count(out, microbatch)
+            stores = self.written(stores, microbatch, self.of_output(out), counts)
+            return stores, out._replace(value=None, model_state=out.model_state or state)
+
+        return self.loss.loop(visit, self.empty())
+
+    @property
+    def _summed(self) -> set[str]:
+        return {x.name for x in tagged_leaves(self.loss.model.types.value) if x.kind == "sum"}
+
+    @property
+    def _axes(self) -> devices.Axes:
+        return self.loss.model.options.axes
+
+
+def _transpose(linear: Callable[[Tree], Tree], like: Tree, cotangents: Tree) -> Tree:
+    """Applies the transpose of a linear function whose argument has the type of `like`."""
+    results, pull = jax.vjp(linear, like)
+    return pull(jax.tree.map(conform, cotangents, results))[0]
