@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 import optax_accum as oa
-from benchmarks import heads, prefixes, show, smollm
+from benchmarks import heads, policies, show, smollm
 from benchmarks.measure import Contender, Json, compile_donating, optimizer, race
 from benchmarks.transformer import PAD
 
@@ -78,7 +78,7 @@ def chat(rounds: int) -> Json:
 def grpo(rounds: int) -> Json:
     """The first update on a rollout of 2 prompts with 8 answers each."""
     base, lora = smollm.load(jnp.float32), smollm.adapters()
-    batch = prefixes.rollout(2, 8, len(base["embed"]), smollm.PAD)
+    batch = policies.rollouts(2, 8, len(base["embed"]), smollm.PAD)
 
     def padded(lora: Any, rows: Any, base: Any) -> tuple[jax.Array, jax.Array]:
         x = smollm.hidden(base, rows["tokens"][:, :-1], lora=lora)
@@ -86,27 +86,26 @@ def grpo(rounds: int) -> Json:
         answer = rows["answer"][:, 1:]
         return (losses * rows["advantage"][:, None]).sum(where=answer), answer.sum()
 
-    def packed(
+    def log_probs(
         lora: Any, rows: Any, base: Any, *, segment_ids: Any, positions: Any, prefix_ids: Any
-    ) -> Any:
-        def token_loss(x: jax.Array, labels: jax.Array, advantage: jax.Array) -> jax.Array:
-            return heads.token_losses(base["embed"], x, labels) * advantage
-
+    ) -> jax.Array:
         mask = oa.attention_mask(segment_ids, prefix_ids)
         x = smollm.hidden(base, rows["tokens"], positions, mask, lora)[:, :-1]
-        *given, where = (rows[name][:, 1:] for name in ("tokens", "advantage", "answer"))
-        total = oa.map_where(token_loss, x, *given, where=where, chunk_size=CHUNK, reduction="sum")
-        return total / where.sum(), where.sum()
+        head = functools.partial(heads.token_losses, base["embed"])
+        labels, where = rows["tokens"][:, 1:], rows["answer"][:, 1:]
+        return -oa.map_where(head, x, labels, where=where, chunk_size=CHUNK)
 
-    rows = {k: x.reshape(16, *x.shape[2:]) for k, x in batch.items() if k != "prompt"}
-    step = oa.make_step(packed, optimizer(), buckets=prefixes.packing(768, True, pad=smollm.PAD))
+    loss = oa.whole_batch(
+        log_probs, lambda lora, values, base, batch: policies.dapo(lora, values, batch)
+    )
+    step = oa.make_step(loss, optimizer(), buckets=policies.packing(768, True, pad=smollm.PAD))
     contenders = {
-        "optax.microbatch": contender(peer(padded, 2), lora, rows, base),
+        "optax.microbatch": contender(peer(padded, 2), lora, batch, base),
         "make_step, prefix and map_where": contender(step, lora, batch, base),
     }
     return {
         "padded": batch["tokens"].size,
-        "distinct": prefixes.distinct(batch),
+        "distinct": policies.distinct(batch["tokens"], smollm.PAD),
         "contenders": race(contenders, lora, rounds),
     }
 

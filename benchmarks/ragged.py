@@ -190,16 +190,35 @@ def run(size: transformer.Size, rounds: int) -> Json:
     }
 
 
-def run_checks(size: transformer.Size, rounds: int, pack: bool, mask: bool = False) -> Json:
-    """What the step's checks of its cut cost. With `mask`, packing also checks for gaps."""
-    batch, params = jnp.asarray(paragraphs()), transformer.init(size, scanned=False)
-    cut, contenders = packing(PACKED[0]) if pack else buckets(), {}
-    if mask:
-        cut = dataclasses.replace(cut, lengths=lambda rows: rows != PAD)
-    for name, check in {"check=False": False, "with checks": True}.items():
-        step = oa.make_step(mean_loss, optimizer(), buckets=dataclasses.replace(cut, check=check))
-        contenders[name] = one_call(step, optimizer().init, params, batch)
-    return {"parameters": optax.tree.size(params), "contenders": race(contenders, params, rounds)}
+def run_checks(size: transformer.Size, rounds: int) -> Json:
+    """The speed of a step of 8 microbatches with its check, as a share of that without."""
+    params, text, figures = transformer.init(size, scanned=False), paragraphs(512), {}
+
+    def token_losses(params: Any, rows: Any, *, segment_ids: Any, positions: Any) -> jax.Array:
+        x = transformer.hidden(params, rows, mask=oa.attention_mask(segment_ids)[:, None])
+        logits = x[:, :-1] @ params["embed"].T
+        return optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(rows[:, 1:], 0))
+
+    whole = oa.whole_batch(token_losses, lambda _, x, batch: x.mean(where=batch[:, 1:] != PAD))
+    cases = {"trimmed": (mean_loss, buckets(), 40)}
+    for rows in (1, 2, 4):
+        cut = oa.Buckets(lambda x: x != PAD, [LENGTH + 1], rows * (LENGTH + 1), pack=True)
+        count = np.searchsorted((text != PAD).sum(1).cumsum(), 7.7 * cut.max_tokens)
+        cases[f"packed, a weight, {rows} rows a microbatch"] = mean_loss, cut, count
+        cases[f"packed, whole_batch, {rows} rows a microbatch"] = whole, cut, count
+    for name, (loss_fn, cut, count) in cases.items():
+        batch, contenders = jnp.asarray(text[:count]), {}
+        for check in (False, True):
+            tx = oa.accumulate(optimizer(), 1)
+            step = oa.make_step(loss_fn, tx, buckets=dataclasses.replace(cut, check=check))
+            contenders[str(check)] = one_call(step, tx.init, params, batch)
+        m = contenders["True"].programs[0](jax.tree.map(jnp.copy, params), tx.init(params), batch)[
+            2
+        ]
+        assert not m.reason, oa.Reason(m.reason)
+        label = f"{name} ({m.accumulation.total_micro_batches} microbatches)"
+        figures[label] = race(contenders, params, rounds)["True"]["speedup"]["False"]
+    return {"figures": figures}
 
 
 def run_without_padding(size: transformer.Size, rounds: int, rows: int = 16) -> Json:

@@ -14,23 +14,26 @@ from jax import lax
 _CHUNK = 512
 
 
-def run_starts(lengths: jax.Array, skips: jax.Array, needs: jax.Array, capacity: int) -> jax.Array:
-    """Returns whether each item starts a new run. All arrays have the shape `[items]`.
+def cut_into_runs(
+    lengths: jax.Array, skips: jax.Array, needs: jax.Array, capacity: int
+) -> jax.Array:
+    """Returns the first item of each item's run. All arrays have the shape `[items]`.
 
     An item adds `length - skip` to the current run, or its whole length if it starts one. It starts
     one if less room is left than it `needs`.
     """
 
-    def add(used: jax.Array, item: jax.Array) -> tuple[jax.Array, jax.Array]:
-        length, skip, need = item
+    def add(state: tuple[jax.Array, jax.Array], item: jax.Array) -> tuple[Any, jax.Array]:
+        (used, first), (number, length, skip, need) = state, item
         is_start = used + need > capacity
-        return jnp.where(is_start, length, used + length - skip), is_start
+        first = jnp.where(is_start, number, first)
+        return (jnp.where(is_start, length, used + length - skip), first), first
 
     count, chunk = len(lengths), min(len(lengths), _CHUNK)
-    items = jnp.pad(jnp.stack([lengths, skips, needs]), ((0, 0), (0, -count % chunk)))
-    items = items.reshape(3, -1, chunk).transpose(2, 0, 1)
-    full = 0 * items[0, 0] + capacity + 1
-    return lax.scan(add, full, items)[1].T.ravel()[:count]
+    items = jnp.stack([jnp.arange(count, dtype=jnp.int32), lengths, skips, needs])
+    items = jnp.pad(items, ((0, 0), (0, -count % chunk))).reshape(4, -1, chunk).transpose(2, 0, 1)
+    zeros = 0 * items[0, 0]
+    return lax.scan(add, (zeros + capacity + 1, zeros), items)[1].T.ravel()[:count]
 
 
 def first_fit(sizes: jax.Array, widths: Sequence[int], groups: Sequence[int]) -> jax.Array:

@@ -25,30 +25,47 @@ class Prefixes(NamedTuple):
     skips: jax.Array
 
 
+class Nodes(NamedTuple):
+    """The nodes of the prefix trees of a `Layout`, numbered from 1 along its stream.
+
+    Attributes:
+        numbers: `[stream]`, the node at each index.
+        parents: `[2 * members + 1]`, each node's parent, or 0.
+        anchors: `[members]`, the index of the last position that each skips, or -1.
+        owners: `[sequences, positions]`, the sequence that appends each position of each sequence.
+    """
+
+    numbers: jax.Array
+    parents: jax.Array
+    anchors: jax.Array
+    owners: jax.Array
+
+
 class Layout(NamedTuple):
     """The packed rows of one pool, from the fullest to the emptiest.
 
-    There are as many rows as sequences, and the last are empty. A *member* is a sequence in its
-    place in a row. Empty sequences are members of no row.
+    There are as many rows as sequences, and the last are empty. Laid end to end without padding,
+    they form the *stream*. A *member* is a sequence in its place there. Empty ones come last.
 
     Attributes:
         used: `[rows]`, the number of columns that are not padding.
-        first: `[rows + 1]`, each row's first member, and last the end of the final row's members.
+        sizes: `[rows]`, the number of real positions in the batch that each stands for.
+        row_starts: `[rows]`, the index in the stream at which each begins.
+        members: `[stream]`, the member that appends each index.
         sequences: `[members]`, the number of each member's sequence in the pool.
-        offsets: `[members]`, the column of the row at which it begins to append.
+        starts: `[members]`, the index at which it begins to append.
         skips: `[members]`, how many of its positions earlier members have appended already.
-        anchors: `[members]`, the column of the last of those, or -1. It is `None` without `prefix`.
-        owners: `[sequences, positions]`, the sequence that appends each position of each sequence.
-            It is `None` without `prefix`.
+        tree: What is shared, or `None` without `prefix`.
     """
 
     used: jax.Array
-    first: jax.Array
+    sizes: jax.Array
+    row_starts: jax.Array
+    members: jax.Array
     sequences: jax.Array
-    offsets: jax.Array
+    starts: jax.Array
     skips: jax.Array
-    anchors: jax.Array | None = None
-    owners: jax.Array | None = None
+    tree: Nodes | None = None
 
     @classmethod
     def from_lengths(
@@ -70,38 +87,46 @@ class Layout(NamedTuple):
             groups: For each width, the number of such rows that run together.
             is_apart: Whether each run gets a row to itself.
         """
-        numbers = jnp.arange(len(lengths), dtype=jnp.int32)
-        order, skips = prefixes or (numbers, 0 * lengths)
+        numbers, zeros = jnp.arange(len(lengths), dtype=jnp.int32), 0 * lengths
+        order, skips = prefixes or (numbers + zeros, zeros)
         lengths = lengths[order]
 
-        def pack(is_start: jax.Array) -> tuple[jax.Array, ...]:
-            """Returns each sequence's skip, the size of its run and its row, and each row's use."""
-            kept_skips, runs = jnp.where(is_start, 0, skips), lax.cummax(numbers * is_start)
-            run_sizes = (0 * lengths).at[runs].add(lengths - kept_skips)
+        def pack(runs: jax.Array) -> tuple[jax.Array, ...]:
+            """From the first sequence of each one's run: its skip, its run's size and its row."""
+            kept_skips = jnp.where(runs == numbers, 0, skips)
+            run_sizes = zeros.at[runs].add(lengths - kept_skips)
             rows = jnp.where(is_apart, numbers, bins.first_fit(run_sizes, widths, groups))
-            return kept_skips, run_sizes[runs], rows[runs], (0 * lengths).at[rows].add(run_sizes)
+            return kept_skips, run_sizes[runs], rows[runs], zeros.at[rows].add(run_sizes)
 
         if prefixes:
             needs = prefix_tree.room_needed(lengths, skips, columns, widths[-1])
-            starts = jax.vmap(lambda x: bins.run_starts(lengths, skips, x, widths[-1]))(needs)
-            options = jax.vmap(pack)(starts | ~skips.any())
+            runs = jax.vmap(lambda x: bins.cut_into_runs(lengths, skips, x, widths[-1]))(needs)
+            options = jax.vmap(pack)(jnp.where(skips.any(), runs, numbers))
             # The cost of an option is the total width of its rows.
             listed = jnp.array([0, *widths], jnp.int32)
             costs = listed[(options[-1][..., None] > listed).sum(-1)].sum(1)
             skips, run_sizes, rows, used = (x[costs.argmin()] for x in options)
         else:
-            skips, run_sizes, rows, used = pack(jnp.ones_like(lengths, bool))
+            skips, run_sizes, rows, used = pack(numbers)
 
         fullest = jnp.argsort(-used)
-        rows = jnp.where(lengths > 0, (0 * rows).at[fullest].set(numbers)[rows], len(lengths))
-        # The largest run of a row comes last. There it is the best sample for `verify.py`.
-        members = lax.sort((rows, run_sizes, numbers + 0 * rows), num_keys=3)[-1]
-        rows, appended = rows[members], (lengths - skips)[members]
-        first = jnp.pad((0 * rows).at[rows].add(1, mode="drop").cumsum(dtype=jnp.int32), (1, 0))
-        before = appended.cumsum(dtype=jnp.int32) - appended
-        offsets = before - before.at[first[rows]].get(mode="clip")
-        layout = cls(used[fullest], first, order[members], offsets, skips[members])
-        return layout._with_tree(columns) if prefixes else layout
+        rows = jnp.where(lengths > 0, zeros.at[fullest].set(numbers)[rows], len(lengths))
+        # The largest run of a row comes last, where it is the best sample of that row.
+        placed = lax.sort((rows, run_sizes, numbers + zeros), num_keys=3)[-1]
+        appended = jnp.stack([used[fullest], (lengths - skips)[placed]])
+        row_starts, starts = appended.cumsum(1, jnp.int32) - appended
+        stream = jnp.zeros(len(lengths) * columns, jnp.int32)
+        members = _count_marks(stream, jnp.where(appended[1] > 0, starts, len(stream))) - 1
+        layout = cls(
+            used=appended[0],
+            sizes=zeros.at[rows].add(lengths, mode="drop"),
+            row_starts=row_starts,
+            members=jnp.maximum(members, 0),
+            sequences=order[placed],
+            starts=starts,
+            skips=skips[placed],
+        )
+        return layout._replace(tree=_tree_of(layout, columns)) if prefixes else layout
 
     def slots(
         self, row: jax.Array, width: int, one_node_a_position: jax.Array | bool = False
@@ -110,36 +135,51 @@ class Layout(NamedTuple):
 
         With `one_node_a_position`, the same tree is described by segments of length 1.
         """
-        count, columns = len(self.used), jnp.arange(width, dtype=jnp.int32)
-        first, end = (self.first[jnp.minimum(row + n, count)] for n in (0, 1))
-        candidates = jnp.minimum(first + columns[:count], count - 1)
-        is_member = first + columns[:count] < end
+        columns = jnp.arange(width, dtype=jnp.int32)
+        is_real = columns < self.used.at[row].get(mode="fill", fill_value=0)
+        first = jnp.minimum(self.row_starts.at[row].get(mode="clip"), len(self.members) - 1)
+        index = jnp.where(is_real, first + columns, first)
+        member = take(self.members, index)
+        position = index - take(self.starts, member) + take(self.skips, member)
+        sequence = take(self.sequences, member)
+        if self.tree is None:
+            return Slots(sequence, position * is_real, (member - self.members[first] + 1) * is_real)
 
-        def marks(places: jax.Array) -> jax.Array:
-            """Whether each column is among the members' `places`."""
-            return (0 * columns).at[jnp.where(is_member, places, width)].set(1, mode="drop")
+        node, nodes_before = take(self.tree.numbers, index), self.tree.numbers[first] - 1
+        segment, parent = node - nodes_before, take(self.tree.parents, node) - nodes_before
+        if one_node_a_position is not False:
+            is_first = index == take(self.starts, member)
+            previous = jnp.where(is_first, take(self.tree.anchors, member), index - 1)
+            segment = jnp.where(one_node_a_position, columns + 1, segment)
+            parent = jnp.where(one_node_a_position, previous - first + 1, parent)
+        return Slots(
+            sequence, position * is_real, segment * is_real, jnp.maximum(parent, 0) * is_real
+        )
 
-        starts_member = marks(self.offsets[candidates])
-        members_so_far = starts_member.cumsum(dtype=jnp.int32)
-        member = jnp.clip(first + members_so_far - 1, 0, count - 1)
-        is_real = (columns < self.used.at[row].get(mode="clip")) & (first < end)
-        position = (columns - self.offsets[member] + self.skips[member]) * is_real
-        if self.anchors is None:
-            return Slots(self.sequences[member], position, members_so_far * is_real)
+    def last_members(self) -> tuple[jax.Array, jax.Array]:
+        """Returns each row's last member, and the column at which that begins."""
+        members = self.members[jnp.maximum(self.row_starts + self.used - 1, 0)]
+        return members, jnp.where(self.used > 0, self.starts[members] - self.row_starts, 0)
 
-        # A node of the tree begins with each member, and after each position at which one branches.
-        starts_node = starts_member | marks(self.anchors[candidates] + 1)
-        starts_node = jnp.where(one_node_a_position, 1, starts_node)
-        segment = starts_node.cumsum(dtype=jnp.int32)
-        previous = jnp.where(starts_member == 1, self.anchors[member], columns - 1)
-        end_of_parent = previous[lax.cummax(columns * starts_node)]
-        parent = jnp.where(end_of_parent >= 0, segment[end_of_parent], 0)
-        return Slots(self.sequences[member], position, segment * is_real, parent * is_real)
 
-    def _with_tree(self, columns: int) -> Self:
-        owning_members = prefix_tree.owners(self.skips, columns)
-        members = jnp.arange(len(self.skips), dtype=jnp.int32)
-        parent = take(owning_members, members, jnp.maximum(self.skips - 1, 0))
-        anchors = self.offsets[parent] - self.skips[parent] + self.skips - 1
-        owners = (0 * owning_members).at[self.sequences].set(self.sequences[owning_members])
-        return self._replace(anchors=jnp.where(self.skips > 0, anchors, -1), owners=owners)
+def _tree_of(layout: Layout, columns: int) -> Nodes:
+    starts, skips, sequences = layout.starts, layout.skips, layout.sequences
+    owning_members = prefix_tree.owners(skips, columns)
+    owners = (0 * owning_members).at[sequences].set(sequences[owning_members])
+    members = jnp.arange(len(skips), dtype=jnp.int32)
+    owner = take(owning_members, members, jnp.maximum(skips - 1, 0))
+    anchors = jnp.where(skips > 0, starts[owner] - skips[owner] + skips - 1, -1)
+
+    # A node begins with each member, and after each position at which one branches off.
+    beyond = len(layout.members)
+    node_starts = jnp.concatenate([starts, jnp.where(skips > 0, anchors + 1, beyond)])
+    nodes = _count_marks(0 * layout.members, node_starts)
+    parent = jnp.tile(jnp.where(skips > 0, nodes[anchors], 0), 2)
+    children = nodes.at[node_starts].get(mode="fill", fill_value=0)
+    parents = jnp.zeros(2 * len(skips) + 1, jnp.int32).at[children].max(parent)
+    return Nodes(nodes, parents, anchors, owners)
+
+
+def _count_marks(zeros: jax.Array, indices: jax.Array) -> jax.Array:
+    """Returns for each index of `zeros` how many different `indices` are at most that."""
+    return zeros.at[indices].set(1, mode="drop").cumsum(dtype=jnp.int32)

@@ -206,9 +206,9 @@ class Packing:
 
     def to_batch(self, store: jax.Array) -> jax.Array:
         def of_shard(_: None, pool: Tree, rank: jax.Array, values: jax.Array) -> jax.Array:
-            return pool[0].to_columns(values, pool[1])
+            return pool[0].to_columns(values, pool[1] and pool[1].owners)
 
-        placed = self.shards.map_shards(of_shard, None, (self.pool, self.layout.owners), store)
+        placed = self.shards.map_shards(of_shard, None, (self.pool, self.layout.tree), store)
         values = self.shards.to_all_rows(sharded_like(placed, store))
         lead = len(values) // self.grid.answers, *self.grid.lead[1:]
         axes = jax.typeof(values).sharding.spec[0], *[None] * (len(lead) - 1)
@@ -230,10 +230,8 @@ class Packing:
             pool, layout = pooled
             rows = (place + jnp.arange(shape.rows, dtype=jnp.int32)) * self.shards.per_pool + rank
             slots = jax.vmap(lambda row: layout.slots(row, shape.width))(rows)
-            # Each sequence's last position is appended by that sequence, and by no other.
-            lengths = take(pool.lengths, slots.sequence)
-            is_last = (slots.segment > 0) & (slots.position == lengths - 1)
-            return pool.gather(slots), slots, (lengths * is_last).sum(dtype=jnp.int32)
+            sizes = layout.sizes.at[rows].get(mode="fill", fill_value=0)
+            return pool.gather(slots), slots, sizes.sum(dtype=jnp.int32)
 
         def write_shard(_: None, __: None, ___: Any, store: Any, slots: Slots, x: Any) -> jax.Array:
             position = jnp.where(slots.segment > 0, slots.position, self.grid.columns)

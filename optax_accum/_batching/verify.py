@@ -42,7 +42,7 @@ _MOST_SAMPLES = 8
 # The rows of each data shard in a sample of trimming.
 _TRIMMED_ROWS = 2
 # If the loss counts the batch's own padding value, or the batch has none, these are tried.
-_OTHER_PADDINGS = 0, -100, -1
+OTHER_PADDINGS = 0, -100, -1
 # The forms of a sample of packing: its last sequence, the whole row, and the row without that one.
 _LAST, _ROW, _OTHERS = range(3)
 
@@ -255,28 +255,27 @@ def _sample_row(
     (level, tries_padding, number, form), (pool, layout) = common, pooled
     width = packing.shapes[0].width
     row = _ranked_rows(layout, pool)[(number * packing.shards.per_pool + rank) % len(layout.used)]
-    last = jnp.maximum(layout.first[row + 1] - 1, 0)
-    is_alone, is_empty = last == layout.first[row], layout.used[row] == 0
+    last, offset = (x[row] for x in layout.last_members())
     sequence = layout.sequences[last]
-    length = jnp.where(is_empty, 0, pool.lengths[sequence])
+    length = jnp.where(layout.used[row] > 0, pool.lengths[sequence], 0)
     columns = jnp.arange(width, dtype=jnp.int32)
 
     # Any position may end a node in some row, so here each does. A model that drops the label
     # after a node, or sees only a node's parent, then differs everywhere.
     packed = layout.slots(row, width, one_node_a_position=level == Level.SHARED)
-    is_last, is_other = columns < length, columns < layout.offsets[last] * ~is_empty
+    is_last, is_other = columns < length, columns < offset
     no_parent = None if packed.parent is None else 0 * packed.parent
     alone = Slots(sequence + 0 * columns, columns * is_last, is_last.astype(jnp.int32), no_parent)
     others = jax.tree.map(lambda x: x * is_other, packed)
     slots = jax.tree.map(lambda *x: jnp.stack(x)[form], alone, packed, others)
 
     # To try other padding, the sequence is repeated where the segment is 0.
-    repeats = (form == _ROW) & tries_padding & is_alone
+    repeats = (form == _ROW) & tries_padding & (offset == 0)
     repeated = alone._replace(position=columns % jnp.maximum(length, 1))
     source = jax.tree.map(lambda x, y: jnp.where(repeats, x, y)[None], repeated, slots)
     is_kept = [((slots.segment > 0) | (repeats & (not is_read)))[None] for is_read in weight_reads]
 
-    owners = sequence if layout.owners is None else layout.owners[sequence, packed.position]
+    owners = layout.tree.owners[sequence, packed.position] if layout.tree else sequence
     on_path = (packed.segment > 0) & (packed.sequence == owners)
     positions = jnp.arange(pool.width, dtype=jnp.int32)
     path = (
@@ -296,12 +295,11 @@ def _sample_row(
 
 def _ranked_rows(layout: Layout, pool: Sequences) -> jax.Array:
     """Returns the packed rows, first those whose last sequence shares, has company, and is long."""
-    last = jnp.maximum(layout.first[1:] - 1, 0)
-    appended = layout.used - layout.offsets[last]
-    merit = (layout.skips[last] > 0).astype(jnp.int32) + (layout.offsets[last] > 0)
-    return jnp.argsort(jnp.where(layout.used > 0, -merit * pool.width - appended, 0)).astype(
-        jnp.int32
-    )
+    last, offsets = layout.last_members()
+    # At a round offset, attention in blocks of columns would be as it is for the sequence alone.
+    merits = jnp.stack([layout.skips[last] > 0, offsets > 0, offsets % 8 > 0]).sum(0, jnp.int32)
+    score = merits * pool.width + layout.used - offsets
+    return jnp.argsort(jnp.where(layout.used > 0, -score, 0)).astype(jnp.int32)
 
 
 def _compared_values(
@@ -337,13 +335,13 @@ def _with_uncounted_padding(packing: Packing, model: Model) -> tuple[Packing, ja
             if not (is_read and sequences.can_be_padded(x)) or trees.is_inexact(x):
                 return own
             is_signed = jnp.issubdtype(x.dtype, jnp.signedinteger)
-            others = (jnp.full_like(own, n * is_signed) for n in _OTHER_PADDINGS)
+            others = (jnp.full_like(own, n * is_signed) for n in OTHER_PADDINGS)
             return jnp.stack([own, *others])[choice]
 
         paddings = map(choose, packing.local.arrays, packing.paddings, model.weight_reads)
         return dataclasses.replace(packing, paddings=list(paddings))
 
-    choices = jnp.arange(1 + len(_OTHER_PADDINGS), dtype=jnp.int32)
+    choices = jnp.arange(1 + len(OTHER_PADDINGS), dtype=jnp.int32)
     weights = lax.map(lambda choice: weigh(padded_with(choice).examples()[0]).max(), choices)
     is_replaced = (weights.argmin() > 0) & ~packing.local.is_real.all()
     # A weight of up to 1 may be a floor under the count.

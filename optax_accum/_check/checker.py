@@ -10,9 +10,9 @@ import numpy as np
 from optax_accum._batching import comparison, plan
 from optax_accum._batching.buckets import Buckets
 from optax_accum._check import batching, causes, report
-from optax_accum._check.padding import Padding
 from optax_accum._check.probe import Probe
 from optax_accum._check.report import Cause, nothing_shown
+from optax_accum._check.shorter import Shortener
 from optax_accum._check.subject import REFUSALS, Subject, with_rows
 from optax_accum._check.trial import LEAST_NOISE, Trial, take
 from optax_accum._core.reasons import Reason
@@ -64,10 +64,12 @@ class Checker:
         self.probe = Probe(subject, batch, draws.axes_that_follow_the_batch(traces))
         roundings = (float(jnp.finfo(x).eps) / 4 for x in self.probe.dtypes)
         self.least_noise = max(LEAST_NOISE, *roundings)
-        padding = Padding.of(host, whole, lambda rows: self.probe(rows, self.rows).weight)
-        self.padding = padding.sorted()
+        shortener = Shortener.from_batch(
+            host, whole, lambda rows: self.probe(rows, self.rows).weight
+        )
+        self.shortener = shortener.sorted()
         name = f"the batch in microbatches of {self.height} row{'s' * (self.height > 1)}"
-        self.given = self._trial(name, self.padding.batch, self.height)
+        self.given = self._trial(name, self.shortener.batch, self.height)
 
     def trials(self) -> Iterator[Trial]:
         """Yields each one that has passed."""
@@ -104,7 +106,7 @@ class Checker:
             self.gaps.append(batching.looks_wrong(content))
 
     def _with_more_padding(self) -> Iterator[Trial]:
-        batch = self.padding.shortened()
+        batch = self.shortener.shortened()
         name = "rows that the check has shortened"
         if batch is not None and (trial := self._trial(name, batch, self.height)).shows_something:
             yield self._passed(trial)
@@ -113,12 +115,12 @@ class Checker:
                 "All rows have the same length, and check_loss could not shorten them. So nothing "
                 "was shown for rows of unequal length. Pass a batch that has some."
             )
-        if not self.padding.counted:
+        if not self.shortener.padding:
             self.notes.append(
-                "No mask was found behind the weight or a divisor, so no row was emptied."
+                "No padding was found that the weight leaves out, so no row was emptied."
             )
             return
-        batch = self.padding.emptied(slice(self.height))
+        batch = self.shortener.emptied(slice(self.height))
         trial = self._trial("a microbatch that the check has emptied", batch, self.height)
         if trial.shows_something:
             yield self._passed(trial)
@@ -130,16 +132,14 @@ class Checker:
 
     def _rows_count_alike(self) -> bool:
         """Whether they do in this batch, though they might not in another."""
-        if self.padding.counted:
-            return self.padding.has_positions and np.ptp(self.padding.sizes()) == 0
         copies = (take(self.given.batch, np.full(self.rows, row)) for row in range(self.rows))
         weights = (self.probe(batch, self.rows).weight for batch in copies)
-        return bool(self.padding.weighed) and all(x == self.given.whole.weight for x in weights)
+        return bool(self.shortener.weighed) and all(x == self.given.whole.weight for x in weights)
 
     def _packed(self, buckets: Buckets) -> Iterator[Trial]:
         cut = batching.for_packing(buckets, self.like, shares=False)
         # Of shortened rows many share a packed one, so a fault at their borders weighs more.
-        batches = {"rows": self.given.batch, "shortened rows": self.padding.shortened()}
+        batches = {"rows": self.given.batch, "shortened rows": self.shortener.shortened()}
         for name, batch in batches.items():
             trial = self._trial(f"{name} packed into {cut.widths[0]} columns", batch, cut)
             if batch is not None and trial.shows_something:

@@ -78,11 +78,14 @@ class Subject:
             [],
         )
 
-        def trace(rows: Tree) -> None:
-            loss = Loss(self.packed or self.function, options, self.arguments._replace(batch=rows))
+        def trace(floats: Tree, rows: Tree) -> None:
+            cast = cast_floats(floats, options.compute_dtype, options.keep_float32)
+            loss = Loss(
+                self.packed or self.function, options, self.arguments._replace(batch=rows), cast
+            )
             usages.append(usage_of(loss.model))
 
-        jax.eval_shape(trace, batch)
+        jax.eval_shape(trace, Partition.split(self.arguments.params).floats, batch)
         return usages[0]
 
     @property

@@ -228,17 +228,3 @@ DYNAMIC_SLICE = Names("dynamic_slice")
 
 # These may leave out entries of their first operand. An unknown one is taken to pass every NaN on.
 DROPPING = Names("dynamic_slice dynamic_update_slice gather scatter slice")
-
-# `masks.py` follows a batch's values through these. If it loses them, `check_loss` says that it
-# could not shorten or empty a row.
-MOVES = Names(
-    """
-    broadcast_in_dim concatenate convert_element_type copy dynamic_slice gather pad reshape scan
-    sharding_constraint slice split squeeze transpose
-    """
-)
-CONCATENATE = Names("concatenate")
-DIVIDE = Names("div")
-# A comparison `x op c` that is false, or true, for `x == c` but not for a larger `x`.
-COMPARISONS_AT = Names("eq ne gt le")
-AT_LEAST = Names("ge")

@@ -18,8 +18,12 @@ from helpers import (
 import optax_accum as oa
 
 SGD, RNG = optax.sgd(1.0), np.random.default_rng(0)
+# The loss of this one counts by segments, so its weight cannot show what `lengths` leaves out.
+FOR_CHECK_LOSS = "packed_by_label_counts"
 WRONG_WITH_BUCKETS = [
-    name for name, x in RECIPES.items() if x.cause in ("padding", "width", "packing", "lengths")
+    name
+    for name, x in RECIPES.items()
+    if x.cause in ("padding", "width", "packing", "lengths") and name != FOR_CHECK_LOSS
 ]
 QUICK = ["encoder", "trimmed_sft", "packed_short_convolution"]
 

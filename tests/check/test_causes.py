@@ -34,6 +34,7 @@ WRONG = [
     ("stored_lengths", "float32"),
     ("trimmed_sft", "float32"),
     ("packed_recurrence", "float32"),
+    ("packed_by_label_counts", "float32"),
 ]
 RIGHT = [
     ("sft_with_ignored_labels", "float16"),
@@ -169,19 +170,18 @@ PACK = oa.Buckets(lambda b: (b["tokens"] != 0).sum(-1), [96], 192, pack=True)
         ("label", "the weight changes when rows are packed"),
         ("positions", "depends on its columns"),
         ("rows", "changes when it shares a packed row"),
-        ("lengths", CAUSES["lengths"]),
     ],
 )
 def test_a_fault_of_packing_is_named(fault, cause):
-    short = dataclasses.replace(PACK, lengths=lambda b: (b["tokens"][:, 1:] != 0).sum(1))
-    buckets, batch = short if fault == "lengths" else PACK, text(np.array([30, 9, 50, 17]))
-    assert cause in refusal(packed(fault), batch, parameters(), buckets=buckets)
+    assert cause in refusal(
+        packed(fault), text(np.array([30, 9, 50, 17])), parameters(), buckets=PACK
+    )
 
 
-def test_a_mask_that_drops_the_prompt_is_refused():
+def test_a_mask_that_drops_the_prompt_is_pointed_out():
     buckets = dataclasses.replace(PACK, lengths=lambda b: b["answer"])
-    message = refusal(packed(None), text(np.array([40, 35, 50])), parameters(), buckets=buckets)
-    assert "batch['tokens'] holds more than padding" in message
+    with pytest.warns(UserWarning, match=r"batch\['tokens'\] holds more than padding"):
+        oa.check_loss(packed(None), parameters(), text(np.array([40, 35, 50])), buckets=buckets)
 
 
 @pytest.mark.slow

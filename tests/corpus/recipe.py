@@ -103,10 +103,31 @@ def images() -> dict[str, np.ndarray]:
     }
 
 
+# While this holds a function, that is called in place of the outermost part of a model.
+MODEL_HOOKS: list[Callable[[Callable[[], jax.Array]], jax.Array]] = []
+
+
+def model_part(function: Any) -> Any:
+    """Marks a function that treats each row by itself, where `whole.py` may split a loss."""
+
+    @functools.wraps(function)
+    def hooked(*args: Any) -> jax.Array:
+        if not MODEL_HOOKS:
+            return function(*args)
+        hook = MODEL_HOOKS.pop()
+        try:
+            return hook(lambda: function(*args))
+        finally:
+            MODEL_HOOKS.append(hook)
+
+    return hooked
+
+
 def widened(x: jax.Array) -> jax.Array:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
+@model_part
 def hidden(p: Any, tokens: jax.Array, sees: jax.Array | None = None) -> jax.Array:
     """One layer of attention. It is causal, unless `sees` says which columns may be seen."""
     x = p["embed"][tokens]
@@ -120,10 +141,12 @@ def logits(p: Any, tokens: jax.Array) -> jax.Array:
     return widened(hidden(p, tokens[..., :-1]) @ p["head"])
 
 
+@model_part
 def token_losses(p: Any, tokens: jax.Array) -> jax.Array:
     return optax.softmax_cross_entropy_with_integer_labels(logits(p, tokens), tokens[..., 1:])
 
 
+@model_part
 def patches(p: Any, pixels: jax.Array) -> jax.Array:
     return jax.nn.relu(pixels.astype(p["hidden"].dtype) @ p["hidden"]) @ p["second"]
 

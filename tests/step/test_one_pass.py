@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from corpus import RECIPES, whole_forms
 from helpers import assert_close, make_mesh, place, sweep
 
 import optax_accum as oa
@@ -263,3 +264,8 @@ def test_scanned_layers_are_added_in_place_as_for_a_plain_loss():
 
     plain = temporaries(lambda p, x: (values(p, x).mean(), len(x)))
     assert temporaries(oa.whole_batch(values, lambda p, y: y.mean())) < plain + layers.nbytes / 4
+
+
+@pytest.mark.parametrize("name", sweep(whole_forms.WRONG_THROUGH_THE_SPLIT, ["sft_by_rows"]))
+def test_a_loss_that_is_wrong_only_through_the_split_is_exact_as_a_whole_batch(name):
+    assert whole_forms.error(RECIPES[name]) < 1e-4
