@@ -206,7 +206,7 @@ def run_trees(size: transformer.Size, rounds: int, turns: bool) -> Json:
 
 
 def run_planning(rounds: int, factor: int) -> Json:
-    """A step with no model: it finds the trees, packs and checks them, and differentiates a loss."""
+    """`make_map` and a step with no model. Both find the trees, and pack and check them."""
     tx, figures = optax.identity(), {}
     loss = oa.whole_batch(lambda p, rows, **_: p * rows["tokens"][:, 1:], dapo)
 

@@ -107,33 +107,63 @@ def chat_evaluation(start, page):
     assert_close(page.result.loss, chat_loss(page, page.params, both))
 
 
+def left_aligned(page, params, batch):
+    """The logits, tokens and labels' mask of rows whose padding is moved to the right."""
+    order = jnp.argsort(batch["tokens"] == 0, axis=1)
+    tokens, has_loss = (jnp.take_along_axis(batch[x], order, 1) for x in ("tokens", "has_loss"))
+    return *all_logits(page, params["embed"], tokens, params), has_loss[:, 1:]
+
+
 def log_probs(page, params, batch):
-    values = -cross_entropy(*all_logits(page, params["embed"], batch["tokens"], params))
-    return values.reshape(batch["answer"][..., 1:].shape) * batch["answer"][..., 1:]
+    logits, tokens, has_loss = left_aligned(page, params, batch)
+    return -cross_entropy(logits, tokens), has_loss
 
 
-def grpo(start, page):
-    def loss(params, batch):
-        ratio = jnp.exp(log_probs(page, params, batch) - log_probs(page, start, batch))
-        advantage = jax.nn.standardize(page.rewards, axis=1)[..., None]
-        gains = jnp.minimum(ratio * advantage, ratio.clip(0.8, 1.2) * advantage)
-        return -gains.mean(-1, where=batch["answer"][..., 1:]).mean()
+def policies(start, page):
+    def losses(params, batch):
+        (now, mask), (old, _) = (log_probs(page, x, batch) for x in (params, start))
+        advantage = jax.nn.standardize(page.rewards, axis=1).reshape(-1, 1)
 
-    assert_trained(page.optimizer, (page.params, page.state), start, [page.rollout] * 3, loss, 1e-3)
+        def loss(ratio, low, high):
+            return -jnp.minimum(ratio * advantage, ratio.clip(low, high) * advantage)
+
+        ratio, whole = jnp.exp(now - old), jnp.exp((now - old).mean(1, where=mask, keepdims=True))
+        return {
+            "grpo": loss(ratio, 0.8, 1.2).mean(1, where=mask).mean(),
+            "gspo": loss(whole, 0.9997, 1.0004).mean(),
+            "dapo": loss(ratio, 0.8, 1.28).mean(where=mask),
+            "dr_grpo": loss(ratio, 0.8, 1.2).sum(where=mask) / batch["mask"].size,
+        }
+
+    ours, batches = (page.params, page.state), [page.rollout] * 3
+    assert_trained(page.optimizer, ours, start, batches, lambda *x: losses(*x)["grpo"], 1e-3)
+    values = page.score(page.params, page.rollout)
+    for name, wanted in losses(page.params, page.rollout).items():
+        assert_close(getattr(page, name)(None, values, batch=page.rollout), wanted, 1e-3)
+
+
+def turns(start, page):
+    def loss(page, params, batch):
+        values, mask = log_probs(page, params, batch)
+        return -(values * batch["advantage"][:, None]).mean(where=mask)
+
+    trained(lambda x: [x.dialogues], loss)(start, page)
+    assert not page.m.reason and page.m.positions - page.m.padding < 0.6 * page.m.weight
 
 
 def dpo(page, params, batch):
-    now = log_probs(page, params, batch).sum(-1)
+    values, mask = log_probs(page, params, batch)
+    now = values.sum(1, where=mask).reshape(-1, 2)
     rewards = 0.1 * (now - jax.lax.stop_gradient(now))
     return -jax.nn.log_sigmoid(rewards[:, 0] - rewards[:, 1]).mean()
 
 
 def distillation(page, params, batch):
-    student, teacher = (
-        all_logits(page, x["embed"], batch["tokens"], x)[0][:, :-1] for x in (params, page.teacher)
+    (student, _, mask), (teacher, *_) = (
+        left_aligned(page, x, batch) for x in (params, page.teacher)
     )
     gaps = optax.kl_divergence(jax.nn.log_softmax(student), jax.nn.softmax(teacher))
-    return gaps.mean(where=batch["answer"].reshape(len(gaps), -1)[:, 1:])
+    return gaps[:, :-1].mean(where=mask)
 
 
 def resumed(start, page):
@@ -207,7 +237,7 @@ CHECKS = {
         chat_evaluation,
     ],
     "preferences.md": [
-        *[defines, grpo],
+        *[defines, policies, turns],
         *[trained(lambda x: [x.pairs], loss) for loss in (dpo, distillation)],
     ],
     "pre-training.md": [defines, resumed],
@@ -217,7 +247,7 @@ CHECKS = {
         trained(lambda x: [x.text], text_with_images),
         trained(lambda x: [x.speech], named("speech_loss")),
         diffusion,
-        trained(lambda x: [x.pairs], lambda x, p, y: x.info_nce(p, x.encode(p, y)[0]), 1e-3),
+        trained(lambda x: [x.pairs], lambda x, p, y: x.info_nce(p, x.encode(p, y)), 1e-3),
     ],
     "troubleshooting.md": [reported, wrong_weight, largest_size],
     "frameworks.md": [nnx_lora],

@@ -88,9 +88,18 @@ def test_only_one_folder_touches_a_jaxpr_and_one_file_names_primitives():
         assert path.name == "primitives.py" or "primitive.name" not in text, path
 
 
+def test_no_planner_knows_of_the_check():
+    checking = ("verify", "weighing", "comparison")
+    for path, module in imports():
+        if path.parts[0] == "_batching" and path.stem not in checking:
+            assert not set(checking) & set(module.split(".")), path
+
+
 def test_one_file_knows_how_sums_are_laid_out_and_two_import_nnx():
     knowing = [
-        x.name for x in PACKAGE.rglob("*.py") if re.search(r"\.owners\b", x.read_text("utf-8"))
+        x.name
+        for x in PACKAGE.rglob("*.py")
+        if x.parent.name != "_batching" and re.search(r"\.owners\b", x.read_text("utf-8"))
     ]
     assert knowing == ["sums.py"]
     importing = {path.name for path, module in imports() if module == "flax.nnx"}

@@ -9,5 +9,6 @@
 
 A step first asks a plan for `examples` of its microbatches, and traces the model on them. What it
 learns from that is a `Usage`, with which the plan is `arranged`. Last, `verify.py` checks that
-trimming or packing leaves the model's results as they are. No planner imports it.
+trimming or packing leaves the model's results as they are. It takes weights from `weighing.py`,
+and tolerances from `comparison.py`. No planner imports any of the three.
 """

@@ -83,9 +83,11 @@ class Buckets:
         if callable(self.prefix):
             raise TypeError(
                 "`prefix` is no longer a function, since the step finds the common prefixes "
-                "itself. Pass prefix=True, and write the loss as whole_batch(encode, loss): `encode` "
-                "returns a value for each position, and `loss` sees them in the padded batch."
+                "itself. Pass prefix=True, and write the loss as whole_batch(encode, loss): "
+                "`encode` returns a value for each position, and `loss` sees the padded batch."
             )
+        if self.prefix is None:
+            object.__setattr__(self, "prefix", False)
         for name, flag in {"pack": self.pack, "check": self.check, "prefix": self.prefix}.items():
             if not isinstance(flag, bool | np.bool_):
                 raise TypeError(f"{name}={flag!r} is refused. Pass True or False.")

@@ -73,8 +73,9 @@ class Grid(NamedTuple):
 
     def describe_misfits(self, batch: Tree, fits: Callable[[jax.Array], bool]) -> dict[int, str]:
         """Returns a phrase on each leaf of the batch for which `fits` is false, by its number."""
+        positions = f"but the positions have {(*self.lead, self.columns)}"
         return {
-            number: f"{name} has the shape {x.shape}, but the positions have {(*self.lead, self.columns)}"
+            number: f"{name} has the shape {x.shape}, {positions}"
             for number, (name, x) in enumerate(plan.named_leaves(batch).items())
             if not fits(x)
         }

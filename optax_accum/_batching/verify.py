@@ -16,13 +16,13 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_accum._batching import comparison, plan, sequences
+from optax_accum._batching import comparison, plan, sequences, weighing
 from optax_accum._batching.comparison import Sample
 from optax_accum._batching.layout import Layout
 from optax_accum._batching.leftover import WithLeftover
@@ -30,9 +30,8 @@ from optax_accum._batching.loops import Shape
 from optax_accum._batching.packing import Level, Packing
 from optax_accum._batching.plan import Microbatch, Plan
 from optax_accum._batching.sequences import Sequences, Slots
-from optax_accum._batching.shards import take
 from optax_accum._batching.trimming import Trimming
-from optax_accum._core import devices, reasons, trees
+from optax_accum._core import devices, reasons
 from optax_accum._core.control import conform, zeros
 from optax_accum._core.reasons import Reason
 from optax_accum._core.trees import Tree
@@ -41,8 +40,6 @@ from optax_accum._core.trees import Tree
 _MOST_SAMPLES = 8
 # The rows of each data shard in a sample of trimming.
 _TRIMMED_ROWS = 2
-# If the loss counts the batch's own padding value, or the batch has none, these are tried.
-OTHER_PADDINGS = 0, -100, -1
 # The forms of a sample of packing: its last sequence, the whole row, and the row without that one.
 _LAST, _ROW, _OTHERS = range(3)
 
@@ -52,7 +49,7 @@ class Model(NamedTuple):
 
     Attributes:
         sample: Runs it on a small microbatch.
-        weigh: Returns a microbatch's weights. It is `None` if they are of no use, or need the model.
+        weigh: Gives a microbatch's weights. It is `None` if they show nothing or need the model.
         weight_reads: For each leaf of the batch, whether the weights depend on it.
         has_totals: Whether a sample has totals or a gradient, which mix the rows.
         tolerance: The relative difference that rounding may cause.
@@ -76,34 +73,6 @@ def verified(unchecked: Plan, model: Model) -> tuple[Plan, jax.Array]:
     return _verified_trimming(unchecked, model)
 
 
-def without_empty_rows(given: Plan, weigh: Callable[[Microbatch], jax.Array]) -> Plan:
-    """Returns a plan that leaves out whole microbatches of length 0, unless they have weight."""
-    if isinstance(given, WithLeftover):
-        *share, last = given.parts
-        return dataclasses.replace(
-            given, parts=(*(without_empty_rows(x, weigh) for x in share), last)
-        )
-    if not isinstance(given, Trimming):  # Packing never computes an empty sequence.
-        return given
-    shape, axes = given.shapes[0], given.shards.axes
-    empty = (given.needed <= 0).sum(dtype=jnp.int32) // shape.rows
-
-    def visit(number: jax.Array, has_weight: jax.Array) -> jax.Array:
-        return has_weight | (weigh(given.microbatch(shape, number * shape.rows)) != 0).any()
-
-    has_weight = lax.fori_loop(jnp.int32(0), empty, visit, devices.vary(jnp.array(False), axes))
-    skipped = jnp.where(devices.anywhere(has_weight, axes), 0, empty * shape.rows)
-    return dataclasses.replace(given, skipped=skipped)
-
-
-def unshared(given: Plan) -> Plan:
-    """Returns a plan of packing in which no sequence shares a position with another."""
-    if isinstance(given, WithLeftover):
-        return dataclasses.replace(given, parts=tuple(map(unshared, given.parts)))
-    assert isinstance(given, Packing)
-    return given.at_level(jnp.maximum(given.level, Level.PACKED))
-
-
 def _verified_trimming(trimming: Trimming, model: Model) -> tuple[Plan, jax.Array]:
     full_shapes = [shape for shape in trimming.shapes if shape.width == trimming.full_width]
     if full_shapes == trimming.shapes:
@@ -111,7 +80,7 @@ def _verified_trimming(trimming: Trimming, model: Model) -> tuple[Plan, jax.Arra
     axes, has_changed = trimming.shards.axes, _trimmed_sample_differs(trimming, model)
     if model.weigh:
         untrimmed = dataclasses.replace(trimming, shapes=full_shapes, skipped=0)
-        weights = (_total_weight(x, model.weigh, axes) for x in (trimming, untrimmed))
+        weights = (weighing.total_weight(x, model.weigh, axes) for x in (trimming, untrimmed))
         has_changed |= comparison.weights_differ(*weights)
     return trimming.untrimmed_if(has_changed), reasons.because(has_changed, Reason.UNTRIMMED)
 
@@ -152,10 +121,11 @@ def _trimmed_sample_differs(trimming: Trimming, model: Model) -> jax.Array:
 def _verified_packing(packing: Packing, model: Model) -> tuple[Plan, jax.Array]:
     """Goes down the levels of packing until one gives the reference's results."""
     axes, reason = packing.shards.axes, jnp.int32(Reason.NONE)
-    has_other_padding = jnp.array(False)
     if model.weigh:
-        packing, has_other_padding, counts_padding = _with_uncounted_padding(packing, model)
-        weight_apart, drops_labels = _reference_weight(packing, model)
+        packing, counts_padding = weighing.with_uncounted_padding(
+            packing, model.weigh, model.weight_reads
+        )
+        weight_apart, drops_labels = weighing.reference_weight(packing, model.weigh)
         reason = reasons.first(
             reasons.because(drops_labels, Reason.WRONG_LENGTHS),
             reasons.because(counts_padding, Reason.FILLING_COUNTS),
@@ -168,7 +138,7 @@ def _verified_packing(packing: Packing, model: Model) -> tuple[Plan, jax.Array]:
         if model.weigh:
             # Sharing is meant to count a common prefix once, and the step then weighs rows apart.
             differs = comparison.weights_differ(
-                _total_weight(laid_out, model.weigh, axes), weight_apart
+                weighing.total_weight(laid_out, model.weigh, axes), weight_apart
             )
             has_changed |= differs & (level == Level.PACKED)
         return level, laid_out.layout, has_changed
@@ -179,8 +149,6 @@ def _verified_packing(packing: Packing, model: Model) -> tuple[Plan, jax.Array]:
         lambda state: attempt(state[0] + 1),
         (jnp.int32(packing.best_level - 1), first, jnp.array(True)),
     )
-    # A model that fails the check may read its padding, so then that has to be the batch's own.
-    has_changed |= has_other_padding & (level == Level.APART)
     reason = reasons.first(
         reason,
         reasons.because(has_changed, Reason.FILLING_COUNTS),
@@ -321,111 +289,6 @@ def _telling_part(values: list[jax.Array], references: list[jax.Array]) -> list[
     return [jnp.where((y[:, 0] != 0).any(), x[:, 0], x.sum(1)) for x, y in zip(values, references)]
 
 
-def _with_uncounted_padding(packing: Packing, model: Model) -> tuple[Packing, jax.Array, jax.Array]:
-    """Chooses the padding that has the least weight.
-
-    Returns:
-        The plan with it; whether it replaces one that the batch has; and whether it still counts.
-    """
-    weigh = model.weigh
-    assert weigh
-
-    def padded_with(choice: jax.Array) -> Packing:
-        def choose(x: jax.Array, own: Any, is_read: bool) -> Any:
-            if not (is_read and sequences.can_be_padded(x)) or trees.is_inexact(x):
-                return own
-            is_signed = jnp.issubdtype(x.dtype, jnp.signedinteger)
-            others = (jnp.full_like(own, n * is_signed) for n in OTHER_PADDINGS)
-            return jnp.stack([own, *others])[choice]
-
-        paddings = map(choose, packing.local.arrays, packing.paddings, model.weight_reads)
-        return dataclasses.replace(packing, paddings=list(paddings))
-
-    choices = jnp.arange(1 + len(OTHER_PADDINGS), dtype=jnp.int32)
-    weights = lax.map(lambda choice: weigh(padded_with(choice).examples()[0]).max(), choices)
-    is_replaced = (weights.argmin() > 0) & ~packing.local.is_real.all()
-    # A weight of up to 1 may be a floor under the count.
-    flags = devices.anywhere((is_replaced, weights.min() > 1), packing.shards.axes)
-    return padded_with(weights.argmin()), *flags
-
-
-def _reference_weight(packing: Packing, model: Model) -> tuple[jax.Array, jax.Array]:
-    """Returns the weight of the sequences by themselves, and whether `lengths` drops a label.
-
-    It does if the rows as they were given have more weight, and lose that once what lies outside
-    `lengths` is overwritten with padding. An array that has only one value there is left alone,
-    since the loss may count that padding merely because its segments, all 0, are equal.
-    """
-    weigh = model.weigh
-    assert weigh
-    local, shards = packing.local, packing.shards
-    shape = next(x for x in packing.shapes if x.width == packing.apart_width)
-    apart, as_given, overwritten = range(3)
-    overwrites = [
-        (_varies_outside(x, local.is_real), padding)
-        if is_read and sequences.can_be_padded(x)
-        else None
-        for x, padding, is_read in zip(local.arrays, packing.paddings, model.weight_reads)
-    ]
-
-    def of_shard(common: Tree, pool: Sequences, rank: jax.Array) -> Tree:
-        (form, place, overwrites), count = common, len(pool.lengths)
-        sequence = (
-            place + jnp.arange(shape.rows, dtype=jnp.int32)[:, None]
-        ) * shards.per_pool + rank
-        length = jnp.where(sequence < count, pool.lengths.at[sequence].get(mode="clip"), 0)
-        columns = jnp.arange(shape.width, dtype=jnp.int32)
-        sequence, column = jnp.broadcast_arrays(
-            jnp.minimum(sequence, count - 1), jnp.minimum(columns, pool.width - 1)
-        )
-        is_inside = (columns < pool.width) & (length > 0)
-        was_real = is_inside & take(pool.is_real, sequence, column)
-        is_real = jnp.where(form == apart, columns < length, was_real)
-        position = (is_real.cumsum(1, jnp.int32) - 1) * is_real
-        slots = Slots(sequence, position, is_real.astype(jnp.int32))
-
-        def choose(
-            packed: jax.Array, given: jax.Array, overwrite: Any
-        ) -> tuple[jax.Array, jax.Array]:
-            missing = shape.width - given.shape[1]  # 1 for labels, which go with the next column.
-            if overwrite:
-                varies, padding = overwrite
-                is_left = was_real[:, missing:] | ~(varies & (form == overwritten))
-                given = sequences.filled(given, is_left, padding)
-            is_kept = jnp.where(
-                form == apart, is_real, is_inside & (columns < pool.width - missing)
-            )
-            return jnp.where(form == apart, packed, given), is_kept
-
-        arrays = pool.gather(slots), pool.gather_columns(sequence, column, column)
-        chosen, is_kept = map(list, zip(*map(choose, *arrays, overwrites)))
-        return chosen, slots, is_kept
-
-    def weight_of(form: jax.Array) -> jax.Array:
-        def at(place: jax.Array) -> jax.Array:
-            rows = shards.map_shards(of_shard, (form, place, overwrites), packing.pool)
-            weights = weigh(packing.assembled(*rows))
-            return trees.keep_if(rows[1].segment.any(), trees.widen(weights))
-
-        return lax.map(at, jnp.arange(0, packing.places, shape.rows, dtype=jnp.int32)).sum(0)
-
-    weights = devices.total(lax.map(weight_of, jnp.arange(3, dtype=jnp.int32)), shards.axes)
-    kept = jnp.maximum(weights[apart], weights[overwritten])
-    return weights[apart], comparison.weights_differ(jnp.maximum(weights[as_given], kept), kept)
-
-
-def _varies_outside(x: jax.Array, is_real: jax.Array) -> jax.Array:
-    """Whether a `[sequences, columns, ...]` array has several values on a side of the sequences."""
-    has_begun = is_real.cumsum(1, jnp.int32) > 0
-    sides = ~has_begun & has_begun[:, -1:], has_begun & ~is_real
-
-    def varies(side: jax.Array) -> jax.Array:
-        side = jnp.expand_dims(side[:, -x.shape[1] :], range(2, x.ndim))
-        return jnp.where(side, x, x.max()).min() < jnp.where(side, x, x.min()).max()
-
-    return varies(sides[0]) | varies(sides[1])
-
-
 def _first_sample_differs(
     attempt: Callable[[jax.Array], tuple[jax.Array, jax.Array]],
     count: jax.Array,
@@ -445,13 +308,6 @@ def _first_sample_differs(
         return state[0] + 1, *map(conform, flags, state[1:])
 
     return lax.while_loop(goes_on, visit, (jnp.int32(0), jnp.array(False), jnp.array(False)))[2]
-
-
-def _total_weight(
-    given: Plan, weigh: Callable[[Microbatch], jax.Array], axes: devices.Axes
-) -> jax.Array:
-    _, weights = given.loop(lambda _, microbatch: (None, trees.widen(weigh(microbatch))), None)
-    return devices.total(lax.stop_gradient(weights).sum(0), axes)
 
 
 def _fits_into(part: jax.Array, whole: jax.Array) -> bool:

@@ -181,12 +181,12 @@ def check_reason(reason: Reason, has_totals: bool) -> None:
 
 _SHARING = Cause(
     "a row's values change when its prefix is shared",
-    "Attention may not reach all ancestors, or reach other branches. A window may count columns. A "
-    "convolution or a recurrence cannot reach a prefix. A mask by segment_ids drops the label after "
-    "each node of the tree.",
-    "use attention_mask(segment_ids, prefix_ids) and `positions`, and mask no label by its segment: "
-    "the step drops those that cross rows. For a model with other layers that mix positions, leave "
-    "`prefix` out.",
+    "Attention may not reach all ancestors, or reach other branches. A window may count columns. "
+    "A convolution or a recurrence cannot reach a prefix. A mask by segment_ids drops the label "
+    "after each node of the tree.",
+    "use attention_mask(segment_ids, prefix_ids) and `positions`, and mask no label by its "
+    "segment: the step drops those that cross rows. For a model with other layers that mix "
+    "positions, leave `prefix` out.",
 )
 
 

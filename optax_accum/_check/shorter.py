@@ -14,7 +14,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from optax_accum._batching.verify import OTHER_PADDINGS
+from optax_accum._batching.weighing import OTHER_PADDINGS
 from optax_accum._core import trees
 from optax_accum._core.trees import Tree
 from optax_accum._jaxpr.traced import Traced
@@ -39,7 +39,7 @@ class Shortener:
 
     @classmethod
     def from_batch(cls, batch: Tree, loss: Traced, weigh: Callable[[Tree], float]) -> Self:
-        """`loss` maps `(params, batch)` to its losses and weights. `weigh` gives a batch's weight."""
+        """`loss` maps `(params, batch)` to losses and weights. `weigh` gives a batch's weight."""
         leaves = jax.tree.leaves(batch)
         numbers = trees.with_leaves(batch, range(len(leaves)))
         read, weighed = (

@@ -25,5 +25,5 @@ The rewrites. Each opens with what it preserves, and what it does on a JAX that 
 | `loop_counts.py` | Lets devices agree on the length of the loop of `map_where` |
 
 `backward.py` holds a traced backward pass. `arithmetic.py`, `collectives.py`, `copies.py`,
-`masks.py`, `optimizers.py` and `shards.py` only read. `dropped.py` watches what JAX prunes.
+`optimizers.py` and `shards.py` only read. `dropped.py` watches what JAX prunes.
 """

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_accum._batching import verify
+from optax_accum._batching import verify, weighing
 from optax_accum._batching.lengths import misfit_error
 from optax_accum._batching.plan import (
     Carry,
@@ -64,7 +64,7 @@ class Loss:
         plan, reason = plan.arranged(usage), jnp.int32(Reason.NONE)
         if buckets := options.buckets:
             if not usage.value_types and model.form is not Form.WHOLE_BATCH:
-                plan = verify.without_empty_rows(plan, model.weigh)
+                plan = weighing.without_empty_rows(plan, model.weigh)
             if buckets.check:
                 plan, reason = verify.verified(plan, samples.for_the_check(model))
             if buckets.prefix and not usage.may_share:

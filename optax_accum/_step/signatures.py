@@ -49,9 +49,10 @@ def fitted(loss_fn: LossFn, options: Options) -> LossFn:
     given = ["segment_ids", "positions", *["prefix_ids"] * shares] * options.packs
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     if not takes_any and not parameters.keys() >= set(given):
+        name = "loss_fn" if function is loss_fn else "encode"
         raise TypeError(
-            "With pack=True, several rows share one, and the loss has to keep them apart. Define "
-            f"it as {'loss_fn' if function is loss_fn else 'encode'}(params, microbatch, *args, {', '.join(given)})."
+            "With pack=True, several rows share one, and the model has to keep them apart. Define "
+            f"it as {name}(params, microbatch, *args, {', '.join(given)})."
         )
     needed = {
         x.name for x in parameters.values() if x.kind is x.KEYWORD_ONLY and x.default is x.empty

@@ -155,9 +155,8 @@ def test_labels_that_copy_the_tokens_are_packed_whether_or_not_a_row_has_padding
         real = np.arange(8) < np.where(rng.random((6, 1)) < 0.85, 8, rng.integers(2, 8, (6, 1)))
         tokens = rng.integers(1, 12, real.shape) * real
         masked = {"tokens": tokens, "labels": np.where(real, tokens, -100)}
-        new, _, m = step(
-            TABLE, SGD.init(TABLE), masked | {"labels": tokens} if seed % 2 else masked
-        )
+        labels = masked["labels"], tokens, np.where(real, tokens, rng.integers(1, 12, real.shape))
+        new, _, m = step(TABLE, SGD.init(TABLE), masked | {"labels": labels[seed % 3]})
         assert_close(TABLE - new, padded_gradient(of_the_guide, masked, segment_ids=real))
         assert not m.reason
 

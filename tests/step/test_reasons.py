@@ -40,7 +40,7 @@ CASES = {
     "INVALID_WEIGHT": (lambda p, x: (p, 2 - x.max()), ROWS, {"microbatch_size": 1}, None),
     "WRONG_LENGTHS": (mean, ROWS[:, ::-1], buckets(pack=True), None),
     "FILLING_COUNTS": (
-        lambda p, x, **_: (p * x.mean(), (x >= 0).sum()),
+        lambda p, x, **_: (p * x.mean(), (x == x).sum()),
         ROWS,
         buckets(pack=True),
         None,

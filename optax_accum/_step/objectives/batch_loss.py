@@ -1,4 +1,4 @@
-"""The `loss` of a `whole_batch`, traced once: from the joined features to a value and cotangents."""
+"""The `loss` of a `whole_batch`, traced once: from the features to a value and cotangents."""
 
 import functools
 from collections.abc import Mapping
@@ -89,7 +89,7 @@ class BatchLoss:
 
     @property
     def is_cheap(self) -> bool:
-        """Whether the cotangents can be computed for each microbatch: with no layer or collective."""
+        """Whether the cotangents need no layer and no collective, so any microbatch can ask."""
         has_layers = any(COSTLY in x for x in self._sources.cotangents.values())
         return not has_layers and not collectives.axes_used_by(self._traced)
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_accum._batching import verify
+from optax_accum._batching import weighing
 from optax_accum._batching.plan import Microbatch, Tagged, map_tagged, tagged_leaves
 from optax_accum._core import arithmetic, checks, devices, trees
 from optax_accum._core.counters import Digits
@@ -154,7 +154,7 @@ def _unshared_weights(loss: Loss, weights: jax.Array) -> jax.Array:
     is_of_rows = "rows" in model.traces[0].sources(lambda out: out.weight)
     if not (model.options.shares and is_of_rows and model.has_cheap_weight):
         return weights
-    return verify.unshared(loss.plan).loop(lambda _, x: (None, model.weigh(x)), None)[1]
+    return weighing.unshared(loss.plan).loop(lambda _, x: (None, model.weigh(x)), None)[1]
 
 
 def _from_the_model(model: TracedModel) -> list[str]:

@@ -9,9 +9,9 @@ the features of all rows. But in a mean over tokens or rows, it depends on the r
         run it backward from its part of that cotangent
     differentiate the loss once more, on the complete array
 
-If the last cotangent equals those that were used, the sum is exact. If not, the same loop runs again
-on the complete array. To spare a loss that mixes rows that wasted pass, the loop first runs without
-the model, on random features. If it fails there, a forward pass fills the array beforehand.
+If the last cotangent equals those that were used, the sum is exact. If not, the same loop runs
+again on the complete array. To spare a loss that mixes rows that wasted pass, the loop first runs
+without the model, on random features. If it fails there, a forward pass fills the array first.
 
 No device needs another's features until the end. Features that need no model, such as a mask, are
 complete from the start.
@@ -140,7 +140,7 @@ class OnePass:
         return last.accumulated, self.known | last.features
 
     def _works_on_random_features(self) -> jax.Array:
-        """Whether the loop would be exact if the model gave random numbers. This is only a guess."""
+        """Whether the loop would be exact on random features. That predicts the real outcome."""
         model = self.stores.loss.model
 
         def visit(progress: _Progress, microbatch: Microbatch) -> tuple[_Progress, None]:
@@ -189,7 +189,7 @@ class OnePass:
         ), cotangents
 
     def _verify(self, progress: _Progress) -> tuple[Features, jax.Array]:
-        """Returns the complete features, and whether every cotangent that was used is the true one."""
+        """Returns the complete features, and whether each used cotangent was the true one."""
         features = self.stores.joined(progress.features)
         differs = _any_differs(progress.used, self._cotangents(features), progress.is_used)
         return features, ~devices.anywhere(differs | progress.has_changed, self._axes)

@@ -1,4 +1,4 @@
-"""Collecting the features of a `whole_batch` over microbatches, and handing their cotangents back."""
+"""Collecting the features of a `whole_batch` over microbatches, and returning their cotangents."""
 
 import dataclasses
 from collections.abc import Callable, Collection
@@ -55,7 +55,7 @@ class FeatureStores:
         return {name: write(name, store) for name, store in stores.items()}
 
     def sums_count(self, out: Output, microbatch: Microbatch) -> jax.Array:
-        """False if the microbatch has no weight and its sums are NaN, as after a mean of nothing."""
+        """False if the microbatch has no weight and NaN sums, as after a mean of nothing."""
         sums = [x for name, x in self.of_output(out).items() if name in self._summed]
         return microbatch.is_real & ((out.weight > 0) | trees.all_finite(trees.only_floats(sums)))
 
@@ -90,7 +90,7 @@ class FeatureStores:
     def encode_all(self, runs_model: bool = True) -> tuple[Stores, Output]:
         """Returns this device's features and the stacked outputs. No activation is kept.
 
-        Without `runs_model`, the outputs are only the weights, and the model's state is not advanced.
+        Without `runs_model`, the outputs are only the weights, and the state is not advanced.
         """
 
         def pick(out: Output) -> Output:
