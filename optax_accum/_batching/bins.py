@@ -17,10 +17,17 @@ _CHUNK = 512
 def cut_into_runs(
     lengths: jax.Array, skips: jax.Array, needs: jax.Array, capacity: int
 ) -> jax.Array:
-    """Returns the first item of each item's run. All arrays have the shape `[items]`.
+    """Cuts the items, in their order, into runs that fit the `capacity`. A chunk starts a run too.
 
-    An item adds `length - skip` to the current run, or its whole length if it starts one. It starts
-    one if less room is left than it `needs`.
+    Args:
+        lengths: `[items]`, the room that each takes as the first of a run.
+        skips: `[items]`, the prefix that each shares with the one before it, and so saves in a run.
+        needs: `[items]`, the room that must be left for an item to join the current run. It is more
+            than the item takes if those that follow should stay with it.
+        capacity: The room in one run.
+
+    Returns:
+        `[items]`, the index of the first item of each item's run.
     """
 
     def add(state: tuple[jax.Array, jax.Array], item: jax.Array) -> tuple[Any, jax.Array]:

@@ -53,13 +53,17 @@ class Sample(NamedTuple):
 def differ(
     trial: Sample, reference: Sample, tolerance: jax.Array, others: Sample | None = None
 ) -> jax.Array:
-    """Whether two samples differ by more than rounding. A NaN in both shows nothing.
+    """Returns a boolean scalar: whether two samples differ by more than rounding.
+
+    Values are measured against their spread, totals against their `sizes`, and the gradient against
+    its norm. A NaN in both shows nothing.
 
     Args:
         trial: Some rows, as they are trimmed or packed.
         reference: The same rows by themselves.
         tolerance: The relative difference that rounding may cause.
-        others: Further rows, whose totals and gradient are part of the trial's.
+        others: Further rows that the trial holds. Their totals and gradient are added to the
+            reference's first.
     """
     squared_size = trees.squared_norm(reference.gradient)
     if others:

@@ -64,7 +64,7 @@ class Packing:
         grid: The shape of the batch's positions.
         structure: The batch's tree structure.
         local: This program's sequences.
-        paddings: For each leaf, what fills up a packed row. A key has `None`.
+        paddings: For each leaf, what fills up a packed row. With `None`, real values do.
         shapes: The microbatches, from the widest.
         shards: Where they run.
         has_mask: Whether `lengths` gave a mask, so that positions and columns may differ.
@@ -171,7 +171,10 @@ class Packing:
         pool = shards.pooled(self.local)
         columns, prefixes = shards.map_pools(prepare, None, pool)
         pool = pool._replace(columns=columns)
-        prepared = dataclasses.replace(self, shards=shards, pool=pool, prefixes=prefixes)
+        paddings = sequences.padding_values(self.local, usage.drops_padding)
+        prepared = dataclasses.replace(
+            self, paddings=paddings, shards=shards, pool=pool, prefixes=prefixes
+        )
         return prepared if self.buckets.check else prepared.at_level(prepared.best_level)
 
     def at_level(self, level: jax.Array | int) -> Self:

@@ -68,12 +68,14 @@ class Usage(NamedTuple):
         may_move: Whether a row gives the same result on any device.
         may_share: Whether all its results stay the same if a common prefix is computed once. A
             total over the microbatch does not, since it would count that prefix once.
+        drops_padding: Whether all that it returns for padding is thrown away.
     """
 
     reads: list[bool]
     value_types: list[Any]
     may_move: bool
     may_share: bool
+    drops_padding: bool
 
 
 class Positions(NamedTuple):

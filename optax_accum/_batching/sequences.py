@@ -184,11 +184,15 @@ def can_be_padded(x: jax.Array) -> bool:
     return x.shape[1] > 1 and x.size > 0 and not is_key(x) and not jnp.iscomplexobj(x)
 
 
-def padding_values(sequences: Sequences) -> list[jax.Array | None]:
-    """Returns what fills up a packed row: an integer array's own padding, and otherwise zeros."""
+def padding_values(sequences: Sequences, drops_padding: bool = False) -> list[jax.Array | None]:
+    """Returns what fills up a packed row: an integer array's own padding, and otherwise zeros.
+
+    With `None`, an array keeps some real row's value there. That is so for keys. If the model
+    `drops_padding`, it is so for every value of a whole row, since it may divide by a temperature.
+    """
 
     def padding(x: jax.Array) -> jax.Array | None:
-        if is_key(x):
+        if is_key(x) or (drops_padding and x.shape[1] == 1):
             return None
         if can_be_padded(x) and not trees.is_inexact(x):
             return own_padding(x, sequences.is_real)

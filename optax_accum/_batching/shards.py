@@ -43,7 +43,12 @@ class DataShards:
 
     @classmethod
     def from_batch(cls, batch: Tree, microbatch_rows: int, axes: devices.Axes) -> Self:
-        """As fine as Auto axes may split the rows, but no finer than a microbatch or one axis."""
+        """Divides this program's rows into shards, each of which is its own pool.
+
+        An Auto axis does not tell how it splits an array, so there are as many shards as the Auto
+        axes might make. But there are no more than the larger of `microbatch_rows`, which counts
+        this program's rows in one microbatch, and the size of one mesh axis.
+        """
         known, auto = plan.count_shards(batch)
         limit = max(1, microbatch_rows // known, *auto)
         options = plan.divisors(math.gcd(plan.count_rows(batch) // known, math.prod(auto)))
@@ -104,9 +109,11 @@ class DataShards:
         return self._map(of_shard, (common, shared_pool), own_pools, first + self.blocks, *local)
 
     def largest_at_each_place(self, pooled: jax.Array) -> jax.Array:
-        """For a sorted array whose entries the shards take in turn, the largest in each round.
+        """Returns `[places]`: at each place, the largest entry of any shard on any device.
 
-        All devices get the same `[rounds]` array, so their loops can stay in step.
+        `pooled` has an entry for each row of a pool. A shard's *place* `n` is entry `n` of a pool
+        of its own. Of a shared pool, the shards take the entries in turn. All devices get the same
+        result, so their loops can stay in step.
         """
         by_round = pooled.reshape(-1, self.count).max(1) if self.share_a_pool else pooled.max(0)
         return devices.largest(by_round, self.axes)

@@ -40,7 +40,11 @@ class Split:
     def from_batch(
         cls, batch: Tree, steps: int | None, size: int | None, axes: devices.Axes = ()
     ) -> Self:
-        """Microbatches of `size` rows or, without a size, `steps` of them."""
+        """Plans microbatches of `size` of this program's rows, and a smaller one for any remainder.
+
+        Without a `size`, it plans `steps` microbatches that differ by at most one row in each
+        block.
+        """
         batch = jax.tree.map(jnp.asarray, batch)
         rows = plan.count_rows(batch)
         blocks = _count_blocks(batch, rows, steps, size)

@@ -194,9 +194,18 @@ class Trimming:
 
         return Microbatch(batch, jnp.int32(0), rows.sizes.sum(), write)
 
-    def offsets(self, shape: Shape, place: jax.Array) -> jax.Array | None:
-        """Returns the column of the batch at which each row of that microbatch begins."""
-        return self._offsets(shape, self._rows_at(shape, place)[1])
+    def columns(self, shape: Shape, place: jax.Array) -> tuple[jax.Array | None, jax.Array]:
+        """Says which columns of the batch that microbatch has.
+
+        Returns:
+            The column at which each of its rows begins, or `None` for 0, and a `[rows, width]` mask
+            of those that lie between a row's first and last real position.
+        """
+        rows = self._rows_at(shape, place)[1]
+        offsets = self._offsets(shape, rows)
+        first = 0 * rows.lengths if rows.starts is None else rows.starts - offsets
+        since_first = jnp.arange(shape.width, dtype=jnp.int32) - first[:, None]
+        return offsets, (since_first >= 0) & (since_first < rows.lengths[:, None])
 
     def _rows_at(self, shape: Shape, place: jax.Array) -> tuple[jax.Array, Rows]:
         """Returns their `[local shards, rows]` numbers in the pool, and the rows themselves."""

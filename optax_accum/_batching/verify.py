@@ -99,13 +99,26 @@ def _trimmed_sample_differs(trimming: Trimming, model: Model) -> jax.Array:
 
     def compare(width: int, place: jax.Array, reference: Sample) -> jax.Array:
         trial = model.sample(trimming.microbatch(Shape(width, rows), place))
-        offsets = trimming.offsets(Shape(width, rows), place)
-        # A value of any other shape raises an error when it is collected.
-        values = [
-            plan.window(whole, part.shape, offsets) if _fits_into(part, whole) else part
-            for whole, part in zip(reference.values, trial.values)
-        ]
-        differs = comparison.differ(trial, reference._replace(values=values), model.tolerance)
+        offsets, is_real = trimming.columns(Shape(width, rows), place)
+
+        def aligned(part: jax.Array, whole: jax.Array) -> tuple[jax.Array, jax.Array]:
+            if not _fits_into(part, whole):  # That raises an error when the value is collected.
+                return part, part
+            axis, windowed = trimming.buckets.axis, plan.window(whole, part.shape, offsets)
+            if trimming.grid is None or part.shape[axis : axis + 1] not in ((width,), (width - 1,)):
+                return part, windowed
+            if part.shape[axis] == whole.shape[axis]:
+                return part, windowed
+            # A value of padding may follow the width, as that of a query without any key does.
+            keep = is_real if part.shape[axis] == width else is_real[:, 1:] & is_real[:, :-1]
+            keep = jnp.expand_dims(keep, range(1, axis))
+            return plan.zeroed(part, keep), plan.zeroed(windowed, keep)
+
+        pairs = list(map(aligned, trial.values, reference.values))
+        trial, reference = (
+            x._replace(values=[pair[n] for pair in pairs]) for n, x in enumerate((trial, reference))
+        )
+        differs = comparison.differ(trial, reference, model.tolerance)
         return devices.vary(differs, trimming.shards.axes)
 
     def attempt(number: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -119,7 +132,10 @@ def _trimmed_sample_differs(trimming: Trimming, model: Model) -> jax.Array:
 
 
 def _verified_packing(packing: Packing, model: Model) -> tuple[Plan, jax.Array]:
-    """Goes down the levels of packing until one gives the reference's results."""
+    """Returns the plan at the first `Level` that gives the reference's results, and a `Reason`.
+
+    The levels are packed with shared prefixes, packed, and each sequence by itself.
+    """
     axes, reason = packing.shards.axes, jnp.int32(Reason.NONE)
     if model.weigh:
         packing, counts_padding = weighing.with_uncounted_padding(

@@ -57,7 +57,7 @@ def without_empty_rows(given: Plan, weigh: Weigh) -> Plan:
 
 
 def unshared(given: Plan) -> Plan:
-    """Returns a plan of packing in which no sequence shares a position with another."""
+    """Returns the same packing, but with a common prefix computed for each sequence that has it."""
     if isinstance(given, WithLeftover):
         return dataclasses.replace(given, parts=tuple(map(unshared, given.parts)))
     assert isinstance(given, Packing)
@@ -67,7 +67,14 @@ def unshared(given: Plan) -> Plan:
 def with_uncounted_padding(
     packing: Packing, weigh: Weigh, weight_reads: list[bool]
 ) -> tuple[Packing, jax.Array]:
-    """Returns the plan with the padding that has the least weight, and whether that has any."""
+    """Chooses what fills up a packed row: the batch's own padding, or one of `OTHER_PADDINGS`.
+
+    `weight_reads` says for each leaf of the batch whether the weight depends on it. Only those
+    leaves get another value.
+
+    Returns:
+        The plan whose padding has the least weight, and whether the loss counts even that.
+    """
 
     def padded_with(choice: jax.Array) -> Packing:
         def choose(x: jax.Array, own: Any, is_read: bool) -> Any:
@@ -158,6 +165,6 @@ def _one_sequence_a_row(
         given = jnp.roll(jnp.where(form == _Form.OVERWRITTEN, was_real, is_in_batch), -shift, 1)
         return jnp.where(form == _Form.APART, is_real, given)
 
-    choose = functools.partial(jnp.where, form == _Form.APART)
-    arrays = [*map(choose, pool.gather(slots), pool.gather_columns(sequence, column, column))]
+    both = zip(pool.gather(slots), pool.gather_columns(sequence, column, column))
+    arrays = [jnp.where(form == _Form.APART, apart, given) for apart, given in both]
     return arrays, slots, [*map(is_kept, arrays)]

@@ -98,6 +98,6 @@ def check_loss(
     lines = tuple(Line(trial.name, trial.error) for trial in check.trials())
     if check.subject.options.compute_dtype != options.compute_dtype:
         check.notes.append(casting.check(check.given, subject))
-    for gap in check.gaps:
-        warnings.warn(gap, stacklevel=2)
-    return LossCheck(lines, check.given.tolerance, (*check.notes, *check.gaps))
+    for message in (*check.doubts, *check.gaps):
+        warnings.warn(message, stacklevel=2)
+    return LossCheck(lines, check.given.tolerance, (*check.notes, *check.gaps), tuple(check.doubts))

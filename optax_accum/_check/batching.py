@@ -16,9 +16,9 @@ from optax_accum._batching.buckets import Buckets
 from optax_accum._batching.lengths import Grid, Spans, measure
 from optax_accum._batching.sequences import Sequences
 from optax_accum._check import causes
-from optax_accum._check.apart import Before, apart
+from optax_accum._check.apart import Place, apart
 from optax_accum._check.probe import Measured
-from optax_accum._check.report import Cause
+from optax_accum._check.report import Cause, percent
 from optax_accum._check.subject import Subject
 from optax_accum._check.trial import Trial
 from optax_accum._core import trees
@@ -190,20 +190,42 @@ _SHARING = Cause(
 )
 
 
+def reads_padding(trial: Trial, subject: Subject, content: str | None) -> str | None:
+    """Returns a warning if a `whole_batch` has another gradient on the padded rows as they are.
+
+    That is no fault of the step, which closes gaps and gives padding the feature 0. It raises if
+    `content_outside` has found `content` too.
+    """
+    given = _placed(trial, subject, "as given") if subject.is_whole_batch else None
+    if given is None or (gap := trial.distance(given, trial.whole)) <= trial.tolerance:
+        return None
+    finding = f"On the padded rows as they are, the gradient is {percent(gap)} off the step's."
+    if content:
+        raise Cause(_CUTS_CONTENT, content, _COVER).error(finding)
+    return (
+        f"{finding} Packing closes gaps, and gives a feature of 0 to padding, to a label that is "
+        "padding, and to a row's first token as a label. Your loss reads such a feature, or a row "
+        "has a gap. A feature with one column less counts as one for each label, so return all "
+        "columns if you need a row's last position."
+    )
+
+
+def _placed(trial: Trial, subject: Subject, place: Place) -> Measured | None:
+    """Returns the whole batch's gradient with each sequence at that place, if there is one."""
+    assert subject.packed and isinstance(trial.cut, Buckets)
+    buckets = dataclasses.replace(trial.cut, prefix=subject.takes_prefix_ids)
+    other = dataclasses.replace(
+        subject, function=apart(subject.packed, buckets, subject.least_width, place)
+    )
+    if other.trace_if_taken(jax.tree.map(jnp.asarray, trial.batch)) is None:
+        return None
+    measured = trial.probe.of(other)(trial.batch, trial.rows)
+    return measured if measured.is_finite else None
+
+
 def _cause_in_packing(trial: Trial, subject: Subject) -> Cause:
     """Each row is moved to the right, once past zeros and once past tokens of another segment."""
-
-    def moved(before: Before) -> Measured | None:
-        assert subject.packed and isinstance(trial.cut, Buckets)
-        buckets = dataclasses.replace(trial.cut, prefix=subject.takes_prefix_ids)
-        function = apart(subject.packed, buckets, subject.least_width, before)
-        other = dataclasses.replace(subject, function=function)
-        if other.trace_if_taken(jax.tree.map(jnp.asarray, trial.batch)) is None:
-            return None
-        measured = trial.probe.of(other)(trial.batch, trial.rows)
-        return measured if measured.is_finite else None
-
-    zeros, copy = moved("zeros"), moved("a copy")
+    zeros, copy = _placed(trial, subject, "after zeros"), _placed(trial, subject, "after a copy")
     least = min(trial.tolerance, trial.error / 4)
     if zeros and copy and trial.distance(zeros, copy) > least / 16:
         return Cause(

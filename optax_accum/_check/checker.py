@@ -27,12 +27,13 @@ _MOST_TOLERANCE = 0.5
 
 
 class Checker:
-    """`notes` say what a pass means, and `gaps` what could not be tried."""
+    """`notes` say what a pass means, `gaps` what could not be tried, and `doubts` what looks wrong."""
 
     def __init__(self, subject: Subject, batch: Tree, buckets: Buckets | None) -> None:
         self.subject, self.like, self.buckets = subject, batch, buckets
         self.notes: list[str] = []
         self.gaps: list[str] = []
+        self.doubts: list[str] = []
         self.rows, host = plan.count_rows(batch), jax.device_get(batch)
         whole = subject.trace(batch)
         if all((x == x[:1]).all() for x in jax.tree.leaves(host)):
@@ -67,7 +68,8 @@ class Checker:
         shortener = Shortener.from_batch(
             host, whole, lambda rows: self.probe(rows, self.rows).weight
         )
-        self.shortener = shortener.sorted()
+        # The loss of a whole batch may pair its rows, or have arguments that go with them.
+        self.shortener = shortener if subject.is_whole_batch else shortener.sorted()
         name = f"the batch in microbatches of {self.height} row{'s' * (self.height > 1)}"
         self.given = self._trial(name, self.shortener.batch, self.height)
 
@@ -98,12 +100,15 @@ class Checker:
     def _with_buckets(self, buckets: Buckets) -> Iterator[Trial]:
         usage = self.subject.usage(self.like, buckets)
         content = batching.content_outside(buckets, self.like, usage.reads)
-        yield from self._packed(buckets) if buckets.pack else self._trimmed(buckets, content)
+        trials = list(self._packed(buckets) if buckets.pack else self._trimmed(buckets, content))
+        yield from trials
         if buckets.pack and buckets.check:
             reason = Reason(self.probe(self.given.batch, buckets).reason)
             batching.check_reason(reason, has_totals=not usage.may_share)
         if content:
-            self.gaps.append(batching.looks_wrong(content))
+            self.doubts.append(batching.looks_wrong(content))
+        if buckets.pack and (doubt := batching.reads_padding(trials[0], self.subject, content)):
+            self.doubts.append(doubt)
 
     def _with_more_padding(self) -> Iterator[Trial]:
         batch = self.shortener.shortened()
@@ -182,7 +187,9 @@ class Checker:
         if not whole.is_finite:
             raise nothing_shown(
                 "the whole batch's gradient is not finite, with no accumulation at all",
-                "look for a NaN in the data, and for a root, a logarithm or a division at 0.",
+                "look for a NaN in the data, and for a root, a logarithm or a division at 0."
+                + " With packing, a float is 0 wherever segment_ids is."
+                * bool(self.subject.packed),
             )
         if not whole.norm:
             raise nothing_shown(
@@ -212,4 +219,6 @@ class Checker:
 
     def _trial(self, name: str, batch: Tree, cut: int | Buckets) -> Trial:
         tolerance = self.tolerance_of_step if isinstance(cut, Buckets) else None
-        return Trial(name, self.probe, batch, cut, self.least_noise, tolerance)
+        return Trial(
+            name, self.probe, batch, cut, self.least_noise, tolerance, self.subject.is_whole_batch
+        )

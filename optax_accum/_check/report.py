@@ -21,6 +21,7 @@ class LossCheck:
     lines: tuple[Line, ...]
     tolerance: float
     notes: tuple[str, ...]
+    doubts: tuple[str, ...] = ()
 
     @property
     def error(self) -> float:
@@ -31,8 +32,11 @@ class LossCheck:
         verdict = (
             "The loss accumulates exactly." if is_exact else "No fault stood out of the rounding."
         )
+        if self.doubts:
+            verdict = "Apart from that, no trial showed a fault."
         return "\n".join(
             [
+                *self.doubts,
                 f"{verdict} Its gradient is the whole batch's to within:",
                 *(f"  {line.error:.1e}  for {line.name}" for line in self.lines),
                 f"Rounding could hide an error of up to {percent(self.tolerance)}.",

@@ -37,10 +37,11 @@ class Trial:
     Attributes:
         name: The batch and its cut, in words.
         probe: What runs it.
-        batch: Its rows on the host, from the smallest to the largest.
+        batch: Its rows on the host, from the smallest to the largest unless it `keeps_order`.
         cut: A microbatch's rows, or buckets.
         least_noise: The rounding that the loss's dtypes cause in any case.
         fixed_tolerance: For buckets, the step's own tolerance. Then no rounding is measured.
+        keeps_order: Whether the rows must stay in their order, and so have only one grouping.
     """
 
     name: str
@@ -49,6 +50,7 @@ class Trial:
     cut: int | Buckets
     least_noise: float
     fixed_tolerance: float | None = None
+    keeps_order: bool = False
 
     @functools.cached_property
     def whole(self) -> Measured:
@@ -141,13 +143,16 @@ class Trial:
     @functools.cached_property
     def _orders(self) -> list[np.ndarray]:
         """The step deals rows like cards, so a sorted batch gives the first grouping."""
-        if isinstance(self.cut, Buckets):  # They group the rows in one way, whatever their order.
+        # Buckets group the rows in one way, whatever their order.
+        if self.keeps_order or isinstance(self.cut, Buckets):
             return [np.arange(self.rows)]
         return [np.arange(self.rows), np.argsort(np.argsort(self._numbers, kind="stable"))]
 
     @functools.cached_property
     def _again(self) -> list[Measured]:
         """The same groupings, with the rows of each microbatch reversed."""
+        if self.keeps_order:
+            return [self._run(self._orders[0], again=True)]
         numbers, places = self._numbers, np.arange(self.rows)
         mirror = np.empty_like(places)
         mirror[np.lexsort((places, numbers))] = np.lexsort((-places, numbers))

@@ -53,8 +53,9 @@ class Traced:
 
     @property
     def has_mutable_arrays(self) -> bool:
-        """Whether it closes over an array that a call may write to."""
-        return any(map(walk.is_ref, self.function.jaxpr.constvars))
+        """Whether it closes over a mutable array, or makes one."""
+        made = (x for equation in walk.equations(self.function) for x in equation.outvars)
+        return any(map(walk.is_ref, [*self.function.jaxpr.constvars, *made]))
 
     def call_for(self, select: Callable[[Tree], Tree], *arguments: Tree) -> Tree:
         """Returns `select(self(*arguments))`, and evaluates only the equations which that needs.

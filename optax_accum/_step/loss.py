@@ -74,13 +74,15 @@ class Loss:
     def loop(
         self, visit: Callable[[Carry, Microbatch, Tree], tuple[Carry, Output]], carry: Carry
     ) -> tuple[Carry, Output]:
-        """Calls `visit(carry, microbatch, state)` on every microbatch. Every loop starts alike.
+        """Calls `visit(carry, microbatch, state)` on every microbatch.
 
-        A microbatch to which `visit` gives a weight of 0 leaves the model's state as it was.
+        Every loop starts from the same model state, and gives a microbatch the same key. A
+        microbatch to which `visit` gives a weight of 0 leaves the state as it was.
 
         Returns:
-            The last carry, and the outputs. They have this device's last state. Each value of `aux`
-            for the rows is as `Plan.to_batch` gives it, and all else is stacked.
+            The last carry, and the outputs. They have this device's last state. A "concat" value
+            of `aux` has the rows of all devices, with zeros for those that others compute. All else
+            is stacked along a first axis of microbatches.
         """
 
         def body(carried: Tree, microbatch: Microbatch) -> tuple[Tree, Output]:
@@ -105,7 +107,11 @@ class Loss:
         return carry, outputs._replace(aux=map_tagged(collected, outputs.aux), model_state=state)
 
     def empty_stores(self, pick: Callable[[Output], Tree]) -> dict[str, Tree]:
-        """Returns a store for each value for the rows in this part of the output, by its name."""
+        """Returns zeros in which the microbatches collect each "concat" value of `pick(output)`.
+
+        The keys are the values' names, such as "aux['logits']". The layout of a store is the
+        plan's.
+        """
         on_each_example = (tagged_leaves(pick(trace.types.output)) for trace in self.model.traces)
         return {
             types[0].name: self.plan.empty_store(types[0].name, [x.value for x in types])
@@ -126,6 +132,7 @@ def usage_of(model: TracedModel) -> Usage:
         may_move=not is_tied,
         # A weight that needs no model is taken from the rows without sharing.
         may_share=not has_totals and model.has_cheap_weight,
+        drops_padding=not has_totals and model.types.weight is None,
     )
 
 

@@ -119,7 +119,7 @@ class TracedModel:
         out, backward = self._trace(inputs).run(inputs)
         return Results(self._completed(out, microbatch), backward)
 
-    def only(self, pick: Callable[[Output], Tree], microbatch: Microbatch, state: Tree) -> Output:
+    def only(self, pick: Callable[[Output], Output], microbatch: Microbatch, state: Tree) -> Output:
         """Returns the output, with `None` for all but the weights and `pick(output)`.
 
         `pick` returns an `Output`. Only what that needs is run, which may not be the model.
@@ -172,7 +172,10 @@ class TracedModel:
         return out._replace(model_state=state, assigned=None)
 
     def inputs(self, microbatch: Microbatch, state: Tree) -> Inputs:
-        """Returns what the function gets. `state` has the leaves that have changed so far."""
+        """Returns the parameters, rows, key and model state for one microbatch.
+
+        `state` has the leaves of the model's state that have changed so far, by their numbers.
+        """
         key, axes = self.arguments.key, self.options.axes
         if key is not None:
             key = keys.fold_in(key, devices.position(axes)[0]) if axes else key

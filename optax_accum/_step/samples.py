@@ -101,7 +101,12 @@ def _sample(
 def _totals(
     model: TracedModel, out: Output, is_empty: jax.Array
 ) -> tuple[list[jax.Array], list[jax.Array]]:
-    """Returns the results that add up over rows, and the sizes that they round in proportion to."""
+    """Returns the results that add up over rows, and the magnitudes that their rounding follows.
+
+    For a loss, they are each term's mean times its weight. For a `whole_batch`, they are the summed
+    features, in which a NaN counts as 0 if the microbatch `is_empty`, which is to say without
+    weight.
+    """
     if model.form not in (Form.MEAN, Form.TERMS):
         sums = [jnp.where(jnp.isnan(x.value) & is_empty, 0, x.value) for x in _float_sums(out)]
         return sums, [abs(x) / comparison.FOR_TOTALS for x in sums]

@@ -45,6 +45,7 @@ def whole_batch(encode: LossFn, loss: Callable[..., Any], reduction: Tree = "con
     The update is that of `loss(params, encode(params, batch), batch=batch)`, with the activations
     of only one microbatch in memory. `encode` sees microbatches, which may be trimmed or packed.
     `loss` sees the features of all of them, in the rows and columns of your own padded batch.
+    Packing closes the gaps in a row, and gives its padding the feature 0.
 
     The model runs forward and backward once if the gradient for a row's features depends on no
     features of another microbatch. That holds for any mean or sum over tokens or rows. The step

@@ -292,6 +292,7 @@ def test_a_model_that_cannot_share_gets_plain_packing_and_rows_that_differ_share
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:All rows have the same length")
 def test_check_loss_passes_a_right_model_and_names_a_wrong_one():
     def check(name):
         loss = oa.whole_batch(faulty, gspo)

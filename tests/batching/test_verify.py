@@ -205,6 +205,45 @@ def test_a_label_with_one_column_is_not_trimmed():
     assert not m.reason and m.positions < TOKENS.size
 
 
+def test_a_temperature_for_each_row_is_not_0_in_the_padding():
+    def encode(table, rows, **segments):
+        return jnp.tanh(
+            table[rows["tokens"]] / rows["temperature"].reshape(len(rows["tokens"]), -1)
+        )
+
+    batch = {"tokens": TOKENS, "temperature": np.float32(LENGTHS / 4)}
+    loss = oa.whole_batch(encode, lambda table, values: values.mean(where=REAL))
+    grads, m = run(loss, batch, lambda b: b["tokens"] != 0, pack=True)
+    assert_close(grads, jax.grad(lambda p: encode(p, batch).mean(where=REAL))(jnp.array(TABLE)))
+    assert not m.reason
+
+
+@pytest.mark.slow
+def test_check_loss_points_out_a_loss_that_reads_what_packing_sets_to_0():
+    def check(lengths, tokens, where):
+        loss = oa.whole_batch(lambda p, x, **_: p[x[:, :-1]], lambda p, x: x.mean(where=where))
+        return oa.check_loss(loss, TABLE, tokens, buckets=oa.Buckets(lengths, [16], 16, pack=True))
+
+    with pytest.warns(UserWarning, match="return all columns if you need a row's last position"):
+        assert "exactly" not in str(check(lambda x: x != 0, TOKENS, REAL[:, :-1]))
+    with pytest.raises(AssertionError, match="`lengths` cuts content"):
+        check(lambda x: (x != 0).sum(1), TOKENS[:, ::-1], REAL[:, :0:-1])
+
+
+def test_features_of_padding_may_follow_the_width_if_the_loss_masks_them():
+    def encode(table, tokens):  # A query in the padding on the left has no key, and so sees all.
+        x, sees = table[tokens], (tokens != 0)[:, None] & jnp.tri(tokens.shape[1], dtype=bool)
+        return (jax.nn.softmax(jnp.where(sees, x[:, None], -1e9)) * x[:, None]).sum(2)
+
+    def loss(table, values, batch):
+        return values.mean(where=batch != 0)
+
+    tokens = TOKENS[:, ::-1] * (np.arange(8) > 4)
+    grads, m = run(oa.whole_batch(encode, loss), tokens, lambda x: x != 0)
+    assert_close(grads, jax.grad(lambda p: loss(p, encode(p, tokens), tokens))(jnp.array(TABLE)))
+    assert not m.reason and m.positions < tokens.size
+
+
 def test_the_check_runs_only_listed_widths_and_writes_to_no_mutable_array():
     counter = jax.new_ref(jnp.int32(0))
 

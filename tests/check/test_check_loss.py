@@ -156,3 +156,16 @@ def test_misuse_is_named():
         oa.check_loss(lambda p, b, *, segment_ids, positions: None, params, batch)
     with pytest.raises(TypeError, match="Pass Buckets"):
         oa.check_loss(mean_loss, params, batch, buckets=(4, 9))
+
+
+def test_a_whole_batch_may_pair_its_rows_and_have_an_argument_for_each():
+    def encode(params, b, _):
+        return (jnp.tanh(b["x"] @ params["body"]["w"]).sum(2) * b["mask"]).sum(1)
+
+    def loss(params, scores, margins):
+        return jax.nn.softplus(scores[::2] - scores[1::2] + margins).mean()
+
+    report = oa.check_loss(
+        oa.whole_batch(encode, loss), make_params(), make_batch(8), jnp.arange(4.0)
+    )
+    assert report.error < 1e-5

@@ -155,9 +155,9 @@ def test_make_map_returns_each_rows_values_in_its_place(data_axis):
     np.testing.assert_array_equal(found["length"], batch["mask"].sum(1))
 
 
-def test_make_map_refuses_a_total_and_spoils_rows_that_it_would_cut():
+def test_make_map_refuses_a_total_and_spoils_a_function_that_reads_its_padding():
     with pytest.raises(ValueError, match=r"The result has shape \(\) on a microbatch"):
         oa.make_map(lambda p, x: x.sum(), microbatch_size=2)(1.0, jnp.ones(4))
-    cut = oa.Buckets(lambda x: (x != 0).sum(1), [4], 4, pack=True)
-    mapped = oa.make_map(lambda p, x, **_: p * x, buckets=cut)
-    assert jnp.isnan(jax.jit(mapped)(1.0, jnp.array([[0, 0, 5, 7], [1, 2, 0, 0]]))).all()
+    cut = oa.Buckets(lambda x: x != 0, [8], 8, pack=True)
+    mapped = oa.make_map(lambda p, x, **_: p * x / x.mean(1, keepdims=True), buckets=cut)
+    assert jnp.isnan(jax.jit(mapped)(1.0, jnp.array([[4, 3, 5, 0], [1, 2, 0, 0]]))).all()

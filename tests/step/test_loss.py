@@ -52,7 +52,9 @@ def test_the_loss_is_traced_once_for_each_shape_and_at_most_once_more(function, 
         step = functools.partial(oa.make_eval_step(loss, **options), model_state=0)
         args = args[::2]
     jax.eval_shape(data_parallel(step, make_mesh((2,))) if mapped else step, *args)
-    assert set(shapes.values()) == {1} or sum(shapes.values()) == len(shapes) + 1
+    # The check of buckets has a trace of its own, whose shape may be that of a microbatch.
+    repeats = sum(shapes.values()) - len(shapes)
+    assert repeats <= 1 + (len(buckets.widths) if buckets else 0) and max(shapes.values()) <= 2
     samples = {(2, width) for width in buckets.widths[:-1]} if buckets else set()
     assert len(set(shapes) - samples) <= (5 if buckets else 2) + 1
 

@@ -91,7 +91,8 @@ class BatchLoss:
     def is_cheap(self) -> bool:
         """Whether the cotangents need no layer and no collective, so any microbatch can ask."""
         has_layers = any(COSTLY in x for x in self._sources.cotangents.values())
-        return not has_layers and not collectives.axes_used_by(self._traced)
+        is_local = not collectives.axes_used_by(self._traced)
+        return is_local and not has_layers and not self._traced.has_mutable_arrays
 
     @property
     def reads_parameters(self) -> bool:

@@ -43,7 +43,7 @@ def accumulate(
     whole_loss = BatchLoss(
         model, uncast, window.loss_scale, FeatureStores(loss, names).joined_types()
     )
-    # A second attempt would write to a mutable array again.
+    # A second attempt would write to a mutable array again, and JAX allows none in its loop.
     may_repeat = not any(trace.traced.has_mutable_arrays for trace in model.traces)
     tries_one_pass = whole_loss.is_cheap and model.has_cheap_weight and may_repeat
     late = _from_the_model(model) if tries_one_pass else []
@@ -93,7 +93,11 @@ def accumulate(
 
 
 def evaluate(loss: Loss, uncast: Tree) -> tuple[Output, jax.Array]:
-    """Returns the whole batch's output, and whether this device's weights are valid."""
+    """Returns the whole batch's loss, weight, `aux` and terms, with no gradient.
+
+    `uncast` is the model as it is stored, before any cast to the compute dtype. The second result
+    says whether the weights of this device's microbatches are all finite and not negative.
+    """
     model, axes = loss.model, loss.model.options.axes
     everything = FeatureStores(loss, [x.name for x in tagged_leaves(model.types.value)])
     stores, outputs = everything.encode_all()

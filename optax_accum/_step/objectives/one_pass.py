@@ -105,7 +105,7 @@ class OnePass:
             def seed(progress: _Progress, out: Output, microbatch: Microbatch) -> tuple[Tree, Seed]:
                 features, counts = (
                     self.stores.of_output(out),
-                    self.stores.sums_count(out, microbatch),
+                    self.stores.adds_sums(out, microbatch),
                 )
                 progress, cotangents = self._advance(
                     progress, microbatch, features, counts, given, is_known
@@ -166,19 +166,31 @@ class OnePass:
         progress: _Progress,
         microbatch: Microbatch,
         features: Features,
-        sums_count: jax.Array,
+        adds_sums: jax.Array,
         given: Features | None = None,
         is_known: jax.Array | bool = False,
     ) -> tuple[_Progress, Stores]:
-        """Takes in one microbatch's features. Also returns the cotangents to start from."""
-        written = self.stores.written(progress.features, microbatch, features, sums_count)
+        """Writes one microbatch's features, and differentiates the loss on all features so far.
+
+        Args:
+            progress: The result for the microbatches before it.
+            microbatch: The microbatch.
+            features: Its features.
+            adds_sums: Whether its summed features are added to their totals.
+            given: Features of the whole batch, to differentiate on instead if they are known.
+            is_known: Whether they are.
+
+        Returns:
+            The new progress, and the whole batch's cotangents in the layout of the stores.
+        """
+        written = self.stores.written(progress.features, microbatch, features, adds_sums)
         so_far = self.stores.partial(written)
         cotangents = self._cotangents(
             so_far if given is None else optax.tree.where(is_known, given, so_far)
         )
         ones = {name: jnp.ones_like(features[name], bool) for name in cotangents}
         nowhere = jax.tree.map(jnp.zeros_like, progress.is_used)
-        is_here = self.stores.written(nowhere, microbatch, ones, sums_count)
+        is_here = self.stores.written(nowhere, microbatch, ones, adds_sums)
         # Only a summed feature's cotangent is used more than once.
         is_reused = jax.tree.map(jnp.logical_and, is_here, progress.is_used)
         has_changed = progress.has_changed | _any_differs(progress.used, cotangents, is_reused)

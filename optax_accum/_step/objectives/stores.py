@@ -42,7 +42,7 @@ class FeatureStores:
         return {x.name: x.value for x in tagged_leaves(out.value) if x.name in self.names}
 
     def written(
-        self, stores: Stores, microbatch: Microbatch, features: Features, sums_count: jax.Array
+        self, stores: Stores, microbatch: Microbatch, features: Features, adds_sums: jax.Array
     ) -> Stores:
         """Returns the stores with one microbatch's features. Its sums are added if they count."""
 
@@ -50,11 +50,11 @@ class FeatureStores:
             if name not in self._summed:
                 return microbatch.write(store, features[name])
             check_one_shape(name, [features[name].shape, store.shape])
-            return store + trees.keep_if(sums_count, features[name])
+            return store + trees.keep_if(adds_sums, features[name])
 
         return {name: write(name, store) for name, store in stores.items()}
 
-    def sums_count(self, out: Output, microbatch: Microbatch) -> jax.Array:
+    def adds_sums(self, out: Output, microbatch: Microbatch) -> jax.Array:
         """False if the microbatch has no weight and NaN sums, as after a mean of nothing."""
         sums = [x for name, x in self.of_output(out).items() if name in self._summed]
         return microbatch.is_real & ((out.weight > 0) | trees.all_finite(trees.only_floats(sums)))
@@ -83,7 +83,7 @@ class FeatureStores:
     ) -> Features:
         """The transpose of `written`: one microbatch's part of the stored cotangents."""
         features = {name: x for name, x in self.of_output(out).items() if name in cotangents}
-        empty, counts = jax.tree.map(jnp.zeros_like, cotangents), self.sums_count(out, microbatch)
+        empty, counts = jax.tree.map(jnp.zeros_like, cotangents), self.adds_sums(out, microbatch)
         varying = devices.vary(features, self._axes)
         return _transpose(lambda x: self.written(empty, microbatch, x, counts), varying, cotangents)
 
@@ -108,7 +108,7 @@ class FeatureStores:
                 if is_only_pass
                 else model.only(pick, microbatch, state)
             )
-            counts = self.sums_count(out, microbatch)
+            counts = self.adds_sums(out, microbatch)
             stores = self.written(stores, microbatch, self.of_output(out), counts)
             return stores, out._replace(value=None, model_state=out.model_state or state)
 
