@@ -203,7 +203,9 @@ class Trimming:
         """
         rows = self._rows_at(shape, place)[1]
         offsets = self._offsets(shape, rows)
-        first = 0 * rows.lengths if rows.starts is None else rows.starts - offsets
+        first = (
+            0 * rows.lengths if rows.starts is None or offsets is None else rows.starts - offsets
+        )
         since_first = jnp.arange(shape.width, dtype=jnp.int32) - first[:, None]
         return offsets, (since_first >= 0) & (since_first < rows.lengths[:, None])
 

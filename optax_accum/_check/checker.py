@@ -27,7 +27,7 @@ _MOST_TOLERANCE = 0.5
 
 
 class Checker:
-    """`notes` say what a pass means, `gaps` what could not be tried, and `doubts` what looks wrong."""
+    """`notes` say what a pass means, `gaps` what was not tried, and `doubts` what looks wrong."""
 
     def __init__(self, subject: Subject, batch: Tree, buckets: Buckets | None) -> None:
         self.subject, self.like, self.buckets = subject, batch, buckets

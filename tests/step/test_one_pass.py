@@ -12,6 +12,7 @@ from corpus import RECIPES, whole_forms
 from helpers import assert_close, make_mesh, place, sweep
 
 import optax_accum as oa
+from optax_accum._step.objectives import features
 
 SGD, RNG = optax.sgd(1.0), np.random.default_rng(0)
 ROWS, PROMPT, COMPLETION, WORDS = 16, 4, 8, 11
@@ -211,6 +212,16 @@ def test_a_second_attempt_has_the_same_dropout_state_and_loss_scale():
         )(PARAMS)
         assert_close(optax.tree.sub(PARAMS, new), grads, 1e-2)
         assert calls == 4 and m.replays > 0
+
+
+def test_large_features_get_a_second_forward_pass(monkeypatch):
+    monkeypatch.setattr(features, "MOST_ENTRIES_FOR_ONE_PASS", 100)
+    loss = oa.whole_batch(functools.partial(log_probs, watch=watched), lambda p, x: x.mean())
+    PASSES.clear()
+    jax.block_until_ready(
+        jax.jit(oa.make_step(loss, SGD, microbatch_size=4))(PARAMS, SGD.init(PARAMS), BATCH)
+    )
+    assert PASSES == {"forward": 8, "backward": 4}
 
 
 def test_a_mutable_array_is_written_once_whatever_the_passes():

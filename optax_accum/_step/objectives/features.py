@@ -30,6 +30,10 @@ from optax_accum._step.objectives.stores import FeatureStores, Stores
 from optax_accum._step.results import Output
 from optax_accum._transforms.summing import Summing, Weighting
 
+# One pass goes over all features for each microbatch, and holds several copies of them. With more
+# entries than this, such as all logits, a second forward pass is the smaller cost.
+MOST_ENTRIES_FOR_ONE_PASS = 2**26
+
 
 def accumulate(
     loss: Loss, summing: Summing, add_all: AddAll, window: Window, uncast: Tree
@@ -40,12 +44,12 @@ def accumulate(
     """
     model, axes = loss.model, loss.model.options.axes
     names = [x.name for x in tagged_leaves(model.types.value)]
-    whole_loss = BatchLoss(
-        model, uncast, window.loss_scale, FeatureStores(loss, names).joined_types()
-    )
+    types = FeatureStores(loss, names).joined_types()
+    whole_loss = BatchLoss(model, uncast, window.loss_scale, types)
+    is_small = sum(x.size for x in types.values()) <= MOST_ENTRIES_FOR_ONE_PASS
     # A second attempt would write to a mutable array again, and JAX allows none in its loop.
     may_repeat = not any(trace.traced.has_mutable_arrays for trace in model.traces)
-    tries_one_pass = whole_loss.is_cheap and model.has_cheap_weight and may_repeat
+    tries_one_pass = whole_loss.is_cheap and is_small and model.has_cheap_weight and may_repeat
     late = _from_the_model(model) if tries_one_pass else []
 
     early = FeatureStores(loss, [name for name in names if name not in late])
