@@ -15,9 +15,12 @@ from optax_accum._core import trees
 from optax_accum._jaxpr import arithmetic
 from optax_accum._jaxpr.traced import Traced
 
-# The relative difference of values or gradients that rounding may cause, by the precision of the
-# model's matrix multiplications. `check_loss` allows the same.
+# The relative difference of values that rounding may cause, by the precision of the model's matrix
+# multiplications. In bfloat16, two runs of SmolLM2 that round differently all the way differ by up
+# to 3% in their values, 10% in their gradients, and 0.6% in their losses.
 TOLERANCES = {"float32": 2.0**-10, "tensorfloat32": 2.0**-6, "bfloat16": 2.0**-4}
+# A gradient may differ by this many times as much, also in `check_loss`.
+FOR_GRADIENTS = 2
 # Rounding averages out in a total over positions, so its tolerance is this share of that.
 FOR_TOTALS = 0.25
 # Rows that lie at the same columns in both runs round nearly alike, and get this share of it.
@@ -80,7 +83,7 @@ def differ(
         flags.append(exceeds(x, y, FOR_TOTALS**2 * trees.squared_norm(_finite_part(size))))
     # A gradient that has overflowed, or is that of an empty term, says nothing about the split.
     gap = trees.squared_norm(trial.gradient - reference.gradient)
-    flags.append(jnp.isfinite(gap) & (gap > tolerance**2 * squared_size))
+    flags.append(jnp.isfinite(gap) & (gap > (FOR_GRADIENTS * tolerance) ** 2 * squared_size))
     return jnp.array(flags, bool).any()
 
 

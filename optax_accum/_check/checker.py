@@ -59,7 +59,9 @@ class Checker:
             traces += filter(None, map(subject.trace_if_taken, narrower))
         if buckets and buckets.pack and not subject.least_width:
             batching.check_draws(whole, self.small, traces[-1] if len(traces) > 3 else None)
-        self.tolerance_of_step = float(jax.jit(lambda: comparison.tolerance_for(whole))())
+        self.tolerance_of_step = comparison.FOR_GRADIENTS * float(
+            jax.jit(lambda: comparison.tolerance_for(whole))()
+        )
         if draws.sample_shapes(whole):
             self.notes.append("For the comparison, every row drew the same random numbers.")
         self.probe = Probe(subject, batch, draws.axes_that_follow_the_batch(traces))
