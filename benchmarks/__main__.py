@@ -51,7 +51,7 @@ def suites(size: str, rounds: int) -> dict[str, Callable[[], Json]]:
         "ragged": partial(ragged.run, lighter, 2 * rounds),
         "positions": ragged.run_positions,
         "planning": partial(ragged.run_planning, rounds),
-        "checks": partial(ragged.run_checks, lighter, 2 * rounds),
+        "checks": partial(ragged.run_checks, lighter, 2 * rounds, (2,) if tiny else (1, 2, 4)),
         "one-pass": partial(policies.run_passes, lighter, 2 * rounds),
         "token-mean": partial(policies.run_token_mean, lighter, 2 * rounds),
         "trees-grpo": partial(policies.run_trees, lighter, rounds, turns=False),

@@ -101,8 +101,13 @@ class Program:
         )
 
     def collectives_in_loops(self) -> int:
-        """Of any size, and whatever the loops' trips are."""
+        """Of any size, and whatever the loops' trips are.
+
+        The loops of the check of buckets are left out. There the devices agree once on each sample,
+        and a correct model needs one.
+        """
         loops = (op for body in self._bodies.values() for op in body if op.opcode == "while")
+        loops = (op for op in loops if "check_buckets" not in op.text)
         bodies = (
             name for loop in loops for part in ("body", "condition") for name in loop.callees(part)
         )

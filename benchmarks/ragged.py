@@ -190,8 +190,11 @@ def run(size: transformer.Size, rounds: int) -> Json:
     }
 
 
-def run_checks(size: transformer.Size, rounds: int) -> Json:
-    """The speed of a step of 8 microbatches with its check, as a share of that without."""
+def run_checks(size: transformer.Size, rounds: int, heights: tuple[int, ...]) -> Json:
+    """The speed of a step of 8 microbatches with its check, as a share of that without.
+
+    `heights` has the numbers of packed rows in a microbatch to try.
+    """
     params, text, figures = transformer.init(size, scanned=False), paragraphs(512), {}
 
     def token_losses(params: Any, rows: Any, *, segment_ids: Any, positions: Any) -> jax.Array:
@@ -201,7 +204,7 @@ def run_checks(size: transformer.Size, rounds: int) -> Json:
 
     whole = oa.whole_batch(token_losses, lambda _, x, batch: x.mean(where=batch[:, 1:] != PAD))
     cases = {"trimmed": (mean_loss, buckets(), 40)}
-    for rows in (1, 2, 4):
+    for rows in heights:
         cut = oa.Buckets(lambda x: x != PAD, [LENGTH + 1], rows * (LENGTH + 1), pack=True)
         count = np.searchsorted((text != PAD).sum(1).cumsum(), 7.7 * cut.max_tokens)
         cases[f"packed, a weight, {rows} rows a microbatch"] = mean_loss, cut, count

@@ -163,14 +163,20 @@ class Packing:
         # have to be the same as in a row by itself. A value for a label needs only the next one.
         repeated = 1 + any(x.shape[1:2] == (self.shapes[-1].width,) for x in usage.value_types)
 
-        def prepare(_: None, pool: Sequences) -> tuple[jax.Array | None, Prefixes | None]:
-            pool = pool.with_gaps_closed() if self.has_mask else pool
+        def prepare(_: None, pool: Sequences) -> tuple[Sequences, Prefixes | None]:
+            if self.has_mask:
+                pool = pool.with_gaps_closed()
+            else:  # Then the mask need not be sent between devices.
+                pool = pool._replace(
+                    is_real=jnp.arange(pool.width, dtype=jnp.int32) < pool.lengths[:, None]
+                )
             shares = self.buckets.prefix and usage.may_share
-            return pool.columns, _find_prefixes(pool, usage.reads, repeated) if shares else None
+            prefixes = _find_prefixes(pool, usage.reads, repeated) if shares else None
+            return pool._replace(arrays=[]), prefixes
 
         pool = shards.pooled(self.local)
-        columns, prefixes = shards.map_pools(prepare, None, pool)
-        pool = pool._replace(columns=columns)
+        indices, prefixes = shards.map_pools(prepare, None, pool)
+        pool = indices._replace(arrays=pool.arrays)
         paddings = sequences.padding_values(self.local, usage.drops_padding)
         prepared = dataclasses.replace(
             self, paddings=paddings, shards=shards, pool=pool, prefixes=prefixes

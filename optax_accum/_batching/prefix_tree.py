@@ -93,7 +93,9 @@ def room_needed(lengths: jax.Array, skips: jax.Array, width: int, capacity: int)
     numbers = jnp.arange(count, dtype=jnp.int32)
     appended_before = jnp.pad((lengths - skips).cumsum(dtype=jnp.int32), (1, 0))
     # `ends[i, p]` is the first sequence after `i` that does not share position `p` with it.
-    leaves_at = jnp.where(skips[:, None] <= jnp.arange(width), numbers[:, None], count)
+    leaves_at = jnp.where(
+        skips[:, None] <= jnp.arange(width, dtype=jnp.int32), numbers[:, None], count
+    )
     ends = jnp.pad(
         lax.cummin(leaves_at, 0, reverse=True)[1:], ((0, 1), (0, 0)), constant_values=count
     )

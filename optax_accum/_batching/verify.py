@@ -38,7 +38,7 @@ from optax_accum._core.trees import Tree
 
 # So many samples are tried to find one that has a loss. In GRPO, many rows have no advantage.
 _MOST_SAMPLES = 8
-# The rows of each data shard in a sample of trimming.
+# The rows of each data shard in a sample of trimming, if that is at most half a microbatch.
 _TRIMMED_ROWS = 2
 # The forms of a sample of packing: its last sequence, the whole row, and the row without that one.
 _LAST, _ROW, _OTHERS = range(3)
@@ -62,6 +62,7 @@ class Model(NamedTuple):
     tolerance: jax.Array
 
 
+@jax.named_scope("check_buckets")
 def verified(unchecked: Plan, model: Model) -> tuple[Plan, jax.Array]:
     """Returns the plan to run, and the `Reason` why that is not the one that was given."""
     if isinstance(unchecked, WithLeftover):
@@ -88,7 +89,7 @@ def _verified_trimming(trimming: Trimming, model: Model) -> tuple[Plan, jax.Arra
 def _trimmed_sample_differs(trimming: Trimming, model: Model) -> jax.Array:
     """A length that is too small does harm first to the row that has the least room to spare."""
     widths = [shape.width for shape in trimming.shapes if shape.width < trimming.full_width]
-    rows = min(_TRIMMED_ROWS, trimming.shapes[len(widths)].rows)
+    rows = min(_TRIMMED_ROWS, max(1, trimming.shapes[len(widths)].rows // 2))
     schedule, places = trimming.schedule, jnp.arange(len(trimming.needed), dtype=jnp.int32)
     taken = [count * shape.rows for count, shape in zip(schedule.counts, schedule.shapes)]
     ends = trimming.skipped + jnp.stack(taken[: len(widths)]).cumsum(dtype=jnp.int32)

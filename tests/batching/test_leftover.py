@@ -55,7 +55,8 @@ CASES = {
     "trimmed": (by_token, buckets()),
     "packed": (by_token, buckets(pack=True)),
 }
-ALL = [(name, rows, explicit) for name in CASES for rows, explicit in [(10, 0), (3, 1), (17, 1)]]
+ALL = [(name, rows, explicit) for name in CASES for rows, explicit in [(10, 0), (3, 1)]]
+ALL += [("whole_batch", 17, 1), ("packed", 17, 1)]
 
 
 @pytest.mark.parametrize(

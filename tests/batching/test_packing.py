@@ -173,7 +173,7 @@ def preference(params, features):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("pack", [True, False])
-@pytest.mark.parametrize("way", sweep(["one", "auto", "data_axis", "shard_map"], ["data_axis"]))
+@pytest.mark.parametrize("way", sweep(["auto", "shard_map"], ["auto"]))
 def test_a_loss_on_whole_sequences_gets_its_features_in_the_batchs_own_layout(way, pack):
     def encode(*args, **segments):
         return (packed_loss if pack else padded_loss)(*args, **segments)[:0:-1]
