@@ -101,7 +101,7 @@ class Program:
         )
 
     def collectives_in_loops(self) -> int:
-        """Of any size, and whatever the loops' trips are.
+        """Of any size, and however often the loops run.
 
         The loops of the check of buckets are left out. There the devices agree once on each sample,
         and a correct model needs one.

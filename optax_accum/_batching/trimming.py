@@ -1,8 +1,8 @@
 """Splitting a batch by the lengths of its rows, inside one program.
 
 The rows are sorted by length. Each shape of microbatch, from the narrowest, takes the rows that fit
-it, and hands those that do not fill a microbatch to the next. With shapes of 4 rows of width 2, and
-2 rows of width 4:
+it, and passes those that do not fill a microbatch to the next. With shapes of 4 rows of width 2,
+and 2 rows of width 4:
 
     lengths   1 1 2 2 | 2 3 | 4 4        three microbatches, with 24 positions instead of 32
     width     2       | 4   | 4

@@ -168,8 +168,8 @@ def check_reason(reason: Reason, has_totals: bool) -> None:
     if reason == Reason.UNSHARED and has_totals:
         raise Cause(
             "`encode` returns a total over its microbatch",
-            "A summed feature, a sum or mean in `aux`, or a weight that the model computes would "
-            "count a shared position once.",
+            "A summed feature, a sum or mean in `aux`, model state that follows the rows, or a "
+            "weight that the model computes would count a shared position once.",
             "return a value for each position, and add those up in `loss`.",
         ).error("The gradient is right, but the step shares no prefix.")
     if reason == Reason.UNSHARED:

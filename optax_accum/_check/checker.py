@@ -52,7 +52,8 @@ class Checker:
             or batching.grid_and_spans(buckets, batch)[1].mask is not None
         ):
             # These may move a token to another column, so columns must draw alike too.
-            narrowest, *_, full = batching.listed_widths(buckets, batch) * 2
+            widths = batching.listed_widths(buckets, batch)
+            narrowest, full = widths[0], widths[-1]
             narrower = (
                 batching.trimmed(buckets, batch, n) for n in (narrowest, full - 1, full // 2)
             )

@@ -29,15 +29,15 @@ class LossCheck:
 
     def __repr__(self) -> str:
         is_exact = self.tolerance <= EXACT
-        verdict = (
+        headline = (
             "The loss accumulates exactly." if is_exact else "No fault stood out of the rounding."
         )
         if self.doubts:
-            verdict = "Apart from that, no trial showed a fault."
+            headline = "Apart from that, no trial showed a fault."
         return "\n".join(
             [
                 *self.doubts,
-                f"{verdict} Its gradient is the whole batch's to within:",
+                f"{headline} Its gradient is the whole batch's to within:",
                 *(f"  {line.error:.1e}  for {line.name}" for line in self.lines),
                 f"Rounding could hide an error of up to {percent(self.tolerance)}.",
                 *self.notes,

@@ -125,7 +125,8 @@ def usage_of(model: TracedModel) -> Usage:
     options, results = model.options, tagged_leaves(model.traces[-1].types.output)
     is_tied = options.own_axes and any(x.is_tied_to_device(options.axes) for x in model.traces)
     reads = [any(flags) for flags in zip(*(trace.reads() for trace in model.traces))]
-    has_totals = any(x.kind in ("sum", "mean") for x in results)
+    state_sources = model.traces[0].sources(lambda out: [out.model_state[i] for i in model.state])
+    has_totals = any(x.kind in ("sum", "mean") for x in results) or "rows" in state_sources
     return Usage(
         reads=reads,
         value_types=[x.value for x in results if is_per_row(x)],

@@ -350,6 +350,16 @@ def test_nnx_trains_evaluates_and_maps_and_a_weight_counts_each_row(nnx):
     assert m.reason == result.reason == 0 and m.positions - m.padding < (batch["tokens"] > 0).sum()
 
 
+@pytest.mark.slow
+def test_model_state_that_counts_tokens_counts_each_row():
+    def encode(params, rows, *, model_state, segment_ids, **_):
+        return params * rows["tokens"], None, model_state + (segment_ids > 0).sum()
+
+    step = oa.make_step(oa.whole_batch(encode, lambda p, x: x.mean()), SGD, buckets=trees())
+    _, _, m, count = jax.jit(step)(1.0, SGD.init(1.0), make_rollouts(), model_state=0)
+    assert (count, m.reason) == (16 * COLUMNS, oa.Reason.UNSHARED)
+
+
 def test_the_errors_give_the_step_to_upgrade():
     with pytest.raises(TypeError, match=r"no longer a function.*prefix=True.*whole_batch\("):
         oa.Buckets(len, [4], 4, pack=True, axis=2, prefix=lambda batch: batch["prompt"])

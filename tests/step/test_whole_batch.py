@@ -269,5 +269,6 @@ def test_uses_that_would_be_wrong_are_refused():
     step = oa.make_step(LOSSES["info_nce"], tx)
     with pytest.raises(ValueError, match="open window, but whole_batch"):
         step(PARAMS, state, BATCH)
-    params, after, _ = jax.jit(step)(PARAMS, state, BATCH)
-    chex.assert_trees_all_equal((params, after.buffer), (PARAMS, state.buffer))
+    for name in ("info_nce", "cox"):  # The second is tried in one pass.
+        params, after, _ = jax.jit(oa.make_step(LOSSES[name], tx))(PARAMS, state, BATCH)
+        chex.assert_trees_all_equal((params, after.buffer), (PARAMS, state.buffer))
