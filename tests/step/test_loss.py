@@ -55,7 +55,7 @@ def test_the_loss_is_traced_once_for_each_shape_and_at_most_once_more(function, 
     # The check of buckets has a trace of its own, whose shape may be that of a microbatch.
     repeats = sum(shapes.values()) - len(shapes)
     assert repeats <= 1 + (len(buckets.widths) if buckets else 0) and max(shapes.values()) <= 2
-    samples = {(2, width) for width in buckets.widths[:-1]} if buckets else set()
+    samples = {(1, width) for width in buckets.widths[:-1]} if buckets else set()
     assert len(set(shapes) - samples) <= (5 if buckets else 2) + 1
 
 
