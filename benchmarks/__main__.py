@@ -56,6 +56,13 @@ def suites(size: str, rounds: int) -> dict[str, Callable[[], Json]]:
         "token-mean": partial(policies.run_token_mean, lighter, 2 * rounds),
         "trees-grpo": partial(policies.run_trees, lighter, rounds, turns=False),
         "trees-turns": partial(policies.run_trees, lighter, rounds, turns=True),
+        "trees-widths": partial(
+            policies.run_widths,
+            lighter,
+            few,
+            prompts=2 if tiny else 128,
+            widths=(768,) if tiny else (768, 2048, 4096, 8192),
+        ),
         "trees-planning": partial(policies.run_planning, rounds, 1 if tiny else 10),
         "trees-compiling": partial(
             policies.run_compiling, lighter._replace(layers=1 if tiny else 12), few

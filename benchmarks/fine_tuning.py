@@ -24,8 +24,8 @@ def summed_loss(
     segment_ids: Any = None,
     positions: Any = None,
 ) -> tuple[jax.Array, jax.Array]:
-    mask = None if segment_ids is None else oa.attention_mask(segment_ids)
-    x = smollm.hidden(base, rows["tokens"], positions, mask, lora)[:, :-1]
+    attend = policies.attention(segment_ids, max_length=LENGTH)
+    x = smollm.hidden(base, rows["tokens"], positions, attend, lora)[:, :-1]
     labels = jnp.maximum(rows["labels"][:, 1:], PAD)
     return head(base["embed"], x, labels, CHUNK), jnp.sum(labels != PAD)
 
@@ -89,8 +89,8 @@ def grpo(rounds: int) -> Json:
     def log_probs(
         lora: Any, rows: Any, base: Any, *, segment_ids: Any, positions: Any, prefix_ids: Any
     ) -> jax.Array:
-        mask = oa.attention_mask(segment_ids, prefix_ids)
-        x = smollm.hidden(base, rows["tokens"], positions, mask, lora)[:, :-1]
+        attend = policies.attention(segment_ids, prefix_ids)
+        x = smollm.hidden(base, rows["tokens"], positions, attend, lora)[:, :-1]
         head = functools.partial(heads.token_losses, base["embed"])
         labels, where = rows["tokens"][:, 1:], rows["answer"][:, 1:]
         return -oa.map_where(head, x, labels, where=where, chunk_size=CHUNK)

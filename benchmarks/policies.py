@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,6 +17,8 @@ from benchmarks.transformer import PAD
 from benchmarks.whole_step import one_call, summed_in_one_call
 
 Batch = dict[str, Any]
+# The width of a padded batch, and so the most positions that a row has.
+COLUMNS = 352
 
 
 def _as_batch(rows: list[list[int]], prompts: list[int], pad: int, columns: int) -> Batch:
@@ -40,7 +42,7 @@ def rollouts(
         for count in rng.integers(8, 97, answers):
             rows.append(prompt + rng.integers(1, vocabulary, scale * count).tolist())
             lengths.append(len(prompt))
-    return _as_batch(rows, lengths, pad, scale * 352)
+    return _as_batch(rows, lengths, pad, scale * COLUMNS)
 
 
 def dialogues(trees: int, vocabulary: int, seed: int = 0) -> Batch:
@@ -50,7 +52,7 @@ def dialogues(trees: int, vocabulary: int, seed: int = 0) -> Batch:
     for branches in (4 * trees, 4, 2, 2):
         turn = lambda: rng.integers(1, vocabulary, rng.integers(25, 64)).tolist()  # noqa: E731
         rows = [row + turn() for row in rows for _ in range(branches)]
-    return _as_batch([rows[n] for n in rng.permutation(len(rows))], [100] * len(rows), PAD, 352)
+    return _as_batch([rows[n] for n in rng.permutation(len(rows))], [100] * len(rows), PAD, COLUMNS)
 
 
 def distinct(tokens: np.ndarray, pad: int = PAD) -> int:
@@ -71,12 +73,18 @@ def _of_tokens(params: Any, x: jax.Array, labels: jax.Array) -> jax.Array:
     return -optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(labels, 0))
 
 
-def _hidden(
-    params: Any, rows: Batch, segment_ids: Any = None, prefix_ids: Any = None, **_: Any
-) -> jax.Array:
+def attention(
+    segment_ids: Any = None, prefix_ids: Any = None, max_length: int | None = COLUMNS, **_: Any
+) -> transformer.Attend:
+    """For padded or packed rows. With `max_length=None`, packed rows get a square mask."""
+    if segment_ids is None:
+        return transformer.causal
+    return lambda *x: oa.attention(*x, segment_ids, prefix_ids, max_length=max_length)
+
+
+def _hidden(params: Any, rows: Batch, **segments: Any) -> jax.Array:
     """The model has no position embeddings."""
-    mask = None if segment_ids is None else oa.attention_mask(segment_ids, prefix_ids)[:, None]
-    return transformer.hidden(params, rows["tokens"], mask=mask)[:, :-1]
+    return transformer.hidden(params, rows["tokens"], attend=attention(**segments))[:, :-1]
 
 
 def log_probs(params: Any, rows: Batch, **segments: Any) -> jax.Array:
@@ -187,6 +195,7 @@ def run_token_mean(size: transformer.Size, rounds: int) -> Json:
 def run_trees(size: transformer.Size, rounds: int, turns: bool) -> Json:
     """64 rows, in microbatches of 2 when they are padded."""
     params, loss = transformer.init(size, False), oa.whole_batch(log_probs, dapo)
+    square = oa.whole_batch(functools.partial(log_probs, max_length=None), dapo)
     batch = dialogues(1, size.vocabulary) if turns else rollouts(8, 8, size.vocabulary)
     contenders = {
         "optax.microbatch": summed_in_one_call(params, batch, 32, by_hand=False, loss=_summed_dapo),
@@ -195,12 +204,25 @@ def run_trees(size: transformer.Size, rounds: int, turns: bool) -> Json:
             f"make_step, trees in {n}": fused(loss, params, batch, packing(n, True))
             for n in (512, 768, 2048)
         },
+        "make_step, trees in 2048, square mask": fused(square, params, batch, packing(2048, True)),
     }
     return {
         "padded": batch["tokens"].size,
         "real": int((batch["tokens"] != PAD).sum()),
         "distinct": distinct(batch["tokens"]),
         "positions": {name: x.extra.get("positions") for name, x in contenders.items()},
+        "contenders": race(contenders, params, rounds),
+    }
+
+
+def run_widths(size: transformer.Size, rounds: int, prompts: int, widths: Sequence[int]) -> Json:
+    """One batch of rollouts in packed rows of several widths. Speeds are against the first."""
+    params, loss = transformer.init(size, False), oa.whole_batch(log_probs, dapo)
+    batch = rollouts(prompts, 8, size.vocabulary)
+    contenders = {f"trees in {n}": fused(loss, params, batch, packing(n, True)) for n in widths}
+    return {
+        "distinct": distinct(batch["tokens"]),
+        "positions": {name: x.extra["positions"] for name, x in contenders.items()},
         "contenders": race(contenders, params, rounds),
     }
 

@@ -198,7 +198,7 @@ def run_checks(size: transformer.Size, rounds: int, heights: tuple[int, ...]) ->
     params, text, figures = transformer.init(size, scanned=False), paragraphs(512), {}
 
     def token_losses(params: Any, rows: Any, *, segment_ids: Any, positions: Any) -> jax.Array:
-        x = transformer.hidden(params, rows, mask=oa.attention_mask(segment_ids)[:, None])
+        x = transformer.hidden(params, rows, attend=lambda *x: oa.attention(*x, segment_ids))
         logits = x[:, :-1] @ params["embed"].T
         return optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(rows[:, 1:], 0))
 

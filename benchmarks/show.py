@@ -21,7 +21,7 @@ def table(result: Json) -> str:
         return _growth_table(result)
     contenders = result["contenders"]
     known = ("MultiSteps", "optax.microbatch", "two programs", "packed on the host", "make_step")
-    peers = [peer for peer in known if peer in contenders][:2]
+    peers = [peer for peer in known if peer in contenders][:2] or [next(iter(contenders))]
     rows = [["", "ms a window", *(f"speed against {p}" for p in peers), "peak", "compile s"]]
     rows.append(["---"] * len(rows[0]))
     for name, r in contenders.items():

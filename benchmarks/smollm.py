@@ -15,6 +15,8 @@ from huggingface_hub import hf_hub_download
 from safetensors.flax import load_file
 from tokenizers import Tokenizer
 
+from benchmarks.transformer import Attend, causal
+
 NAME, LAYERS, HEAD, PAD = "HuggingFaceTB/SmolLM2-135M-Instruct", 30, 64, 0
 
 
@@ -80,7 +82,9 @@ def _rotate(x: jax.Array, positions: jax.Array) -> jax.Array:
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
 
 
-def _layer(positions: jax.Array, mask: Any, x: jax.Array, weights: Any) -> tuple[jax.Array, None]:
+def _layer(
+    positions: jax.Array, attend: Attend, x: jax.Array, weights: Any
+) -> tuple[jax.Array, None]:
     def dense(x: jax.Array, name: str) -> jax.Array:
         y = x @ weights[f"{name}_proj.weight"].T
         return y + x @ weights[name][0] @ weights[name][1] if name in weights else y
@@ -88,7 +92,7 @@ def _layer(positions: jax.Array, mask: Any, x: jax.Array, weights: Any) -> tuple
     y = _norm(x, weights["input_layernorm.weight"])
     q, k, v = (dense(y, f"self_attn.{name}").reshape(*x.shape[:2], -1, HEAD) for name in "qkv")
     q, k = _rotate(q, positions), _rotate(k, positions)
-    mixed = jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=True)
+    mixed = attend(q, k, v)
     x += dense(mixed.reshape(x.shape), "self_attn.o")
     y = _norm(x, weights["post_attention_layernorm.weight"])
     return x + dense(jax.nn.silu(dense(y, "mlp.gate")) * dense(y, "mlp.up"), "mlp.down"), None
@@ -106,10 +110,10 @@ def adapters(rank: int = 8) -> Any:
 
 
 def hidden(
-    params: Any, tokens: jax.Array, positions: Any = None, mask: Any = None, lora: Any = ()
+    params: Any, tokens: jax.Array, positions: Any = None, attend: Attend = causal, lora: Any = ()
 ) -> jax.Array:
     positions = jnp.arange(tokens.shape[1]) if positions is None else positions
-    layer = functools.partial(_layer, positions, None if mask is None else mask[:, None])
+    layer = functools.partial(_layer, positions, attend)
     x, _ = jax.lax.scan(layer, params["embed"][tokens], params["layers"] | dict(lora))
     return _norm(x, params["gain"])
 

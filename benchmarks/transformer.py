@@ -1,5 +1,6 @@
 """A plain decoder, with its layers scanned or unrolled."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,6 +11,9 @@ import optax
 PAD = -1
 # What a caller does to the activations, such as to constrain their sharding.
 Pin = Callable[[jax.Array], jax.Array]
+# A function of the queries, keys and values.
+Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+causal = functools.partial(jax.nn.dot_product_attention, is_causal=True)
 
 
 class Size(NamedTuple):
@@ -32,23 +36,23 @@ def init(size: Size, scanned: bool) -> dict[str, Any]:
 
 
 def _block(
-    x: jax.Array, layer: dict[str, jax.Array], pin: Pin, mask: Any
+    x: jax.Array, layer: dict[str, jax.Array], pin: Pin, attend: Attend
 ) -> tuple[jax.Array, None]:
     qkv = pin(jax.nn.standardize(x) @ layer["qkv"]).reshape(*x.shape[:2], -1, 32)
-    mixed = jax.nn.dot_product_attention(*jnp.split(qkv, 3, axis=2), mask=mask, is_causal=True)
+    mixed = attend(*jnp.split(qkv, 3, axis=2))
     x = pin(x + mixed.reshape(x.shape) @ layer["out"])
     return pin(x + pin(jax.nn.gelu(jax.nn.standardize(x) @ layer["up"])) @ layer["down"]), None
 
 
 def hidden(
-    params: dict[str, Any], tokens: jax.Array, pin: Pin = lambda x: x, mask: Any = None
+    params: dict[str, Any], tokens: jax.Array, pin: Pin = lambda x: x, attend: Attend = causal
 ) -> jax.Array:
     x = pin(params["embed"][jnp.maximum(tokens, 0)])
     if isinstance(params["layers"], list):
         for layer in params["layers"]:
-            x, _ = _block(x, layer, pin, mask)
+            x, _ = _block(x, layer, pin, attend)
     else:
-        x, _ = jax.lax.scan(lambda x, layer: _block(x, layer, pin, mask), x, params["layers"])
+        x, _ = jax.lax.scan(lambda x, layer: _block(x, layer, pin, attend), x, params["layers"])
     return jax.nn.standardize(x)
 
 
@@ -70,7 +74,8 @@ def next_token(
 def summed_packed_loss(params: Any, rows: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
     same = ids[:, None, :-1, None] == ids[:, None, None, :-1]
     labels = jnp.where((ids[:, 1:] == ids[:, :-1]) & (ids[:, 1:] != 0), rows[:, 1:], PAD)
-    return next_token(params, hidden(params, rows[:, :-1], mask=same), labels)
+    attend = functools.partial(causal, mask=same)
+    return next_token(params, hidden(params, rows[:, :-1], attend=attend), labels)
 
 
 def mean_loss(

@@ -3,13 +3,11 @@
 from optax_accum import _serialization
 from optax_accum._batching.buckets import Buckets
 from optax_accum._batching.budget import fit_microbatch_size
-from optax_accum._batching.masks import attention_mask
 from optax_accum._carry_over import carry_over
 from optax_accum._check.api import check_loss
 from optax_accum._core.reasons import Reason
 from optax_accum._core.states import OptimizationStep, Outcome, WeightedAccumulationState
 from optax_accum._gradients import scale_loss, value_and_grad
-from optax_accum._map_where.api import map_where
 from optax_accum._metrics import (
     AccumulationStats,
     Metrics,
@@ -17,6 +15,8 @@ from optax_accum._metrics import (
     inner_state,
     metrics,
 )
+from optax_accum._ops.attention import attention, attention_mask
+from optax_accum._ops.map_where.api import map_where
 from optax_accum._sharding import init_sharded, shard_parameters, state_shardings, state_specs
 from optax_accum._step.evaluate import make_eval_step, make_map
 from optax_accum._step.evaluation import Evaluation
@@ -48,6 +48,7 @@ __all__ = [
     "WeightedAccumulationState",
     "accumulate",
     "apply_gradients",
+    "attention",
     "attention_mask",
     "by_path",
     "carry_over",

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from optax_accum._core import arithmetic, boxes, checks, devices, partition, trees
+from optax_accum._core import arithmetic, boxes, checks, devices, host_memory, partition, trees
 from optax_accum._core.control import conform
 from optax_accum._core.partition import Partition
 from optax_accum._core.reader import States, only
@@ -221,7 +221,7 @@ def _current_scale(state: optax.OptState) -> jax.Array:
             f"The scale is in the state from `tx.init`, but got {type(state).__name__}."
         )
     order.check(state)
-    nodes = States(state).scaling
+    nodes = States(host_memory.records_on_device(state)).scaling
     if not nodes:
         return jnp.ones((), jnp.float32)
     if len(nodes) > 1 and States(nodes).scalers:

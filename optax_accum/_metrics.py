@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 
-from optax_accum._core import boxes, outcomes, reader, trees
+from optax_accum._core import boxes, host_memory, outcomes, reader, trees
 from optax_accum._core.counters import Tally, as_float
 from optax_accum._core.reader import States, only
 from optax_accum._core.states import (
@@ -184,7 +184,7 @@ def metrics(state: optax.OptState) -> Metrics:
         ACCUMULATING 2.0 1.0
         APPLIED 3.5 4.0
     """
-    state = boxes.unbox(state)
+    state = host_memory.records_on_device(boxes.unbox(state))
     accumulator = only(States(state).accumulators, "accumulate")
     scaler = only(States(state).scalers, "dynamic_loss_scale")
     call, outcome = (accumulator or _wrappers(state)[0]).last_call, outcomes.outcome_of(state)
@@ -197,7 +197,7 @@ def metrics(state: optax.OptState) -> Metrics:
 
 def describe(state: optax.OptState, call: LastCall, skipped: jax.Array) -> Metrics:
     """Of the `call` that gave `state`, in which a scaler may have `skipped`."""
-    found, outcome = States(state), call.outcome
+    found, outcome = States(host_memory.records_on_device(state)), call.outcome
     accumulator = only(found.accumulators, "accumulate")
     scaler = only(found.scalers, "dynamic_loss_scale")
     tracker, guards = only(found.trackers, "track_norms"), found.spike_guards

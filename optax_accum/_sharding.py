@@ -10,9 +10,9 @@ import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from optax_accum._core import checks, devices, partition, specs, trees
+from optax_accum._core import checks, devices, host_memory, partition, specs, trees
 from optax_accum._core.reader import States
-from optax_accum._core.states import AccumulateState
+from optax_accum._core.states import WRAPPERS, AccumulateState
 from optax_accum._core.trees import Tree
 from optax_accum._transforms.accumulate import sums
 
@@ -72,7 +72,9 @@ def _split(x: Any, mesh: Mesh, axes: devices.Axes) -> PartitionSpec:
     return PartitionSpec(*(entry or None for entry in entries))
 
 
-def state_shardings(tx: optax.GradientTransformation, params: Tree) -> Tree:
+def state_shardings(
+    tx: optax.GradientTransformation, params: Tree, *, memory_kind: str | None = None
+) -> Tree:
     """Returns a `NamedSharding` for each leaf of the state that `init_sharded` makes.
 
     Whatever mirrors a parameter, such as the gradient buffer or a moment, is sharded like it.
@@ -81,6 +83,7 @@ def state_shardings(tx: optax.GradientTransformation, params: Tree) -> Tree:
     Args:
         tx: Any transformation.
         params: Arrays or `jax.ShapeDtypeStruct`s, each with a `NamedSharding` on the same mesh.
+        memory_kind: As in `init_sharded`.
 
     Example:
         >>> import jax, jax.numpy as jnp, optax, optax_accum as oa
@@ -96,18 +99,35 @@ def state_shardings(tx: optax.GradientTransformation, params: Tree) -> Tree:
         param = mirrored(path, leaf)
         return PartitionSpec() if param is None else param.sharding.spec
 
-    state = States(jax.eval_shape(tx.init, params)).map_accumulators(
+    shapes = States(jax.eval_shape(tx.init, params)).map_accumulators(
         lambda node: sums.of(node).abstract() if sums.is_stored(node) else node
     )
-    for axis in set(States(state).axes) - set(mesh.axis_names):
+    for axis in set(States(shapes).axes) - set(mesh.axis_names):
         raise ValueError(f"axis_name={axis!r} is not in the mesh. Use one of {mesh.axis_names}.")
-    found = States(jax.tree.map_with_path(spec, state)).map_accumulators(
+    partition_specs = States(jax.tree.map_with_path(spec, shapes)).map_accumulators(
         lambda node: sums.of(node).with_device_axis()
     )
-    return jax.tree.map(lambda s: NamedSharding(mesh, s), found)
+    shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), partition_specs)
+    return shardings if memory_kind is None else _with_memory_kind(shardings, shapes, memory_kind)
 
 
-def init_sharded(tx: optax.GradientTransformation, params: Tree) -> optax.OptState:
+def _with_memory_kind(shardings: Tree, shapes: Tree, memory_kind: str) -> Tree:
+    """Gives `memory_kind` to the arrays of the user's optimizer, but not to its scalars or ours."""
+    if memory_kind not in ("device", "pinned_host"):
+        raise ValueError(f"memory_kind={memory_kind!r} is not supported. Pass 'pinned_host'.")
+
+    def place(node: Any, shape: Any) -> Any:
+        if isinstance(node, WRAPPERS):
+            inner = _with_memory_kind(node.inner_state, shape.inner_state, memory_kind)
+            return node._replace(inner_state=inner)
+        return node.with_memory_kind(memory_kind) if shape.ndim else node
+
+    return jax.tree.map(place, shardings, shapes, is_leaf=lambda node: isinstance(node, WRAPPERS))
+
+
+def init_sharded(
+    tx: optax.GradientTransformation, params: Tree, *, memory_kind: str | None = None
+) -> optax.OptState:
     """Runs `tx.init` under jit, so that every leaf is created where `state_shardings` puts it.
 
     With `axis_name`, each device gets a gradient buffer of its own, as `shard_map` needs.
@@ -115,6 +135,9 @@ def init_sharded(tx: optax.GradientTransformation, params: Tree) -> optax.OptSta
     Args:
         tx: Any transformation.
         params: Arrays, each with a `NamedSharding` on the same mesh.
+        memory_kind: With `"pinned_host"`, the optimizer's arrays, such as Adam's moments, are kept
+            in host memory and visit the device only for an update. Its scalars stay on the device.
+            So do the counters and the gradient sum of our wrappers, which each microbatch needs.
 
     Example:
         >>> import jax, jax.numpy as jnp, optax, optax_accum as oa
@@ -124,7 +147,7 @@ def init_sharded(tx: optax.GradientTransformation, params: Tree) -> optax.OptSta
         >>> state.buffer.shape == (jax.device_count(), 3)
         True
     """
-    mesh, shardings = _mesh_of(params), state_shardings(tx, params)
+    mesh, shardings = _mesh_of(params), state_shardings(tx, params, memory_kind=memory_kind)
 
     def spread(x: jax.Array, sharding: NamedSharding) -> jax.Array:
         parts = math.prod(mesh.shape[axis] for axis in devices.as_axes(sharding.spec[0]))
@@ -180,7 +203,7 @@ def keep_statistics_replicated(state: optax.OptState, params: Tree) -> optax.Opt
 
     def place(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
         is_small = checks.is_traced(leaf) and 1 < leaf.size <= most
-        if not is_small or mirrored(path, leaf) is not None:
+        if not is_small or host_memory.is_on_host(leaf) or mirrored(path, leaf) is not None:
             return leaf
         return jax.lax.with_sharding_constraint(leaf, NamedSharding(mesh, PartitionSpec()))
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from flax.training import train_state
 
-from optax_accum._core import checks, devices, outcomes, trees
+from optax_accum._core import checks, devices, host_memory, outcomes, trees
 from optax_accum._core.arithmetic import COLLECTION
 from optax_accum._core.counters import count, zero
 from optax_accum._core.reader import States
@@ -92,16 +92,17 @@ class TrainState(train_state.TrainState):
         return self._stepped({**self.params, "params": params} if beside else params, opt_state)
 
     def _stepped(self, params: Tree, opt_state: optax.OptState, /, **fields: Any) -> Self:
-        applied = outcomes.outcome_of(opt_state) == Outcome.APPLIED
+        records = host_memory.records_on_device(opt_state)
+        applied = outcomes.outcome_of(records) == Outcome.APPLIED
         step = count(jnp.asarray(self.step), applied)
-        if COLLECTION in params and (windows := States(opt_state).accumulators):
+        if COLLECTION in params and (windows := States(records).accumulators):
             is_open = windows[0].window.total_weight > 0
             params = {**params, COLLECTION: _frozen_if(is_open, params[COLLECTION])}
         return self.replace(step=step, params=params, opt_state=opt_state, **fields)
 
     def _rolled_once(self, new: Tree) -> Tree:
         """Gives a window one entry in each history, its largest, as the full batch would."""
-        windows = States(self.opt_state).accumulators
+        windows = States(host_memory.records_on_device(self.opt_state)).accumulators
         if not windows:
             return new
 

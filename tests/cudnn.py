@@ -7,7 +7,8 @@ from jax.interpreters import mlir
 
 
 def _attention(query, key, value, bias, lengths, scale, mask_type):
-    width = key.shape[1]
+    width, group = key.shape[1], query.shape[2] // key.shape[2]
+    key, value = key.repeat(group, 2), value.repeat(group, 2)
     logits = jnp.einsum("btnh,bsnh->bnts", query, key, preferred_element_type="f4") * scale
     logits += bias.astype("f4") if bias.size else 0
     if "CAUSAL" in mask_type.name:

@@ -18,7 +18,7 @@ PACKAGE = ROOT / "optax_accum"
 LAYERS = [
     "_core",
     "_jaxpr",
-    "_map_where",
+    "_ops",
     "_transforms",
     "_metrics",
     "_gradients",

@@ -10,7 +10,8 @@ import optax
 
 from optax_accum._core import devices
 from optax_accum._core.boxes import is_nnx, is_variable, unbox
-from optax_accum._core.trees import Tree, differences, is_inexact, on_device
+from optax_accum._core.host_memory import on_device
+from optax_accum._core.trees import Tree, differences, is_inexact
 
 
 @dataclasses.dataclass(frozen=True)

@@ -32,24 +32,6 @@ def cast(tree: Tree, dtype: DTypeLike) -> Tree:
     )
 
 
-def is_on_host(x: object) -> bool:
-    return isinstance(x, jax.Array) and jax.typeof(x).memory_space == jax.memory.Space.Host
-
-
-def on_device(tree: Tree) -> Tree:
-    """Fetches the leaves that are kept in the host's memory."""
-
-    def fetch(x: jax.Array) -> jax.Array:
-        if not is_on_host(x):
-            return x
-        traced = isinstance(x, jax.core.Tracer)
-        return jax.device_put(
-            x, jax.memory.Space.Device if traced else x.sharding.with_memory_kind("device")
-        )
-
-    return jax.tree.map(fetch, tree)
-
-
 def is_half(leaf: object) -> bool:
     return getattr(leaf, "dtype", None) in (jnp.dtype(jnp.float16), jnp.dtype(jnp.bfloat16))
 

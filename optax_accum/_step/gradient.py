@@ -9,7 +9,7 @@ import optax
 from flax import struct
 
 from optax_accum._batching.plan import Microbatch, Positions, untagged
-from optax_accum._core import arithmetic, devices, partition, reasons, trees
+from optax_accum._core import arithmetic, devices, host_memory, partition, reasons, trees
 from optax_accum._core.control import conform
 from optax_accum._core.devices import Axes
 from optax_accum._core.reasons import Reason
@@ -83,7 +83,7 @@ def batch_gradient(
         which a device holds only a shard of some parameter, and so of the sum.
     """
     floats = partition.Partition.split(arguments.params).floats
-    cast = cast_floats(trees.on_device(floats), options.compute_dtype, options.keep_float32)
+    cast = cast_floats(host_memory.on_device(floats), options.compute_dtype, options.keep_float32)
     params = jax.tree.leaves(partition.trained(floats))
     own_part = functools.partial(_own_gradient, loss_fn, summing)
 
@@ -147,7 +147,7 @@ def _own_gradient(
         case Form.TERMS:
             result = terms.accumulate(loss, summing, add_all, window)
         case _:
-            uncast = own(trees.on_device(partition.Partition.split(arguments.params).floats))
+            uncast = own(host_memory.on_device(partition.Partition.split(arguments.params).floats))
             result = features.accumulate(loss, summing, add_all, window, uncast)
     total, counts, out, _ = result.accumulated
 

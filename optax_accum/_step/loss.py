@@ -42,7 +42,8 @@ class Loss:
         self, function: LossFn, options: Options, arguments: Arguments, floats: Tree = None
     ) -> None:
         """`floats` are the parameters to differentiate, or `None` in evaluation."""
-        plan = options.plan(arguments.batch)
+        with jax.named_scope("plan_microbatches"):
+            plan = options.plan(arguments.batch)
         examples = plan.examples()
         try:
             model = TracedModel(function, options, arguments, floats, examples)
@@ -61,16 +62,19 @@ class Loss:
             has_one_microbatch=plan.most_microbatches == 1 and not options.axes,
         )
 
-        plan, reason = plan.arranged(usage), jnp.int32(Reason.NONE)
-        if buckets := options.buckets:
-            if not usage.value_types and model.form is not Form.WHOLE_BATCH:
+        buckets, reason = options.buckets, jnp.int32(Reason.NONE)
+        with jax.named_scope("plan_microbatches"):
+            plan = plan.arranged(usage)
+            if buckets and not usage.value_types and model.form is not Form.WHOLE_BATCH:
                 plan = weighing.without_empty_rows(plan, model.weigh)
+        if buckets:
             if buckets.check:
                 plan, reason = verify.verified(plan, samples.for_the_check(model))
             if buckets.prefix and not usage.may_share:
                 reason = reasons.first(reason, Reason.UNSHARED)
         self.model, self.plan, self.reason = model, plan, reason
 
+    @jax.named_scope("microbatches")
     def loop(
         self, visit: Callable[[Carry, Microbatch, Tree], tuple[Carry, Output]], carry: Carry
     ) -> tuple[Carry, Output]:

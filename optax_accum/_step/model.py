@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from optax_accum._batching.plan import Microbatch, PackedRows
-from optax_accum._core import boxes, devices, keys, partition, trees
+from optax_accum._core import boxes, devices, host_memory, keys, partition, trees
 from optax_accum._core.trees import Tree
 from optax_accum._gradients import warn_of_float16
 from optax_accum._jaxpr.backward import Backward
@@ -147,7 +147,7 @@ class TracedModel:
         """
         if not self._assigned:
             return None
-        stored = trees.on_device(partition.Partition.split(self.arguments.params).floats)
+        stored = host_memory.on_device(partition.Partition.split(self.arguments.params).floats)
         inputs = self.inputs(self._example, {})._replace(params=stored)
         trace = self.forward_trace(inputs)
         values = trace.run_for(lambda out: {i: out.assigned[i] for i in self._assigned}, inputs)

@@ -12,7 +12,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from optax_accum._batching.buckets import Buckets
-from optax_accum._core import checks, devices, partition, reader, trees
+from optax_accum._core import checks, devices, host_memory, partition, reader
 from optax_accum._core.control import conform
 from optax_accum._core.reader import States
 from optax_accum._core.states import Outcome
@@ -173,6 +173,7 @@ def train(
     keywords: Keywords,
 ) -> tuple[Tree, optax.OptState, Metrics, Tree]:
     """One call of a step: the new parameters, state, metrics and model state."""
+    given_state, state = state, host_memory.records_on_device(state)
     pipeline, floats = Pipeline.of(tx), partition.Partition.split(arguments.params).floats
     rules = pipeline.end.rules if isinstance(pipeline.end, Accumulator) else None
     partition.check_not_reduced(floats)
@@ -191,13 +192,13 @@ def train(
     else:
         attempt = functools.partial(updater.with_optimizer, pipeline)
 
-    moving = trees.on_device(partition.with_updates(arguments.params, like))
+    moving = host_memory.on_device(partition.with_updates(arguments.params, like))
     if options.max_replays:
         moved, state, m, summary = with_replays(attempt, moving, state, options.max_replays)
     else:
         moved, state, m, summary = attempt(moving, state)
 
-    state = keep_statistics_replicated(state, moving)
+    state = host_memory.back_on_host(keep_statistics_replicated(state, moving), given_state)
     m = m.replace(aux=summary.aux, terms=summary.terms, reason=summary.reason)
     if summary.positions:
         computed, real = summary.positions

@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 import optax
 
-from optax_accum._core import outcomes, partition, trees
+from optax_accum._core import host_memory, outcomes, partition
 from optax_accum._core.reader import States
 from optax_accum._core.states import WRAPPERS
 from optax_accum._transforms import order
@@ -62,13 +62,14 @@ def apply_gradients(
     order.check(state)
     if pipeline := Pipeline.behind(tx.update):
         grads = complete(grads, state, params)
-        moving = trees.on_device(partition.with_updates(params, grads))
+        moving = host_memory.on_device(partition.with_updates(params, grads))
         partition.check_gradients(grads, partition.trained(moving))
-        new, state, _ = pipeline.run(Call.of(grads, moving, extra_args, applies=True), state)
+        new, state = pipeline.enter(Call.of(grads, moving, extra_args, applies=True), state)
     else:
-        updates, new_state = Optimizer(tx).update(Call(grads, params, extra_args), state)
+        old_state = host_memory.on_device(state)
+        updates, new_state = Optimizer(tx).update(Call(grads, params, extra_args), old_state)
         if States(state).wrappers:
-            updates, new_state, _ = outcomes.settle(updates, new_state, state)
+            updates, new_state, _ = outcomes.settle(updates, new_state, old_state)
         new = optax.apply_updates(partition.with_updates(params, updates), updates)
-        state = new_state
+        state = host_memory.back_on_host(new_state, state)
     return partition.merge(params, new), state

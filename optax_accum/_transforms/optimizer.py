@@ -8,14 +8,17 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_accum._core import arithmetic, outcomes, partition, rounding, trees
+from optax_accum._core import arithmetic, host_memory, outcomes, partition, rounding, trees
 from optax_accum._core.checks import is_traced
+from optax_accum._core.control import conform, zeros
 from optax_accum._core.reader import SCALING, States, map_outermost
+from optax_accum._core.states import Outcome
 from optax_accum._core.trees import Tree
 from optax_accum._jaxpr.optimizers import GradientUse, gradient_use
 from optax_accum._jaxpr.traced import Traced
 from optax_accum._transforms import order, schedule_probe
 from optax_accum._transforms.call import HANDOVER, OURS, Call, Handover, Keywords
+from optax_accum._transforms.streaming import streamed
 
 
 class Optimizer:
@@ -56,7 +59,8 @@ class Optimizer:
         keywords = self._keywords(call, state)
 
         def update(grads: Tree, state: Tree) -> tuple[Tree, Tree]:
-            params = trees.on_device(partition.with_updates(call.params, grads))
+            params = host_memory.on_device(partition.with_updates(call.params, grads))
+            state = host_memory.on_device(state)
             return self._update(trees.widen(grads), state, params, **keywords)
 
         try:
@@ -84,12 +88,39 @@ class Optimizer:
             keywords[HANDOVER] = Handover(call.present, call.dropped, hidden)
         return keywords
 
+    @jax.named_scope("optimizer")
     def run(self, call: Call, state: Tree) -> tuple[Tree, Tree, jax.Array]:
-        params = trees.on_device(partition.with_updates(call.params, call.grads))
+        """Returns the call's result, the new state and the outcome."""
+        params = host_memory.on_device(partition.with_updates(call.params, call.grads))
+        call = call._replace(params=params)
+        on_host = [x for x in jax.tree.leaves(state) if host_memory.is_on_host(x)]
+        if not any(map(is_traced, on_host)):
+            result, new_state, outcome = self._run_on_device(call, host_memory.on_device(state))
+            return result, host_memory.back_on_host(new_state, state), outcome
+
+        def update(carry: Tree) -> Tree:
+            # `with_buffer` computes a lazy gradient anew, so that it is never stored.
+            given = call.with_buffer(call.buffer)._replace(
+                params=carry[0] if call.applies else params
+            )
+            result, new_state, outcome = self._run_on_device(given, carry[1])
+            return result, jax.tree.map(conform, new_state, carry[1]), outcome
+
+        old_result = params
+        if not call.applies:
+            fetching = Traced.from_function(
+                lambda x: update((None, host_memory.on_device(x))), state
+            )
+            old_result = zeros(fetching.result_types[0])
+        return streamed(update, (old_result, state, jnp.int32(Outcome.EMPTY)))
+
+    def _run_on_device(self, call: Call, state: Tree) -> tuple[Tree, Tree, jax.Array]:
+        """`run` for parameters and a state that are all in device memory."""
+        params = call.params
         # A window further in takes the FP8 state itself.
         passes_on = bool(States(state).accumulators)
         seen = call.grads if passes_on else arithmetic.without_fp8(call.grads)
-        updates, new_state = self.update(call._replace(grads=seen, params=params), state)
+        updates, new_state = self.update(call._replace(grads=seen), state)
         updates, new_state, outcome = outcomes.settle(updates, new_state, state, call.guarded)
         if params is not None and trees.same_structure(updates, params):
 
@@ -98,7 +129,7 @@ class Optimizer:
                 return jnp.asarray(update).astype(param.dtype) if narrow else update
 
             updates = jax.tree.map(like, updates, params)
-        call = call._replace(grads=None if passes_on else call.grads, params=params)
+        call = call._replace(grads=None if passes_on else call.grads)
         return call.result(updates, outcome), new_state, outcome
 
 
@@ -125,7 +156,7 @@ def _check_paths(update: Callable[..., tuple[Tree, Tree]], call: Call, state: Tr
 
 
 def initial_state(tx: optax.GradientTransformation, params: Tree) -> optax.OptState:
-    state = tx.init(trees.on_device(params))
+    state = tx.init(host_memory.on_device(params))
     schedule_probe.check_factor_has_effect(tx, params, state)
     # A weakly typed leaf would come back strong, and cost a second trace.
     return jax.tree.map(

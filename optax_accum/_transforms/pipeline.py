@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_accum._core import partition, trees
+from optax_accum._core import host_memory, partition, trees
 from optax_accum._core.reader import States
 from optax_accum._core.states import Outcome
 from optax_accum._core.trees import Tree
@@ -125,7 +125,7 @@ class Pipeline:
             **extra_args: Any,
         ) -> tuple[optax.Updates, optax.OptState]:
             call = Call.of(complete(updates, state, params), params, extra_args)
-            return self.run(call, state)[:2]
+            return self.enter(call, state)
 
         setattr(update, _ATTRIBUTE, self)
         return optax.GradientTransformationExtraArgs(init, update)
@@ -140,6 +140,11 @@ class Pipeline:
             check_state(stage.name, state, stage.state_type)
             state = state.inner_state
         return self.end.gradient_use(call, state)
+
+    def enter(self, call: Call, state: Any) -> tuple[Tree, Any]:
+        """Returns the result and the new state of a call from outside, which `run` then handles."""
+        result, new_state, _ = self.run(call, host_memory.records_on_device(state))
+        return result, host_memory.back_on_host(new_state, state)
 
     def run(self, call: Call, state: Any, so_far: Verdict = _PASSES) -> tuple[Tree, Any, jax.Array]:
         """As `End.run`. A stage that the gradient does not reach is left as it is."""
@@ -181,7 +186,7 @@ class Pipeline:
         if not any(stage.measures for stage in self.stages):
             result, state, outcome = self.end.run(call, state)
             return result, (state, outcome, owns)
-        call, owns = call._replace(params=trees.on_device(call.params)), list(owns)
+        call, owns = call._replace(params=host_memory.on_device(call.params)), list(owns)
         updates, state, outcome = self.end.run(call._replace(applies=False), state)
         for index, stage in enumerate(self.stages):
             if stage.measures:

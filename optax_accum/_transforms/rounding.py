@@ -11,7 +11,7 @@ import optax
 from jax import lax
 from jax.tree_util import KeyPath
 
-from optax_accum._core import boxes, checks, devices, partition, rounding, trees
+from optax_accum._core import boxes, checks, devices, host_memory, partition, rounding, trees
 from optax_accum._core.counters import count, zero
 from optax_accum._core.hashing import Block, Stream
 from optax_accum._core.private import is_placeholder
@@ -92,6 +92,7 @@ class _Rounding:
         self, updates: Tree, state: RoundingState, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, RoundingState]:
         check_state("stochastic_rounding", state, RoundingState)
+        given_state, state = state, host_memory.on_device(state)
         grads, old, (of_params, of_state) = updates, state.inner_state, state.shapes.content
         if params is None and of_params:
             raise ValueError(
@@ -108,10 +109,11 @@ class _Rounding:
 
         new = rounding.rounded(new, old, bits(0, old, of_state))
         if params is not None:
-            params = trees.on_device(partition.with_updates(params, updates))
+            params = host_memory.on_device(partition.with_updates(params, updates))
             updates = rounding.rounded_updates(updates, params, bits(1, params, of_params))
             updates = _typed_like(grads, updates)
-        return updates, RoundingState(state.shapes, count(state.draws), new)
+        new_state = RoundingState(state.shapes, count(state.draws), new)
+        return updates, host_memory.back_on_host(new_state, given_state)
 
 
 def _typed_like(grads: Tree, updates: Tree) -> Tree:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_accum._core import trees
+from optax_accum._core import host_memory
 from optax_accum.checkpoint._manifest import FORMAT
 
 _ROW = 4096
@@ -47,8 +47,12 @@ def _start(checksum: Callable[[jax.Array], jax.Array], array: jax.Array) -> jax.
     CPU devices hang when many programs that exchange values are queued. Arrays in the host's memory
     may not fit on the devices together, so they are fetched one at a time.
     """
-    result = checksum(trees.on_device(array))
-    return result.block_until_ready() if _is_on_cpus(array) or trees.is_on_host(array) else result
+    result = checksum(host_memory.on_device(array))
+    return (
+        result.block_until_ready()
+        if _is_on_cpus(array) or host_memory.is_on_host(array)
+        else result
+    )
 
 
 def _words(array: Any) -> Any:

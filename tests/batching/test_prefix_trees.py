@@ -211,19 +211,6 @@ def test_the_order_keeps_each_subtree_together_even_in_a_chain_of_prefixes():
             assert changes + 1 == len(np.unique(rows[:, :depth], axis=0))
 
 
-def test_the_mask_lets_a_position_see_all_its_ancestors():
-    segments, parents = np.array([[1, 2, 3, 4, 4, 5, 6, 7, 0, 0], [0, 1, 2, 2, 2, 1, 0, 6, 0, 0]])
-    parent_of = dict(zip(segments, parents))
-
-    def ancestors(segment):
-        return {segment} | (ancestors(parent_of[segment]) if parent_of[segment] else set())
-
-    wanted = [
-        [k <= q and segments[k] in ancestors(segments[q]) for k in range(10)] for q in range(10)
-    ]
-    assert oa.attention_mask(segments, parents).tolist() == wanted
-
-
 @pytest.mark.slow
 def test_values_for_each_position_may_be_shifted_either_way_and_groups_may_have_an_axis():
     def encode(params, batch, **segments):

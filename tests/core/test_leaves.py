@@ -136,7 +136,7 @@ def test_nnxs_annotations_follow_the_axis_of_devices(nnx, names):
     assert model.kernel.get_metadata()["out_sharding"] == names
 
 
-def test_parameters_in_host_memory_are_fetched_and_a_state_there_is_named():
+def test_parameters_in_host_memory_are_fetched():
     tx = oa.accumulate(scaler(oa.track_norms(optax.adamw(1.0, weight_decay=0.0))), 2)
     host = jax.NamedSharding(make_mesh((2,)), jax.P(), memory_kind="pinned_host")
     params = jax.device_put(jnp.zeros(2), host)
@@ -148,8 +148,6 @@ def test_parameters_in_host_memory_are_fetched_and_a_state_there_is_named():
         return moved, updates, fused
 
     np.testing.assert_allclose(jax.jit(step)(params, tx.init(params)), -1, rtol=1e-4)
-    with pytest.raises(ValueError, match="host's memory"):
-        jax.jit(step)(params, jax.device_put(tx.init(params), host))
 
 
 def test_unreduced_gradients_are_named():

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_accum._core import checks, devices, partition, trees
+from optax_accum._core import checks, devices, host_memory, partition
 from optax_accum._core.counters import empty_tally, zero
 from optax_accum._core.reader import States
 from optax_accum._core.states import AccumulateState, LastCall, Totals, WeightedAccumulationState
@@ -30,7 +30,7 @@ class Accumulator:
 
     def init(self, params: optax.Params) -> AccumulateState:
         rules, dtype = self.rules, self.rules.dtype
-        params = trees.on_device(params)
+        params = host_memory.on_device(params)
         inner_state = States(precision.initial_state(self.inner, params, dtype)).map_scalers(
             lambda x: x._replace(current_scale=x.current_scale.astype(dtype))
         )

@@ -140,7 +140,7 @@ def flush(
     keywords = {"value": 0.0} | extra_args | {"weight": 0, "flush": True}
     call = Call(zeros, plain_params, keywords, present=False)
     order.check(plain_state)
-    updates, new_state, _ = Pipeline.of(tx).run(call, plain_state)
+    updates, new_state = Pipeline.of(tx).enter(call, plain_state)
     if trees.same_structure(updates, plain_params):
         updates = boxes.rebox(updates, params)
     return updates, boxes.rebox(new_state, state)

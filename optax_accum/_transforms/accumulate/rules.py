@@ -9,7 +9,7 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from optax_accum._core import checks, trees
+from optax_accum._core import checks
 from optax_accum._core.counters import zero
 from optax_accum._core.devices import Axes
 from optax_accum._core.reader import States
@@ -85,11 +85,6 @@ class Rules:
                 "This state was made with another dtype, axis_name or track_noise. Call `init` "
                 "again, and move the run to it with optax_accum.carry_over. To move between "
                 "devices, use optax_accum.checkpoint.fold and spread."
-            )
-        if any(map(trees.is_on_host, jax.tree.leaves(state._replace(inner_state=None)))):
-            raise ValueError(
-                "This state is in the host's memory, but each microbatch is added on the device. "
-                "In your step, move it first with jax.device_put(state, jax.memory.Space.Device)."
             )
         if state.window.total_weight.ndim:
             raise ValueError(

@@ -10,11 +10,12 @@ from jax.typing import ArrayLike
 
 from optax_accum._core import checks, devices, trees
 from optax_accum._core.trees import Tree
-from optax_accum._map_where.blocks import Blocks
-from optax_accum._map_where.passes import Passes
-from optax_accum._map_where.traced import trace_chunk
+from optax_accum._ops.map_where.blocks import Blocks
+from optax_accum._ops.map_where.passes import Passes
+from optax_accum._ops.map_where.traced import trace_chunk
 
 
+@jax.named_scope("map_where")
 def map_where(
     function: Callable[..., Tree],
     *arrays: Tree,

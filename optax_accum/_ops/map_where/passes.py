@@ -18,7 +18,7 @@ from optax_accum._core.trees import Tree
 from optax_accum._jaxpr import arithmetic
 from optax_accum._jaxpr.backward import RESIDUALS, Backward
 from optax_accum._jaxpr.traced import Traced
-from optax_accum._map_where.blocks import Selection
+from optax_accum._ops.map_where.blocks import Selection
 
 Mask: TypeAlias = Callable[[jax.Array], jax.Array]
 # Of the shared arrays and of the entries, those that are differentiated, by their numbers.
