@@ -10,7 +10,7 @@ SEEDS ?= 0-500
 # Add `tpu` if your package index has libtpu.
 COMPILERS ?= h100
 
-.PHONY: demo test test-all differential corpus lint notebooks benchmarks accelerators api install-check
+.PHONY: demo test test-all test-tunix differential corpus lint notebooks benchmarks accelerators api install-check
 
 demo: $(VENV)/.plot
 	$(BIN)/python -m optax_accum.demo $(ARGS)
@@ -20,6 +20,9 @@ test: $(VENV)/.test
 
 test-all: $(VENV)/.test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
+
+test-tunix: $(VENV)/.test $(VENV)/.tunix
+	$(BIN)/python -m pytest -q tests/test_docs.py -k tunix $(ARGS)
 
 # JAX cannot differentiate a scan under its flag JAX_SCAN3, so that one is left out.
 differential: $(VENV)/.test

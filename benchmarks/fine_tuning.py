@@ -93,15 +93,20 @@ def grpo(rounds: int) -> Json:
         x = smollm.hidden(base, rows["tokens"], positions, attend, lora)[:, :-1]
         head = functools.partial(heads.token_losses, base["embed"])
         labels, where = rows["tokens"][:, 1:], rows["answer"][:, 1:]
-        return -oa.map_where(head, x, labels, where=where, chunk_size=CHUNK)
+        return -oa.map_where(head, x, labels, where=where, chunk_size=4 * CHUNK)
 
     loss = oa.whole_batch(
         log_probs, lambda lora, values, base, batch: policies.dapo(lora, values, batch)
     )
-    step = oa.make_step(loss, optimizer(), buckets=policies.packing(768, True, pad=smollm.PAD))
+
+    def ours(check: bool) -> Contender:
+        trees = policies.packing(768, True, pad=smollm.PAD, check=check)
+        return contender(oa.make_step(loss, optimizer(), buckets=trees), lora, batch, base)
+
     contenders = {
         "optax.microbatch": contender(peer(padded, 2), lora, batch, base),
-        "make_step, prefix and map_where": contender(step, lora, batch, base),
+        "make_step, prefix and map_where": ours(check=True),
+        "the same with check=False": ours(check=False),
     }
     return {
         "padded": batch["tokens"].size,

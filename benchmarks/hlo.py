@@ -25,6 +25,7 @@ class Instruction(NamedTuple):
     sizes: list[int]  # The bytes of each array in its result.
     operands: list[tuple[str, str]]
     text: str
+    on_host: bool  # Whether some array in its result is in host memory.
 
     def callees(self, attribute: str) -> list[str]:
         found = re.search(rf"\b(?:{attribute})=(\{{[^}}]*\}}|%[\w.\-]+)", self.text)
@@ -49,7 +50,7 @@ class Program:
                 names = re.findall(r"%[\w.\-]+", rest.partition(")")[0])
                 operands = [(computation, operand) for operand in names]
                 instruction = Instruction(
-                    (computation, name), opcode, _sizes(result), operands, rest
+                    (computation, name), opcode, _sizes(result), operands, rest, "S(5)" in result
                 )
                 self._named[computation, name] = instruction
                 self._bodies[computation].append(instruction)
@@ -79,6 +80,14 @@ class Program:
         """As `bytes_copied`, but only before, between and after the program's loops."""
         copies = [op for op in self._bodies[self._entry] if self._only_copies(op)]
         return sum(size for op in copies for size in op.sizes if size >= at_least)
+
+    def bytes_to_and_from_host(self, closing: bool = True) -> int:
+        """What is copied between the device's memory and the host's, in both directions."""
+        return sum(
+            times * op.sizes[0]
+            for op, times in self._walk(self._entry, closing)
+            if op.opcode == "copy-start" and op.on_host
+        )
 
     def bytes_in_collectives(self, at_least: int, closing: bool = True) -> int:
         """The operands of `at_least` bytes that each device hands to collectives."""

@@ -3,6 +3,8 @@
 A check gets the page's `params` as they were before the example, and all its names after it.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -228,6 +230,60 @@ def nnx_lora(start, page):
     assert_close(np.median(abs(head.lora.lora_b[...])), 1e-2, 1e-2)
 
 
+def unpacked(page, params, tokens):
+    causal = functools.partial(jax.nn.dot_product_attention, is_causal=True)
+    return page.loss(params, page.log_probs(params, tokens, causal), batch=tokens)
+
+
+def first_wide_step(_, page):
+    rng = np.random.default_rng(0)
+    rng.integers(1, 50, (24, 32)), rng.integers(4, 33, (24, 1))  # The page draws its tokens first.
+    start = {name: jnp.float32(rng.normal(size=x) / 8) for name, x in page.shapes.items()}
+    trained(lambda x: [x.tokens], unpacked)(start, page)
+
+
+def flax_layer(start, page):
+    rows = page.x.reshape(8, 32, 8)
+    wanted = page.nn.MultiHeadAttention(2).apply(page.variables, rows, mask=np.tri(32))
+    assert_close(page.y.reshape(rows.shape), wanted)
+
+
+def long_sequence(start, page):
+    def loss(params, x):
+        for qkv, up, down in zip(params["qkv"], params["up"], params["down"]):
+            query, key, value = jnp.split(x @ qkv, 3, -1)
+            x += jax.nn.softmax(query @ key.mT / 8**0.5, where=np.tri(128, dtype=bool)) @ value
+            x += jax.nn.gelu(x @ up) @ down
+        return jnp.square(x).mean()
+
+    assert_trained(page.optimizer, (page.trained, page.state), page.layers, [page.rows], loss)
+
+
+def assert_tunix_trained(page, model, config):
+    """Against a new model with this `config`, called as Tunix calls it on padded rows."""
+    nnx, tokens = page.nnx, page.tokens
+    graph, start = nnx.split(type(model)(config, rngs=nnx.Rngs(0)))
+
+    def loss(params):
+        positions = np.broadcast_to(page.columns, tokens.shape)
+        causal = np.broadcast_to(np.tri(20, dtype=bool), (12, 20, 20))
+        logits, _ = nnx.merge(graph, params)(tokens, positions, None, causal)
+        return cross_entropy(logits, tokens).mean(where=page.batch["has_loss"][:, 1:])
+
+    wanted = optax.tree.add_scale(start, -0.1, jax.jit(jax.grad(loss))(start))
+    ours, wanted, start = map(jax.tree.leaves, (nnx.state(model), wanted, start))
+    assert_close(ours, wanted, 1e-3, start=start)
+
+
+def three_models(start, page):
+    for model in page.models.values():
+        assert_tunix_trained(page, model, model.config)
+
+
+def gemma_with_trees(start, page):
+    assert_tunix_trained(page, page.gemma, page.gemma_config)
+
+
 CHECKS = {
     "README.md": [readme_step, trained(lambda x: x.batches[:1], named("loss_fn"))],
     "own-loop.md": [defines, trained(windows, named("loss_fn"), HALF), nnx_loop, carried_over],
@@ -240,6 +296,11 @@ CHECKS = {
         *[defines, policies, turns],
         *[trained(lambda x: [x.pairs], loss) for loss in (dpo, distillation)],
     ],
+    "wide-rows.md": [
+        *[first_wide_step, flax_layer],
+        *[trained(lambda x: [x.tokens], unpacked), long_sequence],
+    ],
+    "tunix.md": [defines, three_models, gemma_with_trees],
     "pre-training.md": [defines, resumed],
     "images-and-speech.md": [
         defines,
@@ -251,5 +312,6 @@ CHECKS = {
     ],
     "troubleshooting.md": [reported, wrong_weight, largest_size],
     "frameworks.md": [nnx_lora],
-    **{f"{name}.md": [its_own] for name in ("devices", "precision", "step", "wrappers")},
+    "devices.md": [its_own] * 2,
+    **{f"{name}.md": [its_own] for name in ("precision", "step", "wrappers")},
 }

@@ -60,7 +60,9 @@ def test_the_readmes_examples_learn_as_the_whole_batch_does(capsys, tmp_path, mo
 @pytest.mark.every_case
 @pytest.mark.parametrize("page", [marked(page) for page in PAGES if blocks(page)])
 def test_each_example_gives_an_independent_value(page, tmp_path, monkeypatch):
-    need_devices(4 if page.name in ("devices.md", "pre-training.md") else 1)
+    need_devices(4 if page.name in ("devices.md", "pre-training.md", "wide-rows.md") else 1)
+    if page.name == "tunix.md":
+        pytest.importorskip("tunix", reason="`make test-tunix` installs Tunix and runs this")
     monkeypatch.chdir(tmp_path)
     run(page)
 

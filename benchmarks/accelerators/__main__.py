@@ -20,6 +20,7 @@ from benchmarks.accelerators import (
     frozen_base,
     growth,
     heads,
+    host_memory,
     limits,
     low_memory,
     many_devices,
@@ -27,6 +28,7 @@ from benchmarks.accelerators import (
     optimizer_step,
     real_models,
     whole_step,
+    wide_rows,
 )
 from benchmarks.measure import Json
 
@@ -60,6 +62,9 @@ def parts() -> dict[str, Part]:
     found["contrastive loss, in MiB"] = Part(batches.contrastive, limits.contrastive)
     found["buckets"] = Part(batches.buckets, limits.buckets)
     found["moving rows, in MiB"] = Part(moving_rows.run, limits.moving_rows)
+    found["moments in host memory"] = Part(host_memory.run, limits.host_memory)
+    found["attention on wide rows, in MiB"] = Part(wide_rows.attention, limits.wide_rows)
+    found["a long sequence, in MiB"] = Part(wide_rows.long_sequence, limits.long_sequence)
     found["budget"] = Part(batches.budget, limits.budget)
     return found | {"growth": Part(growth.run, limits.growth)}
 

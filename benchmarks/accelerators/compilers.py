@@ -1,9 +1,12 @@
 """Devices that can be compiled for, though they are not there."""
 
 import functools
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 import jax
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.experimental import topologies
 
 NAMES = ("H100", "TPU")
@@ -44,7 +47,22 @@ def mesh(name: str, count: int) -> jax.sharding.Mesh:
     return jax.sharding.Mesh(devices(name, count)[:count], "data")
 
 
-def abstract(tree: Any, mesh: jax.sharding.Mesh, *spec: Any) -> Any:
+def abstract(tree: Any, mesh: Any, *spec: Any) -> Any:
     """The shapes of `tree`, placed on `mesh`."""
     sharding = jax.NamedSharding(mesh, jax.P(*spec))
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
+
+
+def platforms(mesh: jax.sharding.Mesh) -> tuple[str]:
+    """The `lowering_platforms` for a program on `mesh`."""
+    return (mesh.devices.flat[0].platform.replace("gpu", "cuda"),)
+
+
+def cudnn_of_an_h100() -> AbstractContextManager[Any]:
+    """JAX asks the card for cuDNN's version. In this context, it gets an H100's answers."""
+    return mock.patch.multiple(
+        cudnn,
+        check_cudnn_version=lambda: 91000,
+        check_compute_capability=lambda version: True,
+        is_cuda_compute_capability_equal=lambda version: version == "9.0",
+    )

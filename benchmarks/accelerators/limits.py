@@ -1,10 +1,13 @@
 """The figures that a change may not exceed. Each function yields `(row, column, limit)`."""
 
+import itertools
 from collections.abc import Iterator
 
+from benchmarks.accelerators.host_memory import FUSED
 from benchmarks.accelerators.low_memory import CASTING, LOOP_PEER, LOOPS, OURS, PEER
 from benchmarks.accelerators.many_devices import EXPLICIT, LONGER
 from benchmarks.accelerators.whole_step import LAYERS
+from benchmarks.accelerators.wide_rows import BLOCKS, OFFLOADED, PLAIN, SPLIT, TILED
 from benchmarks.measure import Json
 
 Limits = Iterator[tuple[str, str, float]]
@@ -123,6 +126,22 @@ def moving_rows(rows: Json) -> Limits:
         yield name, "sent", padded["sent"] + padded["batch"]
         yield name, "collectives in loops", 0
         yield name, "memory", 1.05 * padded["memory"]
+
+
+def host_memory(rows: Json) -> Limits:
+    yield FUSED, "memory", 3.01
+    for name in rows:  # Two moments, each fetched and stored once a window.
+        yield name, "transferred", 2 * rows[name]["in host memory"]
+        yield name, "in host memory", 2
+
+
+def wide_rows(rows: Json) -> Limits:
+    yield from ((name, "growth", 10.5) for name in rows if name.startswith(BLOCKS))
+
+
+def long_sequence(rows: Json) -> Limits:
+    for name, before in itertools.pairwise([SPLIT, OFFLOADED, TILED, PLAIN]):
+        yield name, "temporaries", 0.9 * rows[before]["temporaries"]
 
 
 def budget(rows: Json) -> Limits:

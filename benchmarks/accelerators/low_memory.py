@@ -154,8 +154,7 @@ def compile_step(compiler: str, devices: int, contender: Contender) -> Any:
     )
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         traced = step.trace(params, state, compilers.abstract(batch, mesh, "data"))
-    platform = mesh.devices.flat[0].platform.replace("gpu", "cuda")
-    return traced.lower(lowering_platforms=(platform,)).compile()
+    return traced.lower(lowering_platforms=compilers.platforms(mesh)).compile()
 
 
 def count(compiler: str, devices: int, contender: Contender) -> Json:

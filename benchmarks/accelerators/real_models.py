@@ -2,12 +2,10 @@
 
 import functools
 from typing import Any
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 from benchmarks import data_parallel
 from benchmarks.accelerators import compilers
@@ -50,18 +48,12 @@ def summed_loss(model: Any, params: Any, rows: jax.Array, pin: Any) -> tuple[jax
 
 
 def count(compiler: str, name: str) -> Json:
-    """JAX asks the card for cuDNN's version, so an H100's answers are given here."""
     (model, sizes), size = MODELS[name], DEVICES * ROWS_PER_DEVICE
     shapes = [jax.ShapeDtypeStruct(x, jnp.float32) for x in sizes]
     batch = jax.ShapeDtypeStruct((STEPS * size, LENGTH, WIDTH), jnp.float32)
     half = data_parallel.Model(functools.partial(summed_loss, model), jnp.bfloat16)
     mesh = compilers.mesh(compiler, DEVICES)
-    with mock.patch.multiple(
-        cudnn,
-        check_cudnn_version=lambda: 91000,
-        check_compute_capability=lambda version: True,
-        is_cuda_compute_capability_equal=lambda version: version == "9.0",
-    ):
+    with compilers.cudnn_of_an_h100():
         compiled = data_parallel.compile_step(
             "make_step with data_axis", half, size, mesh, shapes, batch
         )

@@ -181,3 +181,18 @@ def test_an_image_encoder_runs_only_on_the_images_that_exist_also_when_packed():
     found, _, m = step(params, SGD.init(params), batch, np.float32(images))
     assert not m.reason
     assert_close(optax.tree.sub(params, found), jax.grad(on_all)(jax.tree.map(jnp.array, params)))
+
+
+def test_each_part_of_a_step_has_a_scope_for_profiles():
+    def encode(params, tokens, *, segment_ids, positions):
+        x = params[tokens][:, :, None]
+        x = oa.attention(x, x, x, segment_ids)[:, :, 0]
+        return oa.map_where(lambda x: x.sum(1), x, where=tokens > 0, chunk_size=2)
+
+    tx, params = optax.sgd(1.0), jnp.ones((3, 2))
+    buckets = oa.Buckets(lambda x: x > 0, [4], 4, pack=True)
+    step = oa.make_step(oa.whole_batch(encode, lambda _, x: x.mean()), tx, buckets=buckets)
+    lowered = jax.jit(step).lower(params, tx.init(params), jnp.ones((4, 4), int))
+    scopes = set(re.findall(r"\w+(?=\)*/)", lowered.as_text(debug_info=True)))
+    assert scopes >= {"plan_microbatches", "check_buckets", "microbatches", "optimizer"}
+    assert scopes >= {"map_where", "packed_attention", "accumulate"}
