@@ -187,6 +187,7 @@ class Summing:
         """As `add` of `backward(cotangents)`, without building what can be added in pieces."""
         adds, is_local = accepted & weighting.is_needed, devices.is_local(total)
 
+        @jax.named_scope("accumulate")
         def weighted(x: jax.Array) -> jax.Array:
             return _only_if(adds, weighting.applied_to(self.widened(x)))
 
