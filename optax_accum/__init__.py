@@ -3,31 +3,31 @@
 from optax_accum import _serialization
 from optax_accum._batching.buckets import Buckets
 from optax_accum._batching.budget import fit_microbatch_size
-from optax_accum._carry_over import carry_over
 from optax_accum._check.api import check_loss
-from optax_accum._core.reasons import Reason
-from optax_accum._core.states import OptimizationStep, Outcome, WeightedAccumulationState
-from optax_accum._gradients import scale_loss, value_and_grad
-from optax_accum._metrics import (
+from optax_accum._devices.placement import shard_parameters
+from optax_accum._ops.attention import attention, attention_mask
+from optax_accum._ops.map_where.api import map_where
+from optax_accum._state.carry_over import carry_over
+from optax_accum._state.metrics import (
     AccumulationStats,
     Metrics,
     MixedPrecisionMetrics,
     inner_state,
     metrics,
 )
-from optax_accum._ops.attention import attention, attention_mask
-from optax_accum._ops.map_where.api import map_where
-from optax_accum._sharding import init_sharded, shard_parameters, state_shardings, state_specs
+from optax_accum._state.reasons import Reason
+from optax_accum._state.sharding import init_sharded, state_shardings, state_specs
+from optax_accum._state.states import OptimizationStep, Outcome, WeightedAccumulationState
 from optax_accum._step.evaluate import make_eval_step, make_map
 from optax_accum._step.evaluation import Evaluation
 from optax_accum._step.train import make_step
 from optax_accum._step.whole_batch import whole_batch
-from optax_accum._transforms.accumulate.api import accumulate, flush
+from optax_accum._transforms.accumulation import accumulate, flush
 from optax_accum._transforms.apply import apply_gradients
-from optax_accum._transforms.loss_scale import dynamic_loss_scale
+from optax_accum._transforms.gradients import scale_loss, value_and_grad
+from optax_accum._transforms.loss_scale import LossScaleConfig, dynamic_loss_scale
 from optax_accum._transforms.norms import by_path, track_norms
 from optax_accum._transforms.rounding import stochastic_rounding
-from optax_accum._transforms.scale_rules import LossScaleConfig
 from optax_accum._transforms.schedule import scale_by_weight_schedule
 from optax_accum._transforms.spikes import skip_spikes
 

@@ -8,17 +8,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optax_accum import _metrics
-from optax_accum._core import counters, states, static
+from optax_accum._state import counters, metrics, reasons, states
 from optax_accum._step.evaluation import Evaluation
-from optax_accum._transforms import scale_rules
+from optax_accum._transforms import loss_scale
 
-# A pickle names each class by its module, and these are the modules of format 1.
+# A pickle names each class by its module. These are the modules of earlier releases, each with the
+# one that has its classes now. Moving a class that users may pickle needs a new entry.
 _PICKLED_AS = {
     "_counters": counters,
-    "_loss_scale": scale_rules,
+    "_loss_scale": loss_scale,
     "_states": states,
-    "_static": static,
+    "_static": states,
+    "_core.counters": counters,
+    "_core.reasons": reasons,
+    "_core.states": states,
+    "_core.static": states,
+    "_metrics": metrics,
+    "_transforms.scale_rules": loss_scale,
 }
 
 _NAMED_TUPLES = (
@@ -31,8 +37,8 @@ _NAMED_TUPLES = (
     states.WeightScheduleState,
     states.WeightedAccumulationState,
     counters.Tally,
-    _metrics.MixedPrecisionMetrics,
-    _metrics.Term,
+    metrics.MixedPrecisionMetrics,
+    metrics.Term,
 )
 
 
@@ -46,15 +52,15 @@ def register() -> None:
         )
     as_json = _write_json, _read_json
     for node, (write, read) in {
-        static.Static: as_json,
-        _metrics.Metrics: as_json,
+        states.Static: as_json,
+        metrics.Metrics: as_json,
         Evaluation: as_json,
-        _metrics.AccumulationStats: as_json,
-        static.DType: (
+        metrics.AccumulationStats: as_json,
+        states.DType: (
             lambda fields: fields[0].name.encode(),
             lambda data: (jnp.dtype(data.decode()),),
         ),
-        static.NoBuffer: (_write_shapes, _read_shapes),
+        states.NoBuffer: (_write_shapes, _read_shapes),
     }.items():
         jax.export.register_pytree_node_serialization(
             node,
@@ -78,12 +84,12 @@ def _read_json(data: bytes) -> tuple[object, ...]:
 def _write_shapes(fields: tuple[Any, ...]) -> bytes:
     """A tree's structure is stored by `jax.export` itself, as that of a function's argument."""
     return bytes(
-        jax.export.export(jax.jit(lambda _: None))(static.NoBuffer(*fields).shapes()).serialize()
+        jax.export.export(jax.jit(lambda _: None))(states.NoBuffer(*fields).shapes()).serialize()
     )
 
 
 def _read_shapes(data: bytes) -> tuple[object, ...]:
     exported = jax.export.deserialize(bytearray(data))
     (shapes,), _ = jax.tree.unflatten(exported.in_tree, exported.in_avals)
-    node = static.NoBuffer.like(shapes)
+    node = states.NoBuffer.like(shapes)
     return node.structure, node.leaves

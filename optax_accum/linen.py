@@ -8,14 +8,16 @@ import jax.numpy as jnp
 import optax
 from flax.training import train_state
 
-from optax_accum._core import checks, devices, host_memory, outcomes, trees
-from optax_accum._core.arithmetic import COLLECTION
-from optax_accum._core.counters import count, zero
-from optax_accum._core.reader import States
-from optax_accum._core.states import Outcome
-from optax_accum._core.trees import Tree
-from optax_accum._transforms.accumulate.api import flush
+from optax_accum._devices import collectives
+from optax_accum._state import outcomes, reader
+from optax_accum._state.counters import increment, new_counter
+from optax_accum._state.reader import States
+from optax_accum._state.states import Outcome
+from optax_accum._transforms.accumulation import flush
 from optax_accum._transforms.apply import apply_gradients
+from optax_accum._util import checks, trees
+from optax_accum._util.arithmetic import COLLECTION
+from optax_accum._util.trees import Tree
 
 __all__ = ["TrainState"]
 
@@ -47,7 +49,7 @@ class TrainState(train_state.TrainState):
     ) -> Self:
         """Creates the state. `step` is an array from the start, so a jitted step traces once."""
         state = super().create(apply_fn=apply_fn, params=params, tx=tx, **kwargs)
-        return state.replace(step=zero())
+        return state.replace(step=new_counter())
 
     def apply_gradients(
         self,
@@ -77,8 +79,8 @@ class TrainState(train_state.TrainState):
             here, anywhere = _counted((grads, collections), weight, opt_state)
             kwargs |= {n: _choose(anywhere, x, getattr(self, n)) for n, x in collections.items()}
         if beside:
-            scales = trees.keep_if(here, grads[COLLECTION])
-            scales = devices.largest(scales, States(opt_state).axes)
+            scales = trees.zeros_unless(here, grads[COLLECTION])
+            scales = collectives.pmax(scales, States(opt_state).axes)
             scales = _choose(anywhere, self._rolled_once(scales), self.params[COLLECTION])
             params = {"params": params, COLLECTION: scales}
         return self._stepped(params, opt_state, **kwargs)
@@ -92,9 +94,9 @@ class TrainState(train_state.TrainState):
         return self._stepped({**self.params, "params": params} if beside else params, opt_state)
 
     def _stepped(self, params: Tree, opt_state: optax.OptState, /, **fields: Any) -> Self:
-        records = host_memory.records_on_device(opt_state)
+        records = reader.records_on_device(opt_state)
         applied = outcomes.outcome_of(records) == Outcome.APPLIED
-        step = count(jnp.asarray(self.step), applied)
+        step = increment(jnp.asarray(self.step), applied)
         if COLLECTION in params and (windows := States(records).accumulators):
             is_open = windows[0].window.total_weight > 0
             params = {**params, COLLECTION: _frozen_if(is_open, params[COLLECTION])}
@@ -102,7 +104,7 @@ class TrainState(train_state.TrainState):
 
     def _rolled_once(self, new: Tree) -> Tree:
         """Gives a window one entry in each history, its largest, as the full batch would."""
-        windows = States(host_memory.records_on_device(self.opt_state)).accumulators
+        windows = States(reader.records_on_device(self.opt_state)).accumulators
         if not windows:
             return new
 
@@ -150,7 +152,7 @@ def _counted(
     finite = trees.all_finite(list(filter(trees.is_inexact, jax.tree.leaves(values))))
     here = weight > 0
     flags = (here, ~checks.is_valid_weight(weight) | (here & ~finite))
-    any_weight, spoilt = devices.anywhere(flags, States(opt_state).axes)
+    any_weight, spoilt = collectives.any_device(flags, States(opt_state).axes)
     sound = ~spoilt & (outcomes.outcome_of(opt_state) != Outcome.SPIKE)
     return here & sound, any_weight & sound
 

@@ -8,18 +8,18 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from optax_accum._batching.buckets import Buckets
-from optax_accum._core import boxes
-from optax_accum._core.states import Outcome
-from optax_accum._core.trees import Tree
-from optax_accum._gradients import Mask
 from optax_accum._jaxpr.dropped import refuse_to_drop
-from optax_accum._metrics import Metrics, metrics
+from optax_accum._state.metrics import Metrics, metrics
+from optax_accum._state.states import Outcome
 from optax_accum._step import train
 from optax_accum._step.modules import ModuleParts, functional
 from optax_accum._step.options import Options
 from optax_accum._step.signatures import check_keywords, fitted
 from optax_accum._step.whole_batch import LossFn
-from optax_accum._transforms.accumulate import api
+from optax_accum._transforms import accumulation
+from optax_accum._transforms.gradients import Mask
+from optax_accum._util import boxes
+from optax_accum._util.trees import Tree
 
 __all__ = ["flush", "make_step"]
 
@@ -147,7 +147,9 @@ def flush(model: nnx.Module, optimizer: nnx.Optimizer, **extra_args: Any) -> Met
     """
     _check_optimizer(optimizer)
     params = boxes.unbox(nnx.state(model, optimizer.wrt))
-    updates, state = api.flush(optimizer.tx, boxes.unbox(optimizer.opt_state), params, **extra_args)
+    updates, state = accumulation.flush(
+        optimizer.tx, boxes.unbox(optimizer.opt_state), params, **extra_args
+    )
     params, m = refuse_to_drop(optax.apply_updates(params, updates), metrics(state), _LOST)
     nnx.update(model, params)
     return _advance(optimizer, state, m)

@@ -15,19 +15,8 @@ from docs.build_api import public_objects, signature
 
 PACKAGE = ROOT / "optax_accum"
 # Each imports only from those before it.
-LAYERS = [
-    "_core",
-    "_jaxpr",
-    "_ops",
-    "_transforms",
-    "_metrics",
-    "_gradients",
-    "_sharding",
-    "_batching",
-    "_step",
-]
-LAYERS += ["_serialization", "_carry_over", "_check", "__init__", "linen", "nnx", "history"]
-LAYERS += ["checkpoint", "demo"]
+LAYERS = ["_util", "_devices", "_jaxpr", "_state", "_transforms", "_ops", "_batching", "_step"]
+LAYERS += ["_serialization", "_check", "__init__", "linen", "nnx", "history", "checkpoint", "demo"]
 
 
 @pytest.mark.nnx

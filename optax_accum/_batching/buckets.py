@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from jax.typing import ArrayLike
 
-from optax_accum._core import checks
-from optax_accum._core.trees import Tree
+from optax_accum._util import checks
+from optax_accum._util.trees import Tree
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,8 +12,8 @@ import jax
 import numpy as np
 
 from optax_accum._batching import plan
-from optax_accum._core import checks
-from optax_accum._core.trees import Tree
+from optax_accum._util import checks
+from optax_accum._util.trees import Tree
 
 # The share of a device's memory that is left for fragmentation and for the next batch.
 _MARGIN = 0.1

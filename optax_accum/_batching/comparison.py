@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_accum._core import trees
 from optax_accum._jaxpr import arithmetic
 from optax_accum._jaxpr.traced import Traced
+from optax_accum._util import trees
 
 # The relative difference of values that rounding may cause, by the precision of the model's matrix
 # multiplications. In bfloat16, two runs of SmolLM2 that round differently all the way differ by up
@@ -75,7 +75,7 @@ def differ(
 
     def exceeds(x: jax.Array, y: jax.Array, squared_size: jax.Array) -> jax.Array:
         is_finite, is_other_finite = jnp.isfinite(x), jnp.isfinite(y)
-        gap = trees.squared_norm(trees.keep_if(is_finite & is_other_finite, x - y))
+        gap = trees.squared_norm(trees.zeros_unless(is_finite & is_other_finite, x - y))
         return (is_finite != is_other_finite).any() | (gap > tolerance**2 * squared_size)
 
     flags = [exceeds(x, y, _squared_spread(y)) for x, y in zip(trial.values, reference.values)]
@@ -107,10 +107,10 @@ def _squared_spread(values: jax.Array) -> jax.Array:
     values = _finite_part(values).astype(jnp.complex64 if jnp.iscomplexobj(values) else jnp.float32)
     count = jnp.maximum((values != 0).sum(dtype=jnp.float32), 1)
     mean = values.sum() / count.astype(values.dtype)
-    spread = trees.squared_norm(trees.keep_if(values != 0, values - mean))
+    spread = trees.squared_norm(trees.zeros_unless(values != 0, values - mean))
     # The spread of a few values may be small by chance.
     return spread + trees.squared_norm(values) * (_LEAST_SPREAD**2 + (2 / count) ** 2)
 
 
 def _finite_part(x: jax.Array) -> jax.Array:
-    return trees.keep_if(jnp.isfinite(x), x)
+    return trees.zeros_unless(jnp.isfinite(x), x)

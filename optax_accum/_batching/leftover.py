@@ -16,7 +16,7 @@ import numpy as np
 
 from optax_accum._batching import plan
 from optax_accum._batching.plan import Carry, Microbatch, Plan, Positions, Usage
-from optax_accum._core.trees import Tree
+from optax_accum._util.trees import Tree
 
 # The number of the last row's microbatch, which no other has.
 _LAST = 2**30

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 
 from optax_accum._batching import plan
 from optax_accum._batching.buckets import Buckets
-from optax_accum._core import trees
-from optax_accum._core.trees import Tree
 from optax_accum._jaxpr.traced import Traced
+from optax_accum._util import trees
+from optax_accum._util.trees import Tree
 
 _LONGEST = 2**30
 
@@ -33,7 +33,7 @@ class Grid(NamedTuple):
         """
         axis, leaves = buckets.axis, jax.tree.leaves(batch)
         traced = Traced.from_function(lambda batch: jnp.asarray(buckets.lengths(batch)), batch)
-        numbers = traced.dependencies(trees.with_leaves(batch, range(len(leaves))))
+        numbers = traced.dependencies(trees.unflatten_like(batch, range(len(leaves))))
         shapes = [x.shape[: axis + 1] for x in leaves if x.ndim > axis]
         if not shapes:
             raise ValueError(

@@ -14,8 +14,8 @@ from jax import lax
 
 from optax_accum._batching import plan
 from optax_accum._batching.plan import Carry, Microbatch, Tagged
-from optax_accum._core.control import zeros
-from optax_accum._core.trees import Tree
+from optax_accum._devices.array_types import zeros_of_type
+from optax_accum._util.trees import Tree
 
 
 class Shape(NamedTuple):
@@ -66,7 +66,9 @@ class Schedule(NamedTuple):
         def empty_stack(*outputs: Any) -> Any:
             if isinstance(last := outputs[-1], Tagged):
                 plan.check_one_shape(last.name, [x.shape for x in jax.tree.leaves(outputs)])
-            return jax.tree.map(lambda x: lax.broadcast(x, [self.most_microbatches]), zeros(last))
+            return jax.tree.map(
+                lambda x: lax.broadcast(x, [self.most_microbatches]), zeros_of_type(last)
+            )
 
         # The cache of `jit` lets one trace serve both `eval_shape` and the loop.
         visits = [jax.jit(functools.partial(visit, shape)) for shape in self.shapes]

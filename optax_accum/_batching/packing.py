@@ -42,9 +42,9 @@ from optax_accum._batching.loops import Schedule, Shape
 from optax_accum._batching.plan import Carry, Microbatch, PackedRows, Positions, Usage
 from optax_accum._batching.sequences import Sequences, Slots
 from optax_accum._batching.shards import DataShards, sharded_like, size_in_bytes, take
-from optax_accum._core import devices
-from optax_accum._core.control import stored
-from optax_accum._core.trees import Tree
+from optax_accum._devices import array_types
+from optax_accum._util.barriers import materialize
+from optax_accum._util.trees import Tree
 
 
 class Level(enum.IntEnum):
@@ -90,7 +90,7 @@ class Packing:
     layout: Any = None
 
     @classmethod
-    def from_batch(cls, batch: Tree, buckets: Buckets, axes: devices.Axes, shares: int) -> Self:
+    def from_batch(cls, batch: Tree, buckets: Buckets, axes: array_types.Axes, shares: int) -> Self:
         """This batch gets one of `shares` equal parts of `max_tokens`."""
         batch = jax.tree.map(jnp.asarray, batch)
         plan.count_rows(batch)
@@ -255,7 +255,7 @@ class Packing:
         arrays, slots, sizes = self.shards.map_shards(of_shard, place, (self.pool, self.layout))
         packed = self.assembled(arrays, slots).rows
         # An attention mask reads these for each pair of positions.
-        packed = packed._replace(**stored(packed.keywords, place))
+        packed = packed._replace(**materialize(packed.keywords, place))
         return Microbatch(packed, jnp.int32(0), sizes.sum(), write)
 
     def assembled(

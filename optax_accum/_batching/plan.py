@@ -22,7 +22,7 @@ from flax import struct
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from optax_accum._core.trees import Tree
+from optax_accum._util.trees import Tree
 
 Carry = TypeVar("Carry")
 

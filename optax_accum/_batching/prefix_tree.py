@@ -19,8 +19,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from optax_accum._batching.shards import take
-from optax_accum._core import hashing
-from optax_accum._core.control import conform
+from optax_accum._devices.array_types import match_type
+from optax_accum._util import randomness
 
 # If a subtree is this many times as large as its prefix, it is packed apart from its siblings.
 _NOT_WORTH_SHARING = 16
@@ -36,7 +36,7 @@ def depth_first_order(fingerprints: jax.Array) -> jax.Array:
     """
     count, width = fingerprints.shape
     numbers = jnp.arange(count, dtype=jnp.int32)
-    shuffle = hashing.bits((count,), jnp.uint32(0))
+    shuffle = randomness.random_words((count,), jnp.uint32(0))
 
     def refine(state: tuple[jax.Array, jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
         order, group_start, _ = state
@@ -49,7 +49,7 @@ def depth_first_order(fingerprints: jax.Array) -> jax.Array:
 
     # Inside `shard_map`, the start of a loop has to be each device's own already.
     start = jax.tree.map(
-        lambda x: conform(x, fingerprints[0, 0].astype(x.dtype)),
+        lambda x: match_type(x, fingerprints[0, 0].astype(x.dtype)),
         (numbers, 0 * numbers, jnp.array(True)),
     )
     return lax.while_loop(lambda state: state[2], refine, start)[0]

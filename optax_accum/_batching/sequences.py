@@ -20,9 +20,9 @@ import jax.numpy as jnp
 from optax_accum._batching import plan
 from optax_accum._batching.lengths import Grid, Spans
 from optax_accum._batching.shards import take
-from optax_accum._core import hashing, trees
-from optax_accum._core.keys import is_key
-from optax_accum._core.trees import Tree
+from optax_accum._util import randomness, trees
+from optax_accum._util.randomness import is_key
+from optax_accum._util.trees import Tree
 
 
 class Slots(NamedTuple):
@@ -157,8 +157,8 @@ def fingerprints(contents: list[jax.Array], lengths: jax.Array, width: int) -> j
     """Returns a `[sequences, positions]` hash of `contents`. It is 0 beyond a sequence's end."""
     total = jnp.zeros((len(lengths), width), jnp.uint32)
     for number, words in enumerate(contents):
-        salts = hashing.bits(words.shape[2:], jnp.uint32(number))
-        total += hashing.mix(words + salts).sum(2, jnp.uint32)
+        salts = randomness.random_words(words.shape[2:], jnp.uint32(number))
+        total += randomness.mix(words + salts).sum(2, jnp.uint32)
     return jnp.where(jnp.arange(width, dtype=jnp.int32) < lengths[:, None], total | 1, 0)
 
 

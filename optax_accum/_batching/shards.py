@@ -16,10 +16,11 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from optax_accum._batching import plan
-from optax_accum._core import checks, devices
-from optax_accum._core.control import zeros
-from optax_accum._core.keys import is_key
-from optax_accum._core.trees import Tree
+from optax_accum._devices import array_types, collectives
+from optax_accum._devices.array_types import zeros_of_type
+from optax_accum._util import checks
+from optax_accum._util.randomness import is_key
+from optax_accum._util.trees import Tree
 
 # Rows move if all devices' together hold no more. That is 5 ms on a link of 50 GB/s.
 MOST_BYTES = 2**28
@@ -38,11 +39,11 @@ class DataShards:
     """
 
     blocks: jax.Array
-    axes: devices.Axes
+    axes: array_types.Axes
     share_a_pool: bool = False
 
     @classmethod
-    def from_batch(cls, batch: Tree, microbatch_rows: int, axes: devices.Axes) -> Self:
+    def from_batch(cls, batch: Tree, microbatch_rows: int, axes: array_types.Axes) -> Self:
         """Divides this program's rows into shards, each of which is its own pool.
 
         An Auto axis does not tell how it splits an array, so there are as many shards as the Auto
@@ -104,7 +105,7 @@ class DataShards:
             pool = shared[1] if self.share_a_pool else own_pool
             return function(shared[0], pool, number % self.per_pool, *local)
 
-        first = devices.position(self.axes)[0] * self.local_count if self.axes else 0
+        first = collectives.index_and_count(self.axes)[0] * self.local_count if self.axes else 0
         shared_pool, own_pools = (pooled, None) if self.share_a_pool else (None, pooled)
         return self._map(of_shard, (common, shared_pool), own_pools, first + self.blocks, *local)
 
@@ -116,18 +117,18 @@ class DataShards:
         result, so their loops can stay in step.
         """
         by_round = pooled.reshape(-1, self.count).max(1) if self.share_a_pool else pooled.max(0)
-        return devices.largest(by_round, self.axes)
+        return collectives.pmax(by_round, self.axes)
 
     def empty_store(self, like: Any, rows_per_shard: int, shape: tuple[int, ...]) -> jax.Array:
         """Returns `[local shards, rows of a pool, *shape]` zeros with the dtype of `like`."""
         rows = self.local_count * rows_per_shard * self.per_pool
-        store = plan.to_blocks(zeros(like.update(shape=(rows, *shape))), self.local_count)
-        return devices.vary(store, self.axes)
+        store = plan.to_blocks(zeros_of_type(like.update(shape=(rows, *shape))), self.local_count)
+        return array_types.mark_varying(store, self.axes)
 
     def to_all_rows(self, store: jax.Array) -> jax.Array:
         """Returns such a store as the rows of all devices, with zeros for what others compute."""
         if not self.share_a_pool:
-            return devices.among_all_rows(plan.from_blocks(store), self.axes)
+            return collectives._among_all_rows(plan.from_blocks(store), self.axes)
         # Each shard has zeros for all that the others have computed.
         total = store.any(0) if store.dtype == bool else store.sum(0, store.dtype)
         sharding = jax.typeof(store).sharding
@@ -144,7 +145,7 @@ class DataShards:
         if is_key(x):
             return jax.random.wrap_key_data(self._whole(jax.random.key_data(x)), dtype=x.dtype)
         if self.axes:
-            x = lax.all_gather(devices.vary(x, self.axes), self.axes, tiled=True)
+            x = lax.all_gather(array_types.mark_varying(x, self.axes), self.axes, tiled=True)
         sharding = jax.typeof(x).sharding
         if sharding.mesh.explicit_axes:
             x = jax.sharding.reshard(x, sharding.update(spec=PartitionSpec()))

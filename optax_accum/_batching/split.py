@@ -12,9 +12,9 @@ from jax import lax
 
 from optax_accum._batching import plan
 from optax_accum._batching.plan import Carry, Microbatch, Usage, reshape
-from optax_accum._core import devices
-from optax_accum._core.control import conform, zeros
-from optax_accum._core.trees import Tree
+from optax_accum._devices import array_types, collectives
+from optax_accum._devices.array_types import match_type, zeros_of_type
+from optax_accum._util.trees import Tree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,11 +34,11 @@ class Split:
     batch: Tree
     blocks: int
     stacks: tuple[tuple[int, int], ...]
-    axes: devices.Axes
+    axes: array_types.Axes
 
     @classmethod
     def from_batch(
-        cls, batch: Tree, steps: int | None, size: int | None, axes: devices.Axes = ()
+        cls, batch: Tree, steps: int | None, size: int | None, axes: array_types.Axes = ()
     ) -> Self:
         """Plans microbatches of `size` of this program's rows, and a smaller one for any remainder.
 
@@ -101,8 +101,10 @@ class Split:
         """Returns a `[microbatches, rows, ...]` array for each stack."""
         for x, (_, height) in zip(types, self.stacks):
             plan.check_per_row(name, x.shape, self.blocks * height, types[0].shape[1:])
-        store = [lax.broadcast(zeros(x), [count]) for x, (count, _) in zip(types, self.stacks)]
-        return devices.vary(store, self.axes)
+        store = [
+            lax.broadcast(zeros_of_type(x), [count]) for x, (count, _) in zip(types, self.stacks)
+        ]
+        return array_types.mark_varying(store, self.axes)
 
     def to_batch(self, store: list[jax.Array]) -> jax.Array:
         """Undoes `_deal`."""
@@ -111,7 +113,9 @@ class Split:
             rows = jax.typeof(x).sharding.spec[1]
             x = jnp.moveaxis(reshape(x, 2, (count, self.blocks, height), (None, rows, None)), 0, 2)
             pieces.append(reshape(x, 3, (self.blocks, height * count), (rows, None)))
-        return devices.among_all_rows(plan.from_blocks(jnp.concatenate(pieces, axis=1)), self.axes)
+        return collectives._among_all_rows(
+            plan.from_blocks(jnp.concatenate(pieces, axis=1)), self.axes
+        )
 
     def positions(self) -> None:
         return None
@@ -125,7 +129,7 @@ class Split:
 
 def _write(stack: int, index: jax.Array, store: list[jax.Array], x: jax.Array) -> list[jax.Array]:
     old = store[stack]
-    new = lax.dynamic_update_slice_in_dim(old, conform(x, old)[None], index, 0)
+    new = lax.dynamic_update_slice_in_dim(old, match_type(x, old)[None], index, 0)
     return [*store[:stack], new, *store[stack + 1 :]]
 
 

@@ -28,8 +28,9 @@ from optax_accum._batching.lengths import Grid, measure
 from optax_accum._batching.loops import Schedule, Shape
 from optax_accum._batching.plan import Carry, Microbatch, Positions, Usage
 from optax_accum._batching.shards import DataShards, sharded_like, size_in_bytes, take
-from optax_accum._core import devices, trees
-from optax_accum._core.trees import Tree
+from optax_accum._devices import array_types
+from optax_accum._util import trees
+from optax_accum._util.trees import Tree
 
 
 class Rows(NamedTuple):
@@ -75,7 +76,7 @@ class Trimming:
     skipped: jax.Array | int = 0
 
     @classmethod
-    def from_batch(cls, batch: Tree, buckets: Buckets, axes: devices.Axes, shares: int) -> Self:
+    def from_batch(cls, batch: Tree, buckets: Buckets, axes: array_types.Axes, shares: int) -> Self:
         """This batch gets one of `shares` equal parts of `max_tokens`."""
         batch = jax.tree.map(jnp.asarray, batch)
         row_count = plan.count_rows(batch)

@@ -31,10 +31,11 @@ from optax_accum._batching.packing import Level, Packing
 from optax_accum._batching.plan import Microbatch, Plan
 from optax_accum._batching.sequences import Sequences, Slots
 from optax_accum._batching.trimming import Trimming
-from optax_accum._core import devices, reasons
-from optax_accum._core.control import conform, zeros
-from optax_accum._core.reasons import Reason
-from optax_accum._core.trees import Tree
+from optax_accum._devices import array_types, collectives
+from optax_accum._devices.array_types import match_type, zeros_of_type
+from optax_accum._state import reasons
+from optax_accum._state.reasons import Reason
+from optax_accum._util.trees import Tree
 
 # So many samples are tried to find one that has a loss. In GRPO, many rows have no advantage.
 _MOST_SAMPLES = 8
@@ -83,7 +84,7 @@ def _verified_trimming(trimming: Trimming, model: Model) -> tuple[Plan, jax.Arra
         untrimmed = dataclasses.replace(trimming, shapes=full_shapes, skipped=0)
         weights = (weighing.total_weight(x, model.weigh, axes) for x in (trimming, untrimmed))
         has_changed |= comparison.weights_differ(*weights)
-    return trimming.untrimmed_if(has_changed), reasons.because(has_changed, Reason.UNTRIMMED)
+    return trimming.untrimmed_if(has_changed), reasons.reason_if(has_changed, Reason.UNTRIMMED)
 
 
 def _trimmed_sample_differs(trimming: Trimming, model: Model) -> jax.Array:
@@ -120,7 +121,7 @@ def _trimmed_sample_differs(trimming: Trimming, model: Model) -> jax.Array:
             x._replace(values=[pair[n] for pair in pairs]) for n, x in enumerate((trial, reference))
         )
         differs = comparison.differ(trial, reference, model.tolerance)
-        return devices.vary(differs, trimming.shards.axes)
+        return array_types.mark_varying(differs, trimming.shards.axes)
 
     def attempt(number: jax.Array) -> tuple[jax.Array, jax.Array]:
         place = jnp.maximum(ranked[number] + 1 - rows, 0)
@@ -144,8 +145,8 @@ def _verified_packing(packing: Packing, model: Model) -> tuple[Plan, jax.Array]:
         )
         weight_apart, drops_labels = weighing.reference_weight(packing, model.weigh)
         reason = reasons.first(
-            reasons.because(drops_labels, Reason.WRONG_LENGTHS),
-            reasons.because(counts_padding, Reason.FILLING_COUNTS),
+            reasons.reason_if(drops_labels, Reason.WRONG_LENGTHS),
+            reasons.reason_if(counts_padding, Reason.FILLING_COUNTS),
         )
 
     @jax.jit  # Its cache lets one trace serve both `eval_shape` and the loop.
@@ -160,7 +161,7 @@ def _verified_packing(packing: Packing, model: Model) -> tuple[Plan, jax.Array]:
             has_changed |= differs & (level == Level.PACKED)
         return level, laid_out.layout, has_changed
 
-    first = zeros(attempt.eval_shape(jnp.int32(0))[1])
+    first = zeros_of_type(attempt.eval_shape(jnp.int32(0))[1])
     level, layout, has_changed = lax.while_loop(
         lambda state: state[2] & (state[0] < Level.APART),
         lambda state: attempt(state[0] + 1),
@@ -168,9 +169,9 @@ def _verified_packing(packing: Packing, model: Model) -> tuple[Plan, jax.Array]:
     )
     reason = reasons.first(
         reason,
-        reasons.because(has_changed, Reason.FILLING_COUNTS),
-        reasons.because(level == Level.APART, Reason.UNPACKED),
-        reasons.because(level > packing.best_level, Reason.UNSHARED),
+        reasons.reason_if(has_changed, Reason.FILLING_COUNTS),
+        reasons.reason_if(level == Level.APART, Reason.UNPACKED),
+        reasons.reason_if(level > packing.best_level, Reason.UNSHARED),
     )
     return dataclasses.replace(packing, level=level, layout=layout), reason
 
@@ -309,7 +310,7 @@ def _telling_part(values: list[jax.Array], references: list[jax.Array]) -> list[
 def _first_sample_differs(
     attempt: Callable[[jax.Array], tuple[jax.Array, jax.Array]],
     count: jax.Array,
-    axes: devices.Axes,
+    axes: array_types.Axes,
 ) -> jax.Array:
     """Tries up to `count` samples, until one shows something. Returns whether any has differed.
 
@@ -321,8 +322,8 @@ def _first_sample_differs(
         return (number < jnp.minimum(count, _MOST_SAMPLES)) & ~shows_something & ~differs
 
     def visit(state: Tree) -> Tree:
-        flags = devices.anywhere(attempt(state[0]), axes)
-        return state[0] + 1, *map(conform, flags, state[1:])
+        flags = collectives.any_device(attempt(state[0]), axes)
+        return state[0] + 1, *map(match_type, flags, state[1:])
 
     return lax.while_loop(goes_on, visit, (jnp.int32(0), jnp.array(False), jnp.array(False)))[2]
 

@@ -22,7 +22,8 @@ from optax_accum._batching.plan import Microbatch, Plan
 from optax_accum._batching.sequences import Sequences, Slots
 from optax_accum._batching.shards import take
 from optax_accum._batching.trimming import Trimming
-from optax_accum._core import devices, trees
+from optax_accum._devices import array_types, collectives
+from optax_accum._util import trees
 
 # Gives a microbatch's weight, or a vector with that of each term.
 Weigh: TypeAlias = Callable[[Microbatch], jax.Array]
@@ -30,10 +31,10 @@ Weigh: TypeAlias = Callable[[Microbatch], jax.Array]
 OTHER_PADDINGS = 0, -100, -1
 
 
-def total_weight(given: Plan, weigh: Weigh, axes: devices.Axes) -> jax.Array:
+def total_weight(given: Plan, weigh: Weigh, axes: array_types.Axes) -> jax.Array:
     """Returns the weights of all microbatches on all devices, added up."""
     _, weights = given.loop(lambda _, microbatch: (None, trees.widen(weigh(microbatch))), None)
-    return devices.total(lax.stop_gradient(weights).sum(0), axes)
+    return collectives.psum(lax.stop_gradient(weights).sum(0), axes)
 
 
 def without_empty_rows(given: Plan, weigh: Weigh) -> Plan:
@@ -51,8 +52,10 @@ def without_empty_rows(given: Plan, weigh: Weigh) -> Plan:
     def visit(number: jax.Array, has_weight: jax.Array) -> jax.Array:
         return has_weight | (weigh(given.microbatch(shape, number * shape.rows)) != 0).any()
 
-    has_weight = lax.fori_loop(jnp.int32(0), empty, visit, devices.vary(jnp.array(False), axes))
-    skipped = jnp.where(devices.anywhere(has_weight, axes), 0, empty * shape.rows)
+    has_weight = lax.fori_loop(
+        jnp.int32(0), empty, visit, array_types.mark_varying(jnp.array(False), axes)
+    )
+    skipped = jnp.where(collectives.any_device(has_weight, axes), 0, empty * shape.rows)
     return dataclasses.replace(given, skipped=skipped)
 
 
@@ -90,7 +93,9 @@ def with_uncounted_padding(
     choices = jnp.arange(1 + len(OTHER_PADDINGS), dtype=jnp.int32)
     weights = lax.map(lambda choice: weigh(padded_with(choice).examples()[0]).max(), choices)
     # A weight of up to 1 may be a floor under the count.
-    return padded_with(weights.argmin()), devices.anywhere(weights.min() > 1, packing.shards.axes)
+    return padded_with(weights.argmin()), collectives.any_device(
+        weights.min() > 1, packing.shards.axes
+    )
 
 
 def reference_weight(packing: Packing, weigh: Weigh) -> tuple[jax.Array, jax.Array]:
@@ -107,11 +112,11 @@ def reference_weight(packing: Packing, weigh: Weigh) -> tuple[jax.Array, jax.Arr
         def at(place: jax.Array) -> jax.Array:
             arrays, slots, is_kept = shards.map_shards(build, (form, place), packing.pool)
             weights = trees.widen(weigh(packing.assembled(arrays, slots, is_kept)))
-            return trees.keep_if(slots.segment.any(), weights)
+            return trees.zeros_unless(slots.segment.any(), weights)
 
         return lax.map(at, jnp.arange(0, packing.places, shape.rows, dtype=jnp.int32)).sum(0)
 
-    weights = devices.total(
+    weights = collectives.psum(
         lax.map(weight_of, jnp.arange(len(_Form), dtype=jnp.int32)), shards.axes
     )
     given = jnp.minimum(weights[_Form.GIVEN], weights[_Form.GIVEN_UNEQUAL])

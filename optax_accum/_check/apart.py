@@ -11,11 +11,11 @@ from optax_accum._batching.buckets import Buckets
 from optax_accum._batching.lengths import Grid, measure
 from optax_accum._batching.plan import PackedRows
 from optax_accum._batching.sequences import Sequences, Slots
-from optax_accum._core import boxes, trees
-from optax_accum._core.keys import is_key
-from optax_accum._core.trees import Tree
 from optax_accum._step.results import checked_results
 from optax_accum._step.whole_batch import LossFn, WholeBatch
+from optax_accum._util import boxes, trees
+from optax_accum._util.randomness import is_key
+from optax_accum._util.trees import Tree
 
 # Where a sequence lies: at the start, after zeros or a copy of itself, or as it does in the batch.
 Place = Literal["first", "after zeros", "after a copy", "as given"]
@@ -64,7 +64,7 @@ def apart(
 
         features, weight, *rest = checked_results(out, whole, True, "model_state" in keywords)
         kinds = boxes.per_leaf_values("reduction", whole.reduction, features)
-        features = trees.with_leaves(features, map(in_rows, jax.tree.leaves(features), kinds))
+        features = trees.unflatten_like(features, map(in_rows, jax.tree.leaves(features), kinds))
         return features, pool.lengths.sum() if weight is None else weight, *rest
 
     return dataclasses.replace(whole, encode=microbatch) if whole else microbatch
@@ -99,7 +99,7 @@ def _each_by_itself(
     paddings = sequences.padding_values(pool, drops_padding)
     arrays = [sequences.filled(x, is_kept, value) for x, value in zip(arrays, paddings)]
     prefix_ids = 0 * slots.segment if has_prefix_ids else None
-    return PackedRows(trees.with_leaves(rows, arrays), slots.segment, slots.position, prefix_ids)
+    return PackedRows(trees.unflatten_like(rows, arrays), slots.segment, slots.position, prefix_ids)
 
 
 def _without_explicit_axes(function: Any, argument: Tree, like: jax.Array) -> Tree:

@@ -12,13 +12,13 @@ from optax_accum._check import casting
 from optax_accum._check.checker import Checker
 from optax_accum._check.report import Line, LossCheck
 from optax_accum._check.subject import Subject
-from optax_accum._core import checks
-from optax_accum._core.trees import Tree
-from optax_accum._gradients import Mask
 from optax_accum._step.model import Arguments
 from optax_accum._step.options import Options
 from optax_accum._step.signatures import fitted
 from optax_accum._step.whole_batch import LossFn
+from optax_accum._transforms.gradients import Mask
+from optax_accum._util import checks
+from optax_accum._util.trees import Tree
 
 __tracebackhide__ = True  # pytest then shows the message alone.
 

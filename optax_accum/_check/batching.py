@@ -21,11 +21,11 @@ from optax_accum._check.probe import Measured
 from optax_accum._check.report import Cause, percent
 from optax_accum._check.subject import Subject
 from optax_accum._check.trial import Trial
-from optax_accum._core import trees
-from optax_accum._core.reasons import Reason
-from optax_accum._core.trees import Tree
 from optax_accum._jaxpr import draws
 from optax_accum._jaxpr.traced import Traced
+from optax_accum._state.reasons import Reason
+from optax_accum._util import trees
+from optax_accum._util.trees import Tree
 
 __tracebackhide__ = True
 

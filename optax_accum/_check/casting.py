@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from optax_accum._check.report import Cause, percent
 from optax_accum._check.subject import Subject
 from optax_accum._check.trial import Trial
-from optax_accum._core import trees
-from optax_accum._gradients import cast_parameters
+from optax_accum._transforms.gradients import cast_parameters
+from optax_accum._util import trees
 
 __tracebackhide__ = True
 
@@ -27,7 +27,7 @@ def check(trial: Trial, subject: Subject) -> str:
         rounded = (
             cast[i].astype(jnp.result_type(x)) if i in chosen else x for i, x in enumerate(leaves)
         )
-        found = trial.probe(trial.batch, trial.rows, params=trees.with_leaves(params, rounded))
+        found = trial.probe(trial.batch, trial.rows, params=trees.unflatten_like(params, rounded))
         return trial.distance(found, trial.whole)
 
     vectors = [i for i in changed if jnp.ndim(leaves[i]) < 2]

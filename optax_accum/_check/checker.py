@@ -15,10 +15,10 @@ from optax_accum._check.report import Cause, nothing_shown
 from optax_accum._check.shorter import Shortener
 from optax_accum._check.subject import REFUSALS, Subject, with_rows
 from optax_accum._check.trial import LEAST_NOISE, Trial, take
-from optax_accum._core.reasons import Reason
-from optax_accum._core.trees import Tree
 from optax_accum._jaxpr import draws
 from optax_accum._jaxpr.traced import Traced
+from optax_accum._state.reasons import Reason
+from optax_accum._util.trees import Tree
 
 __tracebackhide__ = True  # pytest then shows the message alone.
 

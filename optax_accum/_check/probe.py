@@ -17,14 +17,15 @@ import numpy as np
 from optax_accum._batching import plan
 from optax_accum._batching.buckets import Buckets
 from optax_accum._check.subject import Subject
-from optax_accum._core import arithmetic, hashing, reasons, trees
-from optax_accum._core.trees import Tree
 from optax_accum._jaxpr import draws
 from optax_accum._jaxpr.arithmetic import computing_dtypes
 from optax_accum._jaxpr.traced import Traced
+from optax_accum._state import reasons
 from optax_accum._step.gradient import Start, batch_gradient
 from optax_accum._step.signatures import with_prefix_ids
 from optax_accum._transforms.summing import Summing
+from optax_accum._util import arithmetic, randomness, trees
+from optax_accum._util.trees import Tree
 
 _NUDGED_BYTES = 2**26
 _ARRAYS = jax.Array | np.ndarray
@@ -171,7 +172,7 @@ def _arithmetic(loss: Traced) -> set[np.dtype]:
 
 def _sketch(grads: Tree) -> Tree:
     leaves = trees.widen([jnp.asarray(x) for x in jax.tree.leaves(grads)])
-    return trees.with_leaves(grads, map(hashing.sketch, leaves, itertools.count(1)))
+    return trees.unflatten_like(grads, map(randomness.sketch, leaves, itertools.count(1)))
 
 
 def _nudged(params: Tree, share: float) -> Tree:
@@ -185,7 +186,7 @@ def _nudged(params: Tree, share: float) -> Tree:
             step = max(4 * share, float(jnp.finfo(x.dtype).eps))
             factors = 1 + step * rng.choice([-1, 0, 1], x.shape, p=[1 / 32, 15 / 16, 1 / 32])
             leaves[index] = _placed(np.asarray(np.asarray(x) * factors, x.dtype), x)
-    return trees.with_leaves(params, leaves)
+    return trees.unflatten_like(params, leaves)
 
 
 def _placed(x: Any, like: Any) -> Any:

@@ -15,9 +15,9 @@ import jax
 import numpy as np
 
 from optax_accum._batching.weighing import OTHER_PADDINGS
-from optax_accum._core import trees
-from optax_accum._core.trees import Tree
 from optax_accum._jaxpr.traced import Traced
+from optax_accum._util import trees
+from optax_accum._util.trees import Tree
 
 # The positions that shortened rows keep. With so few, a miscount of one is a large error.
 _KEPT = (2, 7, 3, 11)
@@ -41,7 +41,7 @@ class Shortener:
     def from_batch(cls, batch: Tree, loss: Traced, weigh: Callable[[Tree], float]) -> Self:
         """`loss` maps `(params, batch)` to losses and weights. `weigh` gives a batch's weight."""
         leaves = jax.tree.leaves(batch)
-        numbers = trees.with_leaves(batch, range(len(leaves)))
+        numbers = trees.unflatten_like(batch, range(len(leaves)))
         read, weighed = (
             frozenset(x for names in part.values() for x in _names(names) if x != "params")
             for part in loss.dependencies("params", numbers)
@@ -99,7 +99,7 @@ class Shortener:
         for number, value in self.padding.items():
             leaves[number] = leaves[number].copy()
             leaves[number][where] = np.array(value).astype(leaves[number].dtype)
-        return trees.with_leaves(self.batch, leaves)
+        return trees.unflatten_like(self.batch, leaves)
 
 
 def _names(dependencies: Tree) -> frozenset[Any]:

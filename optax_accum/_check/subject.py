@@ -9,16 +9,16 @@ import jax.numpy as jnp
 from optax_accum._batching.buckets import Buckets
 from optax_accum._batching.plan import Microbatch, Usage, count_rows
 from optax_accum._check.apart import apart
-from optax_accum._core import boxes
-from optax_accum._core.partition import Partition
-from optax_accum._core.trees import Tree
-from optax_accum._gradients import cast_floats
 from optax_accum._jaxpr.traced import Traced
 from optax_accum._step.loss import Loss, usage_of
 from optax_accum._step.model import Arguments
 from optax_accum._step.options import Options
 from optax_accum._step.results import Output, checked_results
 from optax_accum._step.whole_batch import LossFn, WholeBatch
+from optax_accum._transforms.gradients import cast_floats
+from optax_accum._util import boxes
+from optax_accum._util.parameters import FloatPartition
+from optax_accum._util.trees import Tree
 
 # What JAX, a library or an assertion raises at a shape that it does not take.
 REFUSALS = TypeError, ValueError, IndexError, AssertionError, NotImplementedError, ZeroDivisionError
@@ -85,7 +85,7 @@ class Subject:
             )
             usages.append(usage_of(loss.model))
 
-        jax.eval_shape(trace, Partition.split(self.arguments.params).floats, batch)
+        jax.eval_shape(trace, FloatPartition.split(self.arguments.params).floats, batch)
         return usages[0]
 
     @property
@@ -98,7 +98,7 @@ class Subject:
         A loss of one mean has the name "". Nothing is run, so `rows` may be abstract. A fault of
         the backward pass raises too.
         """
-        parts, options = Partition.split(self.arguments.params), self.options
+        parts, options = FloatPartition.split(self.arguments.params), self.options
 
         def forward(floats: Tree, rows: Tree) -> Tree:
             cast = cast_floats(floats, options.compute_dtype, options.keep_float32)

@@ -18,7 +18,7 @@ from optax_accum._batching.buckets import Buckets
 from optax_accum._batching.plan import Microbatch
 from optax_accum._batching.split import Split
 from optax_accum._check.probe import Measured, Probe
-from optax_accum._core.trees import Tree
+from optax_accum._util.trees import Tree
 
 # An error counts once it is this many times the rounding that was measured.
 _MARGIN = 4

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from optax_accum._core import trees
-from optax_accum._jaxpr import collectives, primitives, walk
+from optax_accum._jaxpr import communication, primitives, walk
 from optax_accum._jaxpr.traced import Traced
+from optax_accum._util import trees
 
 _FLOAT32_MANTISSA_BITS = 23
 _WIDE_RANGE = jnp.bfloat16, jnp.float32, jnp.float64
@@ -56,5 +56,5 @@ def has_scalable_gradient(traced: Traced) -> bool:
         is_plain = not (walk.inner_functions(equation) or walk.hides_its_body(equation))
         return is_plain or any(kind.matches(equation) for kind in _LINEAR_IN_COTANGENT)
 
-    is_local = not collectives.axes_used_by(traced)
+    is_local = not communication.axes_used_by(traced)
     return is_local and all(map(is_scalable, walk.equations(traced.function)))

@@ -7,11 +7,11 @@ import jax
 from flax import struct
 from jax.extend.core import JaxprEqn
 
-from optax_accum._core.devices import Axes
-from optax_accum._core.trees import Tree
-from optax_accum._jaxpr import collectives, primitives, walk, wide_sums
+from optax_accum._devices.array_types import Axes
+from optax_accum._jaxpr import communication, primitives, walk, wide_sums
 from optax_accum._jaxpr.dataflow import NOTHING, Dataflow, Dependencies, union
 from optax_accum._jaxpr.traced import Traced
+from optax_accum._util.trees import Tree
 
 COTANGENTS, RESIDUALS = frozenset(["cotangents"]), frozenset(["residuals"])
 
@@ -49,7 +49,7 @@ class Backward(struct.PyTreeNode):
 
     def crosses(self, axes: Axes) -> bool:
         """Whether the pass has a collective over any of `axes`."""
-        return bool(axes) and any(collectives.communicates(x, axes) for x in self.function.eqns)
+        return bool(axes) and any(communication.communicates(x, axes) for x in self.function.eqns)
 
     @property
     def is_zero(self) -> bool:

@@ -13,9 +13,9 @@ from jax.extend.core import JaxprEqn
 from jax.extend.core.primitives import closed_call_p, jit_p
 from jax.sharding import PartitionSpec
 
-from optax_accum._core.trees import Tree
 from optax_accum._jaxpr import primitives, walk
 from optax_accum._jaxpr.walk import Function
+from optax_accum._util.trees import Tree
 
 # The parameters of a `jit` equation that have an entry for each operand, and for each result.
 _FOR_EACH_OPERAND = "in_shardings", "in_layouts", "donated_invars"

@@ -8,12 +8,12 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn
 
-from optax_accum._core import trees
-from optax_accum._core.trees import Tree
 from optax_accum._jaxpr import primitives, walk
 from optax_accum._jaxpr.control_flow import Scan
 from optax_accum._jaxpr.traced import Traced
 from optax_accum._jaxpr.walk import Function
+from optax_accum._util import trees
+from optax_accum._util.trees import Tree
 
 
 class Origin:
@@ -31,12 +31,12 @@ class Origin:
 
 def argument_origins(traced: Traced) -> tuple[Tree, ...]:
     """An `Origin` for each leaf of the arguments."""
-    return trees.with_leaves(traced.argument_types, map(_itself, traced.function.jaxpr.invars))
+    return trees.unflatten_like(traced.argument_types, map(_itself, traced.function.jaxpr.invars))
 
 
 def result_origins(traced: Traced) -> Tree:
     """An `Origin` for each leaf of the result."""
-    return trees.with_leaves(traced.result_types, _origins(traced.function))
+    return trees.unflatten_like(traced.result_types, _origins(traced.function))
 
 
 def _itself(atom: Any) -> Origin:

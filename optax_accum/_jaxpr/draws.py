@@ -20,12 +20,13 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from optax_accum._core import devices, hashing
-from optax_accum._core.keys import is_key
-from optax_accum._core.trees import Tree
+from optax_accum._devices import array_types
 from optax_accum._jaxpr import primitives, rewrite, walk
 from optax_accum._jaxpr.dataflow import NOTHING, Analysis, Dataflow, Dependencies, union
 from optax_accum._jaxpr.traced import Traced
+from optax_accum._util import randomness
+from optax_accum._util.randomness import is_key
+from optax_accum._util.trees import Tree
 
 Shape: TypeAlias = tuple[int, ...]
 # Pairs of the rank of a sample, and an axis along which all samples of that rank are constant.
@@ -170,7 +171,7 @@ def _constant_sample(
         value = jnp.broadcast_to(value, result_type.shape).astype(result_type.dtype)
     if result_type.sharding.mesh.explicit_axes:
         value = jax.sharding.reshard(value, result_type.sharding)
-    return [devices.add_varying(value, result_type.manual_axis_type.varying)]
+    return [array_types.add_varying(value, result_type.manual_axis_type.varying)]
 
 
 def _constant_bits(result_type: Any, axes: ConstantAxes | None) -> jax.Array:
@@ -179,7 +180,7 @@ def _constant_bits(result_type: Any, axes: ConstantAxes | None) -> jax.Array:
     for axis in range(rank):
         if axes is not None and (rank, axis) not in axes:
             # No stride comes from a size, so that trimming an axis changes no bit that is left.
-            stride = np.uint32(pow(int(hashing.GOLDEN), rank - axis, 2**32))
+            stride = np.uint32(pow(int(randomness.GOLDEN), rank - axis, 2**32))
             words += lax.broadcasted_iota(jnp.uint32, shape, axis) * stride
     spare_bits = 32 - 8 * result_type.dtype.itemsize
     if spare_bits < 0:

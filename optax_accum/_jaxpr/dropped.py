@@ -11,7 +11,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from optax_accum._core.trees import Tree, with_leaves
+from optax_accum._util.trees import Tree, unflatten_like
 
 
 def refuse_to_drop(result: Tree, report: Tree, message: str) -> tuple[Tree, Tree]:
@@ -25,7 +25,7 @@ def refuse_to_drop(result: Tree, report: Tree, message: str) -> tuple[Tree, Tree
         return result, report
     leaves = jax.tree.leaves((result, report))
     leaves = _WATCH.bind(*leaves, result_count=result_count, message=message)
-    return with_leaves((result, report), leaves)
+    return unflatten_like((result, report), leaves)
 
 
 def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:

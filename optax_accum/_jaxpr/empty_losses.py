@@ -23,14 +23,14 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from optax_accum._core import trees
-from optax_accum._core.devices import Axes
-from optax_accum._core.trees import Tree
-from optax_accum._jaxpr import collectives, control_flow, primitives, walk
+from optax_accum._devices.array_types import Axes
+from optax_accum._jaxpr import communication, control_flow, primitives, walk
 from optax_accum._jaxpr.backward import Backward
 from optax_accum._jaxpr.control_flow import Scan
 from optax_accum._jaxpr.dataflow import NOTHING, Analysis, Dataflow, Dependencies, union
 from optax_accum._jaxpr.walk import Function
+from optax_accum._util import trees
+from optax_accum._util.trees import Tree
 
 # A value depends on the numbers of its losses, and on this if it holds a part of another device's.
 _REMOTE = "remote"
@@ -100,7 +100,7 @@ class _Masking:
 
     def _rule(self, equation: JaxprEqn, operands: list[Dependencies]) -> Dependencies:
         losses = union(operands)
-        is_sent = losses and self.axes and collectives.communicates(equation, self.axes)
+        is_sent = losses and self.axes and communication.communicates(equation, self.axes)
         return losses | {_REMOTE} if is_sent else losses
 
     def _mask(self, x: Any, losses: Dependencies, meets: Dependencies) -> Any:

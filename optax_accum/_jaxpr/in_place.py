@@ -26,12 +26,12 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from optax_accum._core.hashing import Block
 from optax_accum._jaxpr import primitives, walk
 from optax_accum._jaxpr.backward import Backward
 from optax_accum._jaxpr.control_flow import Scan
 from optax_accum._jaxpr.primitives import ADD_GRADIENTS, CAST, JIT, SCAN, SCATTER_ADD, TRANSPOSE
 from optax_accum._jaxpr.walk import Function
+from optax_accum._util.randomness import Block
 
 # The sums of the gradients, by the numbers of their leaves.
 _Totals: TypeAlias = dict[int, jax.Array]

@@ -23,8 +23,8 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import batching, mlir
 
-from optax_accum._core import devices
-from optax_accum._core.devices import Axes
+from optax_accum._devices import array_types
+from optax_accum._devices.array_types import Axes
 from optax_accum._jaxpr import primitives, rewrite, walk
 from optax_accum._jaxpr.backward import map_functions
 from optax_accum._jaxpr.traced import Traced
@@ -33,7 +33,7 @@ from optax_accum._jaxpr.walk import Function
 
 def safe_count(count: jax.Array, most: int) -> jax.Array:
     """A number from the integer scalar `count` to `most`, with which no loop can hang."""
-    if devices.is_local(count):
+    if array_types.is_local(count):
         return count
     # Which axes are mapped is decided when lowering, since `replica.py` traces on another mesh.
     return _SAFE_COUNT.bind(count, most=most, agreeing=())
@@ -66,7 +66,7 @@ def agree(traced: Traced, axes: Axes) -> Traced:
 
 def _lowered(count: jax.Array, *, most: int, agreeing: Axes) -> jax.Array:
     mapped_axes = jax.sharding.get_abstract_mesh().manual_axes
-    if not mapped_axes or devices.is_local(count):
+    if not mapped_axes or array_types.is_local(count):
         return count
     if set(mapped_axes) <= set(agreeing):
         return lax.pmax(count, mapped_axes)

@@ -27,14 +27,15 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
-from optax_accum._core import specs, trees
-from optax_accum._core.devices import Axes
-from optax_accum._core.trees import Tree
-from optax_accum._jaxpr import collectives, primitives, rewrite, walk
+from optax_accum._devices import placement
+from optax_accum._devices.array_types import Axes
+from optax_accum._jaxpr import communication, primitives, rewrite, walk
 from optax_accum._jaxpr.backward import map_functions
 from optax_accum._jaxpr.primitives import SHARD_MAP, on_mesh
 from optax_accum._jaxpr.traced import Traced
 from optax_accum._jaxpr.walk import Function
+from optax_accum._util import trees
+from optax_accum._util.trees import Tree
 
 _FIX = (
     "With data_axis={}, the model sees the rows of one device. A shard_map that covers that "
@@ -88,7 +89,7 @@ def trace(
 
     def rebound(inputs: Tree) -> Tree:
         results = binder.run(outside.function, jax.tree.leaves((inputs, arrays)))
-        return map_functions(binder.retrace, trees.with_leaves(outside.result_types, results))
+        return map_functions(binder.retrace, trees.unflatten_like(outside.result_types, results))
 
     return Traced.from_function(rebound, inputs)
 
@@ -101,7 +102,7 @@ def _functions(traced: Traced) -> list[Function]:
 
 
 def _names_any(axes: Axes, equation: JaxprEqn) -> bool:
-    named = collectives.named_axes(equation)
+    named = communication.named_axes(equation)
 
     def collect(param: Any) -> None:
         spec = param.spec if isinstance(param, NamedSharding) else param
@@ -113,7 +114,7 @@ def _names_any(axes: Axes, equation: JaxprEqn) -> bool:
 
 
 def _axes_in(spec: PartitionSpec) -> set[Any]:
-    return {axis for entry in spec.partitions for axis in specs.axes_of(entry)}
+    return {axis for entry in spec.partitions for axis in placement.axes_in_entry(entry)}
 
 
 def _check_no_collective(forward: Function, axes: Axes) -> None:
@@ -124,7 +125,7 @@ def _check_no_collective(forward: Function, axes: Axes) -> None:
     for equation in walk.jaxpr_of(forward).eqns:
         if primitives.is_transposed(equation) or primitives.MARK_VARYING.matches(equation):
             continue
-        if not collectives.named_axes(equation).isdisjoint(axes):
+        if not communication.named_axes(equation).isdisjoint(axes):
             raise _collective_error(equation, axes)
         for inner in walk.inner_functions(equation):
             _check_no_collective(inner, axes)
@@ -140,7 +141,7 @@ def _trace_outside(
         if not splits:
             return array_type
         spec = array_type.sharding.spec
-        spec = spec.update(partitions=((*axes, *specs.axes_of(spec[0])), *spec[1:]))
+        spec = spec.update(partitions=((*axes, *placement.axes_in_entry(spec[0])), *spec[1:]))
         return array_type.update(sharding=array_type.sharding.update(spec=spec))
 
     errors = []
@@ -217,7 +218,7 @@ class _Binder:
             with on_mesh(self._mesh(traced_on)):
                 if SHARD_MAP.matches(equation):
                     return self._shard_map(equation, operands)
-                if not collectives.named_axes(equation).isdisjoint(self.axes):
+                if not communication.named_axes(equation).isdisjoint(self.axes):
                     return self._collective(equation, operands, traced_on)
                 return walk.bind_here(equation, operands, **self._params(equation))
 
@@ -282,7 +283,7 @@ class _Binder:
         if isinstance(x, NamedSharding):
             return x.update(mesh=self._mesh(x.mesh), spec=self._param(x.spec))
         if isinstance(x, PartitionSpec):
-            return specs.without(x, self.axes)
+            return placement.without_axes(x, self.axes)
         return self._mesh(x) if isinstance(x, AbstractMesh) else x
 
     def _mesh(self, traced_on: Any) -> AbstractMesh:
@@ -308,7 +309,9 @@ def _on_scalars(jaxpr: Function) -> Function:
 def _retyped(array_type: Any, mesh_for: Callable[[Any], AbstractMesh], axes: Axes) -> Any:
     sharding, manual = array_type.sharding, array_type.manual_axis_type
     return array_type.update(
-        sharding=NamedSharding(mesh_for(sharding.mesh), specs.without(sharding.spec, axes)),
+        sharding=NamedSharding(
+            mesh_for(sharding.mesh), placement.without_axes(sharding.spec, axes)
+        ),
         manual_axis_type=manual.update(varying=manual.varying - set(axes)),
     )
 

@@ -11,12 +11,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from optax_accum._core import devices
-from optax_accum._core.devices import Axes
-from optax_accum._core.trees import Tree
-from optax_accum._jaxpr import collectives, primitives
+from optax_accum._devices import array_types
+from optax_accum._devices.array_types import Axes
+from optax_accum._jaxpr import communication, primitives
 from optax_accum._jaxpr.dataflow import NOTHING, Dataflow, Dependencies, union
 from optax_accum._jaxpr.traced import Traced
+from optax_accum._util.trees import Tree
 
 # A value without a dependency is the same everywhere, or is right as it is.
 _SHARD = "shard"  # This device's part of a right array.
@@ -38,7 +38,7 @@ def check_optimizer(step: Callable[[], Tree], axes: Axes) -> None:
         )
         raise
     constants = [
-        frozenset([_SHARD] if devices.varying_axes(x).intersection(axes) else [])
+        frozenset([_SHARD] if array_types.varying_axes(x).intersection(axes) else [])
         for x in function.consts
     ]
     dataflow = Dataflow(functools.partial(_rule, axes=axes))
@@ -58,10 +58,10 @@ def _rule(equation: JaxprEqn, operands: list[Dependencies], axes: Axes) -> Depen
     is_broadcast = primitives.BROADCAST.matches(equation)
     if _WRONG in kinds:
         return kinds
-    if collectives.communicates(equation, axes):
+    if communication.communicates(equation, axes):
         if _SHARD in kinds and not primitives.ALL_GATHER.matches(equation):
             return kinds | {_WRONG, cause}  # It would mix different shards.
-        return NOTHING if collectives.named_axes(equation).issuperset(axes) else kinds
+        return NOTHING if communication.named_axes(equation).issuperset(axes) else kinds
     if primitives.AXIS_INDEX.matches(equation):
         return frozenset([_SHARD])  # An optimizer that asks where it runs was written for shards.
     has_offset = any(map(_is_offset, equation.invars, operands))

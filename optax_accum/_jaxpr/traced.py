@@ -7,11 +7,11 @@ from typing import Any, Self
 import jax
 from jax.extend.core import JaxprEqn
 
-from optax_accum._core import trees
-from optax_accum._core.trees import Tree
 from optax_accum._jaxpr import primitives, walk
 from optax_accum._jaxpr.dataflow import Dataflow, Dependencies, Rule, inherit, union
 from optax_accum._jaxpr.walk import Function
+from optax_accum._util import trees
+from optax_accum._util.trees import Tree
 
 # The dependency of a value that comes from a layer of a model, or from the host.
 COSTLY = "costly"
@@ -36,12 +36,14 @@ class Traced:
         """The `arguments` may be arrays or their types."""
         # A new function each time, or JAX's cache would keep the tracers that it closes over.
         closed, types = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*arguments)
-        types = trees.with_leaves(types, map(_with_mesh, jax.tree.leaves(types), closed.out_avals))
-        return cls(closed, trees.with_leaves(arguments, closed.in_avals), types)
+        types = trees.unflatten_like(
+            types, map(_with_mesh, jax.tree.leaves(types), closed.out_avals)
+        )
+        return cls(closed, trees.unflatten_like(arguments, closed.in_avals), types)
 
     def __call__(self, *arguments: Tree) -> Tree:
         results = walk.run(self.function, jax.tree.leaves(arguments))
-        return trees.with_leaves(self.result_types, results)
+        return trees.unflatten_like(self.result_types, results)
 
     def with_function(self, function: Function) -> Self:
         """With a rewritten jaxpr of the same type."""
@@ -64,10 +66,10 @@ class Traced:
         that the function closes over.
         """
         jaxpr = self.function.jaxpr
-        places = select(trees.with_leaves(self.result_types, range(len(jaxpr.outvars))))
+        places = select(trees.unflatten_like(self.result_types, range(len(jaxpr.outvars))))
         wanted = [jaxpr.outvars[place] for place in jax.tree.leaves(places)]
         values = walk.input_values(self.function, jax.tree.leaves(arguments))
-        return trees.with_leaves(places, _evaluate(jaxpr, values, jaxpr.eqns, wanted))
+        return trees.unflatten_like(places, _evaluate(jaxpr, values, jaxpr.eqns, wanted))
 
     def dependencies(self, *arguments: Tree, costly: bool = False) -> Tree:
         """For each leaf of the result, the set of the names of the arguments that it depends on.
@@ -78,7 +80,7 @@ class Traced:
         """
         rule: Rule = _mark_costly if costly else inherit
         analysis = Dataflow(rule).analyze(self.function, self.named_inputs(*arguments))
-        return trees.with_leaves(self.result_types, analysis.results)
+        return trees.unflatten_like(self.result_types, analysis.results)
 
     def named_inputs(self, *arguments: Tree) -> list[Dependencies]:
         """For each leaf of the arguments, the set of its name in these prefix trees."""

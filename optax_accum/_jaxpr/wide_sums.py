@@ -21,12 +21,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from optax_accum._core import trees
 from optax_accum._jaxpr import primitives, rewrite, walk
 from optax_accum._jaxpr.control_flow import Scan
 from optax_accum._jaxpr.dataflow import Analysis, Dependencies
 from optax_accum._jaxpr.primitives import ADD_GRADIENTS, COND, REDUCE_SUM, SCAN, SCATTER_ADD
 from optax_accum._jaxpr.walk import Function
+from optax_accum._util import trees
 
 # A sum of so few parts is about as exact as each of them.
 _FEW_PARTS = 4
@@ -139,7 +139,7 @@ def _wide_scan(scan: Scan, totals: dict[int, list[Any]], *operands: jax.Array) -
 
     def run_body(arguments: list[Any], sums: dict[int, Any]) -> tuple[list[Any], dict[int, Any]]:
         values = walk.interpret(scan.body, arguments, walk.bind, results=jax.tree.leaves(wanted))
-        results, parts = trees.with_leaves(wanted, values)
+        results, parts = trees.unflatten_like(wanted, values)
         return results, {i: functools.reduce(jnp.add, trees.widen(parts[i]), sums[i]) for i in sums}
 
     results, sums = scan.rebuild(operands, run_body, {i: trees.widen(start[i]) for i in totals})

@@ -20,9 +20,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from optax_accum._core import checks
-from optax_accum._core.trees import Tree, widen
 from optax_accum._ops.ancestry import Ancestry, earlier_keys, visibility
+from optax_accum._util import checks
+from optax_accum._util.trees import Tree, widen
 
 # These options of `jax.nn.dot_product_attention` refer to columns, which the blocks rearrange.
 _BY_COLUMN = ("bias", "mask", "query_seq_lengths", "key_value_seq_lengths", "local_window_size")

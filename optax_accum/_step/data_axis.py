@@ -12,11 +12,12 @@ from jax import lax
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec, use_abstract_mesh
 
 from optax_accum._batching import leftover, plan
-from optax_accum._core import arithmetic, specs, trees
-from optax_accum._core.devices import Axes
-from optax_accum._core.trees import Tree
+from optax_accum._devices import placement
+from optax_accum._devices.array_types import Axes
 from optax_accum._step.model import Arguments
 from optax_accum._step.options import Options, Spread
+from optax_accum._util import arithmetic, trees
+from optax_accum._util.trees import Tree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +40,7 @@ class DataAxis:
                 f"data_axis={axes}, but no argument is on a mesh. Place the parameters with "
                 "shard_parameters or jax.device_put, or call the step under jax.set_mesh(mesh)."
             )
-        specs.check_axes("data_axis", axes, mesh)
+        placement.check_axes("data_axis", axes, mesh)
         if not any(set(axes) <= set(kind) for kind in (mesh.auto_axes, mesh.explicit_axes)):
             raise ValueError(
                 f"data_axis={axes} must be all Auto or all Explicit, but the mesh is {mesh}. "
@@ -120,7 +121,7 @@ class DataAxis:
         if not self._is_explicit:  # The compiler splits it as the optimizer needs it.
             return total
         placed = [self._sharding_of(x) for x in like]
-        return jax.sharding.reshard(total, trees.with_leaves(total, placed))
+        return jax.sharding.reshard(total, trees.unflatten_like(total, placed))
 
     def left_to_compiler(self, function: Callable[..., Tree], given: Tree, like: Tree) -> Tree:
         """`function(*given)`, placed `like` these arrays, with no Explicit axis on the way.
@@ -146,7 +147,7 @@ class DataAxis:
         return x[leftover.dealt(len(x), self.size)] if len(x) % self.size else x
 
     def _inner_spec(self, x: jax.Array) -> PartitionSpec:
-        return specs.without(jax.typeof(x).sharding.spec, self.axes)
+        return placement.without_axes(jax.typeof(x).sharding.spec, self.axes)
 
     def _typed(self, tree: Tree, spec: Tree) -> Tree:
         """With the axis types that are now in force."""

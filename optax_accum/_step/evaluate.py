@@ -9,11 +9,10 @@ from jax.typing import DTypeLike
 
 from optax_accum._batching.buckets import Buckets
 from optax_accum._batching.plan import Microbatch, tagged_leaves, untagged
-from optax_accum._core import devices, partition, reasons, trees
-from optax_accum._core.reasons import Reason
-from optax_accum._core.trees import Tree
-from optax_accum._gradients import Mask, cast_parameters
-from optax_accum._metrics import Term
+from optax_accum._devices import array_types, collectives
+from optax_accum._state import reasons
+from optax_accum._state.metrics import Term
+from optax_accum._state.reasons import Reason
 from optax_accum._step import reductions
 from optax_accum._step.data_axis import DataAxis, once_cast
 from optax_accum._step.evaluation import Evaluation
@@ -24,6 +23,9 @@ from optax_accum._step.options import Options
 from optax_accum._step.results import Output, as_term
 from optax_accum._step.signatures import fitted
 from optax_accum._step.whole_batch import LossFn, WholeBatch
+from optax_accum._transforms.gradients import Mask, cast_parameters
+from optax_accum._util import parameters, trees
+from optax_accum._util.trees import Tree
 
 
 class EvalStep(Protocol):
@@ -98,7 +100,7 @@ def make_eval_step(
         compute_dtype=compute_dtype,
         data_axis=data_axis,
         reduction=reduction,
-        axes=devices.as_axes(axis_name),
+        axes=array_types.as_axes(axis_name),
     )
     loss_fn = fitted(loss_fn, options)
 
@@ -186,12 +188,14 @@ def _forward(loss_fn: LossFn, options: Options, arguments: Arguments) -> tuple[O
         loss = Loss(loss_fn, options, arguments._replace(params=model))
         whole = loss.model.form is Form.WHOLE_BATCH
         out, valid = features.evaluate(loss, arguments.params) if whole else _means(loss)
-        invalid = reasons.because(devices.anywhere(~valid, options.axes), Reason.INVALID_WEIGHT)
+        invalid = reasons.reason_if(
+            collectives.any_device(~valid, options.axes), Reason.INVALID_WEIGHT
+        )
         return None, (out, reasons.first(invalid, loss.reason))
 
     if options.axes:  # As in training, so that a term of the parameters alone is a device's own.
-        own = devices.vary(partition.castable(arguments.params), options.axes)
-        arguments = arguments._replace(params=partition.merge(arguments.params, own))
+        own = array_types.mark_varying(parameters.castable(arguments.params), options.axes)
+        arguments = arguments._replace(params=parameters.merge(arguments.params, own))
     model = cast_parameters(arguments.params, options.compute_dtype, options.keep_float32)
     if data_axis := DataAxis.find(options, arguments):
         return data_axis.map(on_a_device, options, arguments, once_cast(model))[1]
@@ -204,7 +208,7 @@ def _means(loss: Loss) -> tuple[Output, jax.Array]:
     def visit(_: None, microbatch: Microbatch, state: Tree) -> tuple[None, Output]:
         out = loss.model(microbatch, state).output
         terms = out.terms or {"": as_term(out.value, out.weight, loss.model.options.reduction)}
-        weight = trees.keep_if(microbatch.is_real, total_weight(terms))
+        weight = trees.zeros_unless(microbatch.is_real, total_weight(terms))
         return None, Output(~out.is_valid, weight, out.aux, state, terms)
 
     def total_weight(terms: dict[str, Term]) -> jax.Array:

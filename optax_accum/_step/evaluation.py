@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 
-from optax_accum._core import reasons, trees
-from optax_accum._core.trees import Tree
-from optax_accum._metrics import Term
+from optax_accum._state import reasons
+from optax_accum._state.metrics import Term
 from optax_accum._step import reductions
+from optax_accum._util import trees
+from optax_accum._util.trees import Tree
 
 
 class Evaluation(struct.PyTreeNode):
@@ -46,7 +47,7 @@ class Evaluation(struct.PyTreeNode):
         leaves = map(jax.tree.leaves, (self._weights(), other._weights(), self.kinds, ours, theirs))
         parts = zip(*leaves, self.remainders, other.remainders)
         values, remainders = zip(*(_merge(*part) for part in parts))
-        loss, weight, aux, terms = trees.with_leaves(ours, values)
+        loss, weight, aux, terms = trees.unflatten_like(ours, values)
         loss = reductions.sum_of(terms) if terms else loss
         reason = reasons.first(self.reason, other.reason)
         return type(self)(loss, weight, aux, terms, remainders, self.kinds, reason)

@@ -9,15 +9,13 @@ import optax
 from flax import struct
 
 from optax_accum._batching.plan import Microbatch, Positions, untagged
-from optax_accum._core import arithmetic, devices, host_memory, partition, reasons, trees
-from optax_accum._core.control import conform
-from optax_accum._core.devices import Axes
-from optax_accum._core.reasons import Reason
-from optax_accum._core.trees import Tree
-from optax_accum._gradients import cast_floats
+from optax_accum._devices import array_types, collectives, host_memory
+from optax_accum._devices.array_types import Axes, match_type
 from optax_accum._jaxpr import in_place
 from optax_accum._jaxpr.backward import Backward
 from optax_accum._jaxpr.empty_losses import backward_without
+from optax_accum._state import reasons
+from optax_accum._state.reasons import Reason
 from optax_accum._step import reductions
 from optax_accum._step.data_axis import DataAxis, once_cast
 from optax_accum._step.loss import Loss
@@ -27,7 +25,10 @@ from optax_accum._step.objectives.objective import Accumulated, SeedFn, Window, 
 from optax_accum._step.options import Options
 from optax_accum._step.results import Output
 from optax_accum._step.whole_batch import LossFn
+from optax_accum._transforms.gradients import cast_floats
 from optax_accum._transforms.summing import Counts, Summing
+from optax_accum._util import parameters, trees
+from optax_accum._util.trees import Tree
 
 
 class Start(NamedTuple):
@@ -82,9 +83,9 @@ def batch_gradient(
         The sum, which is the same on all devices; the summary; and the axes of `options.axes` along
         which a device holds only a shard of some parameter, and so of the sum.
     """
-    floats = partition.Partition.split(arguments.params).floats
+    floats = parameters.FloatPartition.split(arguments.params).floats
     cast = cast_floats(host_memory.on_device(floats), options.compute_dtype, options.keep_float32)
-    params = jax.tree.leaves(partition.trained(floats))
+    params = jax.tree.leaves(parameters.trained(floats))
     own_part = functools.partial(_own_gradient, loss_fn, summing)
 
     if data_axis := DataAxis.find(options, arguments):
@@ -105,10 +106,12 @@ def batch_gradient(
     if not (axes := options.axes):
         return total, summary, ()
     # Without a collective, parameters that differ by device can only be copies.
-    split = devices.split_axes(params, start.loss_scale, axes if summary.crosses else ())
+    split = array_types.split_axes(params, start.loss_scale, axes if summary.crosses else ())
     total = summing.exchanged(
         total,
-        lambda part, places: arithmetic.over_devices(part, axes, [split[i] for i in places]),
+        lambda part, places: collectives.all_reduce_gradients(
+            part, axes, [split[i] for i in places]
+        ),
         start.number + summary.counts.microbatches,
     )
     return total, summary, tuple(axis for axis in axes if any(axis in x for x in split))
@@ -125,7 +128,9 @@ def _own_gradient(
     """The sum over this device's rows."""
 
     def own(floats: Tree) -> Tree:
-        return partition.with_trained(floats, devices.vary(partition.trained(floats), axes))
+        return parameters.with_trained(
+            floats, array_types.mark_varying(parameters.trained(floats), axes)
+        )
 
     axes = options.axes
     loss = Loss(loss_fn, options, arguments, own(cast))
@@ -135,31 +140,35 @@ def _own_gradient(
 
     def add_all(seed: SeedFn, total: Tree, memory: Tree) -> Accumulated:
         add = functools.partial(_add, model, seed, summing, start, blocked)
-        counts = devices.vary(Counts.none(summing.dtype), axes)
+        counts = array_types.mark_varying(Counts.none(summing.dtype), axes)
         (total, counts, memory), outputs = loss.loop(add, (total, counts, memory))
         return Accumulated(total, counts, outputs, memory)
 
-    total = summing.zeros(partition.trained(cast)) if start.total is None else start.total
-    window = Window(devices.vary(total, axes), blocked, start.loss_scale, start.number)
+    total = summing.zeros(parameters.trained(cast)) if start.total is None else start.total
+    window = Window(array_types.mark_varying(total, axes), blocked, start.loss_scale, start.number)
     match model.form:
         case Form.MEAN:
             result = one_mean(model, summing, add_all, window)
         case Form.TERMS:
             result = terms.accumulate(loss, summing, add_all, window)
         case _:
-            uncast = own(host_memory.on_device(partition.Partition.split(arguments.params).floats))
+            uncast = own(
+                host_memory.on_device(parameters.FloatPartition.split(arguments.params).floats)
+            )
             result = features.accumulate(loss, summing, add_all, window, uncast)
     total, counts, out, _ = result.accumulated
 
     reason = reasons.first(
-        reasons.because(blocked, Reason.OPEN_WINDOW),
-        reasons.because(~blocked & devices.anywhere(out.value.any(), axes), Reason.INVALID_WEIGHT),
+        reasons.reason_if(blocked, Reason.OPEN_WINDOW),
+        reasons.reason_if(
+            ~blocked & collectives.any_device(out.value.any(), axes), Reason.INVALID_WEIGHT
+        ),
         jnp.where(blocked, 0, loss.reason),
     )
     rejected, (sums, microbatches, dropped) = reasons.rejects(reason), counts
-    microbatches, dropped = devices.largest((microbatches, dropped), axes)
-    sums, dropped, weights = trees.keep_if(
-        ~rejected, (devices.total(sums, axes), dropped, out.weight)
+    microbatches, dropped = collectives.pmax((microbatches, dropped), axes)
+    sums, dropped, weights = trees.zeros_unless(
+        ~rejected, (collectives.psum(sums, axes), dropped, out.weight)
     )
     aux = untagged(reductions.reduce_aux(out.aux, weights, axes))
     return total, Summary(
@@ -169,7 +178,7 @@ def _own_gradient(
         terms=reductions.reduce_terms(out.terms, weights, axes) if out.terms else result.terms,
         model_state=reductions.merge_model_state(out.model_state, weights, axes),
         assigned=model.assigned_parameters(),
-        positions=devices.total(loss.plan.positions(), axes),
+        positions=collectives.psum(loss.plan.positions(), axes),
         form=model.form,
         crosses=model.crosses or result.crosses,
     )
@@ -189,7 +198,7 @@ def _add(
 
     def scaled(cotangent: jax.Array, value: jax.Array) -> jax.Array:
         cotangent = trees.widen(cotangent, start.loss_scale.dtype)
-        return conform(cotangent * start.loss_scale.astype(cotangent.dtype), value)
+        return match_type(cotangent * start.loss_scale.astype(cotangent.dtype), value)
 
     (total, counts, memory), axes = carry, model.options.axes
     out, backward = model(microbatch, state)

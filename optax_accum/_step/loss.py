@@ -18,15 +18,16 @@ from optax_accum._batching.plan import (
     map_tagged,
     tagged_leaves,
 )
-from optax_accum._core import devices, reasons
-from optax_accum._core.control import conform
-from optax_accum._core.reasons import Reason
-from optax_accum._core.trees import Tree
+from optax_accum._devices import array_types
+from optax_accum._devices.array_types import match_type
+from optax_accum._state import reasons
+from optax_accum._state.reasons import Reason
 from optax_accum._step import refusals, samples
 from optax_accum._step.model import Arguments, Form, TracedModel
 from optax_accum._step.options import Options
 from optax_accum._step.results import Output
 from optax_accum._step.whole_batch import LossFn
+from optax_accum._util.trees import Tree
 
 
 class Loss:
@@ -93,7 +94,7 @@ class Loss:
             carry, old_state, stores = carried
             carry, out = visit(carry, microbatch, old_state)
             state = jax.tree.map(
-                lambda new, old: lax.select(out.weight > 0, conform(new, old), old),
+                lambda new, old: lax.select(out.weight > 0, match_type(new, old), old),
                 out.model_state,
                 old_state,
             )
@@ -105,7 +106,7 @@ class Loss:
         def collected(x: Tagged) -> Tagged:
             return x.replace(value=self.plan.to_batch(stores[x.name])) if is_per_row(x) else x
 
-        state = devices.vary(self.model.state, self.model.options.axes)
+        state = array_types.mark_varying(self.model.state, self.model.options.axes)
         start = carry, state, self.empty_stores(lambda out: out.aux)
         (carry, state, stores), outputs = self.plan.loop(body, start)
         return carry, outputs._replace(aux=map_tagged(collected, outputs.aux), model_state=state)

@@ -8,16 +8,23 @@ import jax
 import jax.numpy as jnp
 
 from optax_accum._batching.plan import Microbatch, PackedRows
-from optax_accum._core import boxes, devices, host_memory, keys, partition, trees
-from optax_accum._core.trees import Tree
-from optax_accum._gradients import warn_of_float16
+from optax_accum._devices import array_types, collectives, host_memory
 from optax_accum._jaxpr.backward import Backward
 from optax_accum._step import refusals, results
-from optax_accum._step.assignments import state_behind_assignments
 from optax_accum._step.options import Options
 from optax_accum._step.results import Output
-from optax_accum._step.trace import IS_ROW, Inputs, Results, Trace, trace_model
+from optax_accum._step.trace import (
+    IS_ROW,
+    Inputs,
+    Results,
+    Trace,
+    state_behind_assignments,
+    trace_model,
+)
 from optax_accum._step.whole_batch import LossFn, WholeBatch
+from optax_accum._transforms.gradients import warn_of_float16
+from optax_accum._util import boxes, parameters, randomness, trees
+from optax_accum._util.trees import Tree
 
 
 class Form(enum.Enum):
@@ -46,7 +53,7 @@ class Arguments(NamedTuple):
     def model(self, floats: Tree) -> Tree:
         """With other values for its floating-point arrays, unless `floats` is `None`."""
         return self.as_model(
-            self.params if floats is None else partition.merge(self.params, floats)
+            self.params if floats is None else parameters.merge(self.params, floats)
         )
 
     def state_leaves(self) -> dict[int, jax.Array]:
@@ -54,7 +61,7 @@ class Arguments(NamedTuple):
 
     def state_with(self, changed: dict[int, jax.Array]) -> Tree:
         """The model's whole state, with other values for the leaves that have these numbers."""
-        return trees.with_leaves(self.model_state, (self.state_leaves() | changed).values())
+        return trees.unflatten_like(self.model_state, (self.state_leaves() | changed).values())
 
 
 class TracedModel:
@@ -147,26 +154,30 @@ class TracedModel:
         """
         if not self._assigned:
             return None
-        stored = host_memory.on_device(partition.Partition.split(self.arguments.params).floats)
+        stored = host_memory.on_device(
+            parameters.FloatPartition.split(self.arguments.params).floats
+        )
         inputs = self.inputs(self._example, {})._replace(params=stored)
         trace = self.forward_trace(inputs)
         values = trace.run_for(lambda out: {i: out.assigned[i] for i in self._assigned}, inputs)
 
         def same_on_all_devices(new: jax.Array, old: jax.Array) -> jax.Array:
-            return devices.largest(
-                new, tuple(devices.varying_axes(new) - devices.varying_axes(old))
+            return collectives.pmax(
+                new, tuple(array_types.varying_axes(new) - array_types.varying_axes(old))
             )
 
         leaves = enumerate(jax.tree.leaves(stored))
         new = (same_on_all_devices(values[i], x) if i in values else None for i, x in leaves)
-        return trees.with_leaves(stored, new)
+        return trees.unflatten_like(stored, new)
 
     def _completed(self, out: Output, microbatch: Microbatch) -> Output:
         """Fills in the default weight, and keeps only the state that changes."""
         if out.weight is None:
-            out = out._replace(weight=devices.vary(jnp.int32(microbatch.size), self.options.axes))
+            out = out._replace(
+                weight=array_types.mark_varying(jnp.int32(microbatch.size), self.options.axes)
+            )
         if microbatch.is_real is not True:
-            weight, counts = trees.keep_if(microbatch.is_real, (out.weight, out.counts))
+            weight, counts = trees.zeros_unless(microbatch.is_real, (out.weight, out.counts))
             out = out._replace(weight=weight, counts=counts)
         state = out.model_state and {i: out.model_state[i] for i in self.state}
         return out._replace(model_state=state, assigned=None)
@@ -178,10 +189,10 @@ class TracedModel:
         """
         key, axes = self.arguments.key, self.options.axes
         if key is not None:
-            key = keys.fold_in(key, devices.position(axes)[0]) if axes else key
-            key = keys.fold_in(key, microbatch.number)
+            key = randomness.fold_in(key, collectives.index_and_count(axes)[0]) if axes else key
+            key = randomness.fold_in(key, microbatch.number)
         carried = {i: x for i, x in state.items() if i not in self._once_a_step}
-        state = devices.vary(self._whole_state | carried, axes)
+        state = array_types.mark_varying(self._whole_state | carried, axes)
         return Inputs(self.floats, microbatch.rows, key, state)
 
     def _trace(self, inputs: Inputs, forward_only: bool = False) -> Trace:
@@ -197,12 +208,12 @@ class TracedModel:
 
     def _forward_and_back(self, inputs: Inputs, fixed: Arguments) -> Results:
         def forward(trained: Tree) -> tuple[Tree, Output]:
-            floats = partition.with_trained(inputs.params, trained)
+            floats = parameters.with_trained(inputs.params, trained)
             out = self.forward(inputs._replace(params=floats), fixed)
             refusals.check_axes(out.value, trained)
             return trees.only_floats(out.value), out
 
-        value, pull, out = jax.vjp(forward, partition.trained(inputs.params), has_aux=True)
+        value, pull, out = jax.vjp(forward, parameters.trained(inputs.params), has_aux=True)
         for loss in jax.tree.leaves(value):
             warn_of_float16(loss)
         return Results(out, Backward.from_vjp(pull, value))
@@ -216,7 +227,7 @@ class TracedModel:
         if fixed.model_state is not None:
             keywords["model_state"] = fixed.state_with(inputs.model_state)
         call = function.encode if isinstance(function, WholeBatch) else function
-        returned, assignments = boxes.lend(
+        returned, assignments = boxes.call_on_copies(
             lambda model, *args: call(model, rows, *args, **keywords),
             fixed.model(inputs.params),
             *fixed.args,

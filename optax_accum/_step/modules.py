@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from optax_accum._core import boxes
-from optax_accum._core.keys import fold_in
-from optax_accum._core.trees import Tree
 from optax_accum._step.model import Arguments
 from optax_accum._step.results import checked_results
 from optax_accum._step.whole_batch import LossFn, WholeBatch
+from optax_accum._util import boxes
+from optax_accum._util.randomness import fold_in
+from optax_accum._util.trees import Tree
 
 _Path: TypeAlias = tuple[Any, ...]
 

@@ -13,11 +13,12 @@ from optax_accum._batching.packing import Packing
 from optax_accum._batching.plan import Plan
 from optax_accum._batching.split import Split
 from optax_accum._batching.trimming import Trimming
-from optax_accum._core import checks, devices
-from optax_accum._core.devices import Axes
-from optax_accum._core.trees import Tree
-from optax_accum._gradients import Mask
+from optax_accum._devices import array_types, collectives
+from optax_accum._devices.array_types import Axes
 from optax_accum._step.reductions import as_reductions
+from optax_accum._transforms.gradients import Mask
+from optax_accum._util import checks
+from optax_accum._util.trees import Tree
 
 
 class Spread(NamedTuple):
@@ -53,7 +54,7 @@ class Options:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "aux_reduction", as_reductions(self.aux_reduction))
-        object.__setattr__(self, "data_axis", devices.as_axes(self.data_axis))
+        object.__setattr__(self, "data_axis", array_types.as_axes(self.data_axis))
         if self.compute_dtype is not None:
             dtype = checks.as_dtype("compute_dtype", self.compute_dtype, checks.FLOATS)
             object.__setattr__(self, "compute_dtype", dtype)
@@ -113,11 +114,11 @@ class Options:
 
         if rows % count == 0:
             return evenly(batch)
-        is_real = devices.position(self.axes)[0] < rows % count
+        is_real = collectives.index_and_count(self.axes)[0] < rows % count
         return leftover.WithLeftover.from_batch(evenly, batch, is_real, rows)
 
     def gather(self, x: jax.Array) -> jax.Array:
         """Returns an array of this device's batch as it is in the batch of all devices."""
         _, count, rows = self.spread or (None, 1, 0)
-        x = devices.gather(x, self.axes)
+        x = collectives.all_gather(x, self.axes)
         return x[leftover.places(rows, count)] if rows % count else x

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_accum._batching.plan import Tagged, map_tagged
-from optax_accum._core import boxes, devices, keys, trees
-from optax_accum._core.trees import Tree
-from optax_accum._metrics import Term
+from optax_accum._devices import array_types, collectives
+from optax_accum._state.metrics import Term
+from optax_accum._util import boxes, randomness, trees
+from optax_accum._util.trees import Tree
 
 _NAMES: dict[Hashable, str] = {
     key: name
@@ -38,7 +39,7 @@ def as_reductions(reductions: Tree, nested: bool = False) -> Tree:
 def tag(name: str, tree: Tree, kinds: Iterable[str]) -> Tree:
     """Marks each leaf of `tree` with its reduction."""
     pairs = zip(jax.tree.leaves_with_path(tree), kinds)
-    return trees.with_leaves(
+    return trees.unflatten_like(
         tree,
         (Tagged(jnp.asarray(x), name + jax.tree_util.keystr(path), k) for (path, x), k in pairs),
     )
@@ -58,22 +59,24 @@ def tag_aux(aux: Tree, reductions: Tree) -> Tree:
     return tag("aux", aux, kinds)
 
 
-def reduce_aux(aux: Tree, weights: jax.Array, axes: devices.Axes) -> Tree:
+def reduce_aux(aux: Tree, weights: jax.Array, axes: array_types.Axes) -> Tree:
     """Reduces over the microbatches and devices. But for "concat", padding takes no part."""
 
     def reduce(x: Tagged) -> Tagged:
         if x.kind == "concat":
-            return x.replace(value=devices.merge(x.value, axes))
+            return x.replace(value=collectives.merge_disjoint(x.value, axes))
         return x.replace(value=_reduce(x.value, weights, x.kind, axes))
 
     return map_tagged(reduce, aux)
 
 
-def reduce_terms(terms: dict[str, Term], weights: jax.Array, axes: devices.Axes) -> dict[str, Term]:
+def reduce_terms(
+    terms: dict[str, Term], weights: jax.Array, axes: array_types.Axes
+) -> dict[str, Term]:
     """Each term over those microbatches, of all devices, that have weight."""
 
     def reduce(term: Term) -> Term:
-        own = trees.keep_if(weights > 0, term.weight).astype(weights.dtype)
+        own = trees.zeros_unless(weights > 0, term.weight).astype(weights.dtype)
         return Term(_reduce(term.loss, own, "mean", axes), _reduce(own, own, "sum", axes))
 
     return {name: reduce(term) for name, term in terms.items()}
@@ -82,19 +85,21 @@ def reduce_terms(terms: dict[str, Term], weights: jax.Array, axes: devices.Axes)
 def sum_of(terms: dict[str, Term]) -> jax.Array:
     """The whole loss. A term without weight adds nothing, but if all are so the loss is NaN."""
     losses, weights = (jnp.stack(column) for column in zip(*terms.values()))
-    return jnp.where((weights > 0).any(0), trees.keep_if(weights > 0, losses).sum(0), jnp.nan)
+    return jnp.where((weights > 0).any(0), trees.zeros_unless(weights > 0, losses).sum(0), jnp.nan)
 
 
-def merge_model_state(model_state: Tree, weights: jax.Array, axes: devices.Axes) -> Tree:
+def merge_model_state(model_state: Tree, weights: jax.Array, axes: array_types.Axes) -> Tree:
     """One model state for all devices: the weighted mean of floats, and the largest of counters."""
     if not axes:
         return model_state
     weight = weights.sum()
 
     def merge(x: Any) -> jax.Array:
-        if keys.is_key(x):  # The first device's serves all.
-            first = trees.keep_if(devices.position(axes)[0] == 0, jax.random.key_data(x))
-            return jax.random.wrap_key_data(devices.total(first, axes), dtype=x.dtype)
+        if randomness.is_key(x):  # The first device's serves all.
+            first = trees.zeros_unless(
+                collectives.index_and_count(axes)[0] == 0, jax.random.key_data(x)
+            )
+            return jax.random.wrap_key_data(collectives.psum(first, axes), dtype=x.dtype)
         kind = "mean" if trees.is_inexact(x) else "max"
         return _reduce(x[None], weight[None], kind, axes).astype(x.dtype)
 
@@ -112,7 +117,7 @@ def spoilt_if(rejected: jax.Array, tree: Tree) -> Tree:
     return jax.tree.map(spoilt, tree)
 
 
-def _reduce(x: jax.Array, weights: jax.Array, kind: str, axes: devices.Axes) -> jax.Array:
+def _reduce(x: jax.Array, weights: jax.Array, kind: str, axes: array_types.Axes) -> jax.Array:
     is_short = not trees.is_inexact(x) and x.dtype.itemsize < 4
     x = x.astype(jnp.int32) if x.dtype == bool or (is_short and kind == "sum") else trees.widen(x)
     counts = (weights > 0).reshape(-1, *[1] * (x.ndim - 1))
@@ -121,11 +126,11 @@ def _reduce(x: jax.Array, weights: jax.Array, kind: str, axes: devices.Axes) -> 
         return flip(_reduce(flip(x), weights, "max", axes))
     if kind == "max":
         lowest = -jnp.inf if trees.is_inexact(x) else jnp.iinfo(x.dtype).min
-        return devices.largest(jnp.where(counts, x, jnp.array(lowest, x.dtype)).max(0), axes)
+        return collectives.pmax(jnp.where(counts, x, jnp.array(lowest, x.dtype)).max(0), axes)
     if kind == "sum":
 
         def total_of(x: jax.Array) -> jax.Array:
-            return devices.total(trees.keep_if(counts, x).sum(0), axes)
+            return collectives.psum(trees.zeros_unless(counts, x).sum(0), axes)
 
         if is_short or x.dtype.itemsize > 4 or trees.is_inexact(x):
             return total_of(x)
@@ -134,5 +139,7 @@ def _reduce(x: jax.Array, weights: jax.Array, kind: str, axes: devices.Axes) -> 
         return high * 65536 + low
     x = x if trees.is_inexact(x) else x.astype(weights.dtype)
     weights = weights.reshape(counts.shape).astype(x.dtype)
-    total, weight = devices.total((trees.keep_if(counts, x * weights).sum(0), weights.sum()), axes)
+    total, weight = collectives.psum(
+        (trees.zeros_unless(counts, x * weights).sum(0), weights.sum()), axes
+    )
     return total / weight

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from optax_accum._batching.plan import tagged_leaves
-from optax_accum._core import devices
-from optax_accum._core.trees import Tree
-from optax_accum._gradients import NO_GRADIENT
+from optax_accum._devices import array_types
 from optax_accum._step.results import Output
 from optax_accum._step.trace import Inputs, Trace
+from optax_accum._transforms.gradients import NO_GRADIENT
+from optax_accum._util.trees import Tree
 
 
 def check_weights(trace: Trace, packs: bool) -> None:
@@ -72,7 +72,7 @@ def check_axes(value: Tree, params: Tree) -> None:
     """Refuses a loss that differs along an axis of devices over which nothing would sum it."""
 
     def varying(tree: Tree) -> set[object]:
-        return {axis for x in jax.tree.leaves(tree) for axis in devices.varying_axes(x)}
+        return {axis for x in jax.tree.leaves(tree) for axis in array_types.varying_axes(x)}
 
     if unsummed := varying(value) - varying(params):
         raise ValueError(

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 
 from optax_accum._batching.plan import Tagged, map_tagged
-from optax_accum._core import boxes, checks, devices, trees
-from optax_accum._core.trees import Tree
-from optax_accum._metrics import Term
+from optax_accum._devices import array_types
+from optax_accum._state.metrics import Term
 from optax_accum._step import reductions
 from optax_accum._step.options import Options
 from optax_accum._step.whole_batch import LossFn, WholeBatch
+from optax_accum._util import boxes, checks, trees
+from optax_accum._util.trees import Tree
 
 
 class Output(NamedTuple):
@@ -62,7 +63,7 @@ def read(results: Tree, loss_fn: LossFn, options: Options, model_state: Tree) ->
         out = _terms(value, weight, options)
     else:
         loss = checks.as_scalar("loss", value, "Reduce it over the microbatch.")
-        devices.check_own_loss(loss, options.own_axes)
+        array_types.check_loss_is_local(loss, options.own_axes)
         out = Output(loss, checks.as_weight(weight))
     aux = results[2] if len(results) > 2 + stateful else None
     return out._replace(
@@ -122,7 +123,7 @@ def _terms(value: Tree, weight: Tree, options: Options) -> Output:
     losses = as_losses(value)
     weights = {name: checks.as_weight(weight[name], f"weight[{name!r}]") for name in losses}
     for loss in losses.values():
-        devices.check_own_loss(loss, options.own_axes)
+        array_types.check_loss_is_local(loss, options.own_axes)
     # A count stays an integer, so that the lifetime total is exact. Their sum might not fit one.
     whole = all(jnp.can_cast(x.dtype, jnp.int32) for x in weights.values())
     counts = jnp.stack([x.astype(jnp.int32 if whole else float) for x in weights.values()])
@@ -140,7 +141,7 @@ def _features(value: Tree, weight: Tree, reduction: Tree, options: Options) -> O
         weight = checks.as_weight(checks.as_scalar("weight", weight, fix))
     kinds = boxes.per_leaf_values("reduction", reduction, value)
     features = map_tagged(widen, reductions.tag("features", value, kinds))
-    return Output(devices.vary(features, options.own_axes), weight)
+    return Output(array_types.mark_varying(features, options.own_axes), weight)
 
 
 def _check_names(losses: Tree, weights: Tree) -> None:

@@ -15,14 +15,14 @@ from optax_accum._batching import comparison
 from optax_accum._batching.comparison import Sample
 from optax_accum._batching.plan import Microbatch, PackedRows, Tagged, is_per_row, tagged_leaves
 from optax_accum._batching.verify import Model
-from optax_accum._core import arithmetic, hashing, partition, trees
-from optax_accum._core.trees import Tree
 from optax_accum._jaxpr import draws
 from optax_accum._jaxpr.traced import Traced
 from optax_accum._step import results
 from optax_accum._step.model import Arguments, Form, TracedModel
 from optax_accum._step.results import Output
 from optax_accum._step.trace import IS_ROW, Inputs, trace_model
+from optax_accum._util import arithmetic, parameters, randomness, trees
+from optax_accum._util.trees import Tree
 
 # So many parameters are differentiated. One would not do: half of LoRA's begin without a gradient.
 _PARAMETERS = 4
@@ -74,7 +74,7 @@ def _sample(
     leaves = jax.tree.leaves(inputs.params)
 
     def forward(chosen: dict[int, jax.Array]) -> tuple[jax.Array, tuple[Sample, jax.Array]]:
-        params = trees.with_leaves(inputs.params, (dict(enumerate(leaves)) | chosen).values())
+        params = trees.unflatten_like(inputs.params, (dict(enumerate(leaves)) | chosen).values())
         out = model.forward(inputs._replace(params=params), fixed)
         totals, sizes = _totals(model, out, _is_empty(out, inputs))
         floats = [
@@ -92,7 +92,7 @@ def _sample(
     gradient, (sample, is_empty) = jax.grad(forward, has_aux=True)(
         {i: leaves[i] for i in parameters}
     )
-    sketches = [hashing.sketch(x.real, seed) for seed, x in trees.widen(gradient).items()]
+    sketches = [randomness.sketch(x.real, seed) for seed, x in trees.widen(gradient).items()]
     flat = jnp.concatenate([_whole(x).ravel().astype(jnp.float32) for x in sketches])
     # A mean of nothing has a gradient of NaN, which the step would leave out.
     return sample._replace(gradient=jnp.where(jnp.isnan(flat) & is_empty, 0, flat))
@@ -112,7 +112,7 @@ def _totals(
         return sums, [abs(x) / comparison.FOR_TOTALS for x in sums]
     terms = out.terms or {"": results.as_term(out.value, out.weight, model.options.reduction)}
     weights = [jax.lax.stop_gradient(term.weight) for term in terms.values()]
-    totals = [trees.keep_if(w > 0, term.loss * w) for w, term in zip(weights, terms.values())]
+    totals = [trees.zeros_unless(w > 0, term.loss * w) for w, term in zip(weights, terms.values())]
     return totals, [abs(total) + _SMALL_LOSS * weight for total, weight in zip(totals, weights)]
 
 
@@ -152,11 +152,11 @@ def _close_to_the_loss(model: TracedModel) -> list[int]:
     """Returns the numbers of the parameters whose gradients are the cheapest to compute."""
     backward = model.traces[0].types.backward
     assert backward
-    numbered = trees.with_leaves(model.floats, range(len(jax.tree.leaves(model.floats))))
-    costs = dict(zip(jax.tree.leaves(partition.trained(numbered)), backward.costs()))
+    numbered = trees.unflatten_like(model.floats, range(len(jax.tree.leaves(model.floats))))
+    costs = dict(zip(jax.tree.leaves(parameters.trained(numbered)), backward.costs()))
     sizes = [math.prod(jnp.shape(x)) for x in jax.tree.leaves(model.floats)]
     # What stands for the gradient of FP8 state is a maximum, which does not add up over rows.
-    paths = jax.tree.leaves_with_path(partition.trained(numbered))
+    paths = jax.tree.leaves_with_path(parameters.trained(numbered))
     trained = [number for path, number in paths if not arithmetic.is_overwritten(path)]
     reached = [number for number in trained if costs[number] is not None and sizes[number]]
     closest = sorted(reached, key=lambda number: (costs[number], sizes[number]))[:_PARAMETERS]

@@ -6,9 +6,9 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from optax_accum._core import checks
 from optax_accum._step.options import Options
 from optax_accum._step.whole_batch import LossFn, WholeBatch
+from optax_accum._util import checks
 
 
 def check_keywords(loss_fn: LossFn, extra_args: Mapping[str, object]) -> None:

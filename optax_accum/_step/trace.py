@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 
 from optax_accum._batching.plan import PackedRows
-from optax_accum._core import trees
-from optax_accum._core.devices import Axes
-from optax_accum._core.trees import Tree
-from optax_accum._jaxpr import collectives, copies, draws, loop_counts, replica
+from optax_accum._devices.array_types import Axes
+from optax_accum._jaxpr import communication, copies, draws, loop_counts, replica
 from optax_accum._jaxpr.backward import Backward
 from optax_accum._jaxpr.traced import Traced
 from optax_accum._step.options import Options
 from optax_accum._step.results import Output
+from optax_accum._util import trees
+from optax_accum._util.trees import Tree
 
 
 class Inputs(NamedTuple):
@@ -77,7 +77,7 @@ class Trace:
 
     def is_tied_to_device(self, axes: Axes) -> bool:
         """Whether a row might give another result on another of the devices along `axes`."""
-        return collectives.depends_on_device(self.traced, axes, IS_ROW)
+        return communication.depends_on_device(self.traced, axes, IS_ROW)
 
     @property
     def shared_draws(self) -> list[Any]:
@@ -115,7 +115,7 @@ class Trace:
     def _batch_leaves(self) -> Tree:
         rows = self.traced.argument_types[0].rows
         batch = rows.rows if isinstance(rows, PackedRows) else rows
-        return trees.with_leaves(batch, map(_BatchLeaf, range(len(jax.tree.leaves(batch)))))
+        return trees.unflatten_like(batch, map(_BatchLeaf, range(len(jax.tree.leaves(batch)))))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,3 +142,40 @@ def trace_model(
     else:
         traced = Traced.from_function(lambda inputs: function(inputs, fixed), inputs)
     return loop_counts.agree(traced, options.axes) if options.axes else traced
+
+
+_MICROBATCH = frozenset(["rows", "key"])
+
+
+def state_behind_assignments(trace: Trace, changed_frozen: frozenset[int]) -> set[int]:
+    """Returns the numbers of the leaves of the model's state that advance only once a step.
+
+    Args:
+        trace: The loss.
+        changed_frozen: The leaves of the state that are frozen parameters to which it assigns. One
+            whose value depends on the microbatch goes on to the next, as other state does.
+
+    Raises:
+        ValueError: If the value of a trained parameter depends on the microbatch.
+    """
+    trained = trace.assigned
+    sources = trace.sources(lambda out: [out.assigned[i] for i in trained]) if trained else set()
+    sources = _with_their_sources(trace, frozenset(sources))
+    if sources & _MICROBATCH:
+        raise ValueError(
+            "The loss assigns to an nnx.Param that is trained, and the value depends on the rows "
+            "or on random numbers, so each microbatch would give another. Keep that value in "
+            "another kind of variable, which optax_accum.nnx.make_step carries on."
+        )
+    for leaf in changed_frozen:
+        of_leaf = _with_their_sources(trace, frozenset([leaf]))
+        sources |= frozenset() if of_leaf & _MICROBATCH else of_leaf
+    return {x for x in sources if isinstance(x, int)}
+
+
+def _with_their_sources(trace: Trace, sources: frozenset[str | int]) -> frozenset[str | int]:
+    """Adds all that the new values of the state's leaves among `sources` depend on, repeatedly."""
+    if not (leaves := [x for x in sources if isinstance(x, int)]):
+        return sources
+    more = sources | trace.sources(lambda out: [out.model_state[i] for i in leaves])
+    return sources if more == sources else _with_their_sources(trace, more)

@@ -12,25 +12,26 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from optax_accum._batching.buckets import Buckets
-from optax_accum._core import checks, devices, host_memory, partition, reader
-from optax_accum._core.control import conform
-from optax_accum._core.reader import States
-from optax_accum._core.states import Outcome
-from optax_accum._core.trees import Tree
-from optax_accum._gradients import Mask, compute_dtype_of
-from optax_accum._metrics import Metrics
-from optax_accum._sharding import keep_statistics_replicated
+from optax_accum._devices import array_types, host_memory
+from optax_accum._devices.array_types import match_type
+from optax_accum._state import reader, sums
+from optax_accum._state.metrics import Metrics
+from optax_accum._state.reader import States
+from optax_accum._state.sharding import keep_statistics_replicated
+from optax_accum._state.states import Outcome
 from optax_accum._step.model import Arguments
 from optax_accum._step.options import Options
 from optax_accum._step.signatures import check_keywords, fitted
 from optax_accum._step.updates import Updater, with_replays
 from optax_accum._step.whole_batch import LossFn
-from optax_accum._transforms import mean, unrounded
-from optax_accum._transforms.accumulate import sums
-from optax_accum._transforms.accumulate.accumulator import Accumulator
-from optax_accum._transforms.accumulate.rules import Rules
+from optax_accum._transforms import half_precision, mean
+from optax_accum._transforms.accumulation import Accumulator
 from optax_accum._transforms.call import Keywords
+from optax_accum._transforms.gradients import Mask, compute_dtype_of
 from optax_accum._transforms.pipeline import Pipeline
+from optax_accum._transforms.window import WindowRules
+from optax_accum._util import checks, parameters
+from optax_accum._util.trees import Tree
 
 _OUTERMOST = (
     "`accumulate` must be the outermost wrapper of tx, with its own `update`, as in "
@@ -173,26 +174,29 @@ def train(
     keywords: Keywords,
 ) -> tuple[Tree, optax.OptState, Metrics, Tree]:
     """One call of a step: the new parameters, state, metrics and model state."""
-    given_state, state = state, host_memory.records_on_device(state)
-    pipeline, floats = Pipeline.of(tx), partition.Partition.split(arguments.params).floats
+    given_state, state = state, reader.records_on_device(state)
+    pipeline, floats = (
+        Pipeline.from_transformation(tx),
+        parameters.FloatPartition.split(arguments.params).floats,
+    )
     rules = pipeline.end.rules if isinstance(pipeline.end, Accumulator) else None
-    partition.check_not_reduced(floats)
+    parameters.check_not_reduced(floats)
     _check_state(state, rules, options, floats)
     dtype = compute_dtype_of(state, options.compute_dtype)
     updater = Updater(
         loss_fn, dataclasses.replace(options, compute_dtype=dtype), arguments, keywords
     )
-    like = partition.trained(floats)
+    like = parameters.trained(floats)
     if rules:
         attempt = functools.partial(updater.with_window, rules, state)
-        shapes = sums.of(state).shapes(floats)
-        partition.check_gradients(
-            like := partition.with_zeros(like, shapes, arguments.params), shapes
+        shapes = sums.layout_of(state).shapes(floats)
+        parameters.check_gradients(
+            like := parameters.with_integer_zeros(like, shapes, arguments.params), shapes
         )
     else:
         attempt = functools.partial(updater.with_optimizer, pipeline)
 
-    moving = host_memory.on_device(partition.with_updates(arguments.params, like))
+    moving = host_memory.on_device(parameters.select_updated(arguments.params, like))
     if options.max_replays:
         moved, state, m, summary = with_replays(attempt, moving, state, options.max_replays)
     else:
@@ -205,9 +209,10 @@ def train(
         m = m.replace(positions=computed, padding=jnp.maximum(computed - real, 0))
     old, applied = arguments.state_leaves(), m.outcome == Outcome.APPLIED
     changed = {
-        i: lax.select(applied, conform(x, old[i]), old[i]) for i, x in summary.model_state.items()
+        i: lax.select(applied, match_type(x, old[i]), old[i])
+        for i, x in summary.model_state.items()
     }
-    return partition.merge(arguments.params, moved), state, m, arguments.state_with(changed)
+    return parameters.merge(arguments.params, moved), state, m, arguments.state_with(changed)
 
 
 def options_for(tx: optax.GradientTransformation, options: Options) -> Options:
@@ -217,7 +222,7 @@ def options_for(tx: optax.GradientTransformation, options: Options) -> Options:
             "The `update` of tx has been wrapped, as by jax.jit, but make_step does its work and "
             "never calls it. Pass tx as `accumulate` returned it, and jit the step."
         )
-    pipeline = Pipeline.of(tx)
+    pipeline = Pipeline.from_transformation(tx)
     if not isinstance(pipeline.end, Accumulator):
         if options.microbatch_size is options.buckets is None:
             raise TypeError(
@@ -234,12 +239,12 @@ def options_for(tx: optax.GradientTransformation, options: Options) -> Options:
     )
 
 
-def _check_state(state: Any, rules: Rules | None, options: Options, floats: Tree) -> None:
+def _check_state(state: Any, rules: WindowRules | None, options: Options, floats: Tree) -> None:
     if rules:
         rules.check_state(state)
     else:
         _check_optimizer(state, floats)
-    apart = devices.unchecked_axes() if rules else jax.sharding.get_abstract_mesh().manual_axes
+    apart = array_types.untracked_axes() if rules else jax.sharding.get_abstract_mesh().manual_axes
     if apart and not options.axes:
         raise ValueError(
             "The step runs under pmap or shard_map, and each device would train by itself. Name "
@@ -275,4 +280,4 @@ def _check_optimizer(state: optax.OptState, floats: Tree) -> None:
             "make_step accumulates by itself, so pass it the optimizer that MultiSteps wraps."
         )
     mean.check_optimizer(state)
-    unrounded.warn_of_parameters(floats, state)
+    half_precision.warn_of_parameters(floats, state)

@@ -9,25 +9,24 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from optax_accum._core import checks, partition, reasons, trees
-from optax_accum._core.control import conform, zeros
-from optax_accum._core.reader import States
-from optax_accum._core.reasons import Reason
-from optax_accum._core.states import AccumulateState, LastCall, Outcome
-from optax_accum._core.trees import Tree
-from optax_accum._metrics import Metrics, describe, metrics
+from optax_accum._devices.array_types import match_type, zeros_of_type
+from optax_accum._state import reasons, sums
+from optax_accum._state.metrics import Metrics, describe, metrics
+from optax_accum._state.reader import States
+from optax_accum._state.reasons import Reason
+from optax_accum._state.states import AccumulateState, LastCall, Outcome
 from optax_accum._step.data_axis import DataAxis
 from optax_accum._step.gradient import Start, Summary, batch_gradient
 from optax_accum._step.model import Arguments, Form
 from optax_accum._step.options import Options
 from optax_accum._step.whole_batch import LossFn
 from optax_accum._transforms import mean
-from optax_accum._transforms.accumulate import sums
-from optax_accum._transforms.accumulate.rules import Rules
-from optax_accum._transforms.accumulate.window import Window
 from optax_accum._transforms.call import Call, Keywords
 from optax_accum._transforms.pipeline import Pipeline
 from optax_accum._transforms.summing import Summing
+from optax_accum._transforms.window import Window, WindowRules
+from optax_accum._util import checks, parameters, trees
+from optax_accum._util.trees import Tree
 
 
 class Update(NamedTuple):
@@ -73,15 +72,17 @@ class Updater:
         )
 
     def with_window(
-        self, rules: Rules, first: AccumulateState, params: Tree, state: AccumulateState
+        self, rules: WindowRules, first: AccumulateState, params: Tree, state: AccumulateState
     ) -> Update:
         """`first` is the state before any replay, so that data which is run again counts once."""
         window, totals = Window.open(rules, state), Window.open(rules, first).state.totals
         window = window.replace(state=window.state._replace(totals=totals))
-        floats = partition.trained(trees.only_floats(params))
+        floats = parameters.trained(trees.only_floats(params))
         start = Start(
             loss_scale=state.window.loss_scale,
-            total=None if window.total is None else partition.with_gradients(window.total, floats),
+            total=None
+            if window.total is None
+            else parameters.select_differentiated(window.total, floats),
             is_open=window.state.window.total_weight > 0,
             number=totals.total_micro_batches,
         )
@@ -94,7 +95,7 @@ class Updater:
         window = window.discarded_if(rejected & ~blocked).rejecting(refused)
         window = window.adding(
             counts._replace(microbatches=counts.microbatches - refused),
-            partition.with_zeros(total, sums.of(state).shapes(floats), params),
+            parameters.with_integer_zeros(total, sums.layout_of(state).shapes(floats), params),
         )
         given = window, ~blocked, self._call(params, summary, window.mean_loss), split
         new_params, state = self._on_mesh(Window.close_whole, given, (params, state))
@@ -103,13 +104,13 @@ class Updater:
         return Update(params, state, m.replace(loss=jnp.where(blocked, jnp.nan, m.loss)), summary)
 
     def _gradient(self, summing: Summing, params: Tree, start: Start) -> Tree:
-        arguments = self.arguments._replace(params=partition.merge(self.arguments.params, params))
+        arguments = self.arguments._replace(params=parameters.merge(self.arguments.params, params))
         return batch_gradient(self.loss_fn, self.options, summing, arguments, start)
 
     def _call(self, params: Tree, summary: Summary, loss: jax.Array) -> Call:
         """As in plain NNX, the update is added to what the loss has assigned to a parameter."""
         if summary.assigned is not None:
-            params = jax.tree.map(conform, partition.merge(params, summary.assigned), params)
+            params = jax.tree.map(match_type, parameters.merge(params, summary.assigned), params)
         return Call(None, params, self.keywords | {"value": loss}, applies=True)
 
     def _on_mesh(self, function: Callable[..., Tree], given: Tree, like: Tree) -> Tree:
@@ -143,17 +144,19 @@ def with_replays(
     def body(old: Update) -> Update:
         assert old.metrics.replays is not None
         new = counted(traced(old.params, old.state), old.metrics.replays + 1)
-        return jax.tree.map(conform, new, old)
+        return jax.tree.map(match_type, new, old)
 
     traced = jax.jit(attempt)  # Its cache lets one trace serve both `eval_shape` and the loop.
     types = traced.eval_shape(params, state)
-    first = jax.tree.map(conform, Update(params, state, *zeros(types[2:])), types)
+    first = jax.tree.map(match_type, Update(params, state, *zeros_of_type(types[2:])), types)
     update = lax.while_loop(again, body, counted(first, jnp.int32(-1)))
     if not isinstance(state, AccumulateState):
         return update
     # The loop may carry each device's own part, but what comes out is the same on all of them.
     may_be_open = types.summary.form is not Form.MEAN
-    return update._replace(state=sums.of(update.state).same_everywhere(types.state, may_be_open))
+    return update._replace(
+        state=sums.layout_of(update.state).same_everywhere(types.state, may_be_open)
+    )
 
 
 def _check_not_open(form: Form, state: AccumulateState) -> None:

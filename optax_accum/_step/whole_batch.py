@@ -7,7 +7,7 @@ from typing import Any, NoReturn, TypeAlias
 
 import jax
 
-from optax_accum._core.trees import Tree
+from optax_accum._util.trees import Tree
 
 # (params, microbatch, ...) -> (loss, weight, ...)
 LossFn: TypeAlias = Callable[..., Any]

@@ -4,13 +4,14 @@ from typing import Any, TypeVar
 
 import optax
 
-from optax_accum._core import host_memory, outcomes, partition
-from optax_accum._core.reader import States
-from optax_accum._core.states import WRAPPERS
-from optax_accum._transforms import order
+from optax_accum._devices import host_memory
+from optax_accum._state import order, outcomes
+from optax_accum._state.reader import States
+from optax_accum._state.states import WRAPPERS
 from optax_accum._transforms.call import Call
 from optax_accum._transforms.optimizer import Optimizer
 from optax_accum._transforms.pipeline import Pipeline, complete
+from optax_accum._util import parameters
 
 Params = TypeVar("Params")
 
@@ -59,17 +60,19 @@ def apply_gradients(
             "The call is apply_gradients(tx, grads, state, params, weight=...), but it got a "
             f"{type(tx).__name__} for tx and a {type(params).__name__} for params."
         )
-    order.check(state)
+    order.check_order(state)
     if pipeline := Pipeline.behind(tx.update):
         grads = complete(grads, state, params)
-        moving = host_memory.on_device(partition.with_updates(params, grads))
-        partition.check_gradients(grads, partition.trained(moving))
-        new, state = pipeline.enter(Call.of(grads, moving, extra_args, applies=True), state)
+        moving = host_memory.on_device(parameters.select_updated(params, grads))
+        parameters.check_gradients(grads, parameters.trained(moving))
+        new, state = pipeline.enter(
+            Call.from_arguments(grads, moving, extra_args, applies=True), state
+        )
     else:
         old_state = host_memory.on_device(state)
         updates, new_state = Optimizer(tx).update(Call(grads, params, extra_args), old_state)
         if States(state).wrappers:
             updates, new_state, _ = outcomes.settle(updates, new_state, old_state)
-        new = optax.apply_updates(partition.with_updates(params, updates), updates)
+        new = optax.apply_updates(parameters.select_updated(params, updates), updates)
         state = host_memory.back_on_host(new_state, state)
-    return partition.merge(params, new), state
+    return parameters.merge(params, new), state

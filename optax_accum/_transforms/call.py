@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from optax_accum._core import arithmetic, checks, devices
-from optax_accum._core.states import LastCall, Outcome
-from optax_accum._core.trees import Tree
+from optax_accum._devices import array_types, collectives
+from optax_accum._state.states import LastCall, Outcome
+from optax_accum._util import arithmetic, checks
+from optax_accum._util.trees import Tree
 
 # The keywords of `update`. Those that we do not know belong to the user's optimizer.
 Keywords: TypeAlias = dict[str, Any]
@@ -73,7 +74,9 @@ class Call(NamedTuple):
     recipe: Recipe | None = None
 
     @classmethod
-    def of(cls, grads: Tree, params: Tree, keywords: Keywords, applies: bool = False) -> "Call":
+    def from_arguments(
+        cls, grads: Tree, params: Tree, keywords: Keywords, applies: bool = False
+    ) -> "Call":
         """From the arguments of `update`."""
         keywords = dict(keywords)
         present, dropped, ours = keywords.pop(HANDOVER, (True, False, {}))
@@ -99,7 +102,7 @@ class Call(NamedTuple):
         return self._replace(grads=grads, recipe=Recipe(grads, stored, compute))
 
     def result(self, updates: Tree, outcome: jax.Array) -> Tree:
-        finish = arithmetic.apply if self.applies else arithmetic.with_fp8_updates
+        finish = arithmetic.apply_updates if self.applies else arithmetic.with_fp8_updates
         return finish(updates, self.grads, self.params, outcome == Outcome.APPLIED)
 
     def weight(self, dtype: DTypeLike) -> jax.Array:
@@ -108,12 +111,14 @@ class Call(NamedTuple):
         weight = checks.as_weight(1 if given is None else given).astype(dtype)
         return jnp.where(checks.is_valid_weight(weight) & (weight > 0), weight, 0)
 
-    def describe(self, outcome: jax.Array, dtype: DTypeLike, axes: devices.Axes = ()) -> LastCall:
+    def describe(
+        self, outcome: jax.Array, dtype: DTypeLike, axes: array_types.Axes = ()
+    ) -> LastCall:
         """The `LastCall` of a wrapper that sees one gradient at a time."""
         weight, value = self.weight(dtype), self.extra_args.get("value")
         loss = 0 if value is None else checks.as_loss(value, dtype)
         own = jnp.where(weight > 0, jnp.stack([loss * weight, weight]), 0)
-        loss_sum, weight = devices.total(own, axes)
+        loss_sum, weight = collectives.psum(own, axes)
         return LastCall(outcome, loss_sum, jnp.where(value is None, 0, weight), weight)
 
     def check_no_line_search(self) -> None:

@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import jax
 
-from optax_accum._core import trees
-from optax_accum._core.checks import is_traced
-from optax_accum._core.control import conform, zeros
-from optax_accum._core.trees import Tree
+from optax_accum._devices.array_types import match_type, zeros_of_type
+from optax_accum._jaxpr.conditional import run_if
 from optax_accum._transforms.call import Call
-from optax_accum._transforms.conditional import run_if
+from optax_accum._util import trees
+from optax_accum._util.checks import is_traced
+from optax_accum._util.trees import Tree
 
 # (call, state) -> (the call's result, state)
 Step = Callable[[Call, Tree], tuple[Tree, Tree]]
@@ -28,8 +28,8 @@ def step_if(condition: jax.Array, step: Step, call: Call, state: Tree) -> tuple[
     def conforming(grads: Tree, state: Tree, moving: Tree) -> tuple[Tree, Tree]:
         given = call.with_buffer(grads)._replace(params=moving if call.applies else call.params)
         result, new_state = step(given, state)
-        result = jax.tree.map(conform, result, moving) if call.applies else result
-        return result, jax.tree.map(conform, new_state, state)
+        result = jax.tree.map(match_type, result, moving) if call.applies else result
+        return result, jax.tree.map(match_type, new_state, state)
 
     if not is_traced(condition) and condition:
         result, state = conforming(grads, state, params)
@@ -37,9 +37,9 @@ def step_if(condition: jax.Array, step: Step, call: Call, state: Tree) -> tuple[
 
     traced = jax.jit(conforming)  # Its cache lets one trace serve both `eval_shape` and the gate.
     types = traced.eval_shape(grads, state, params if call.applies else None)
-    state = jax.tree.map(conform, state, types[1])
+    state = jax.tree.map(match_type, state, types[1])
     if call.applies:
-        params = jax.tree.map(conform, params, types[0])
+        params = jax.tree.map(match_type, params, types[0])
         _, (params, state) = run_if(condition, lambda c: traced(grads, c[1], c[0]), (params, state))
         return params, grads, state
     if trees.same_structure(types[0], grads):
@@ -51,13 +51,13 @@ def step_if(condition: jax.Array, step: Step, call: Call, state: Tree) -> tuple[
         condition, (updates, state) = run_if(
             condition,
             lambda c: traced(overwritten(c[0], grads), c[1], None),
-            (overwritten(grads, zeros(types[0])), state),
+            (overwritten(grads, zeros_of_type(types[0])), state),
         )
-        masked = updates if call.is_masked_later else trees.keep_if(condition, updates)
+        masked = updates if call.is_masked_later else trees.zeros_unless(condition, updates)
         return masked, overwritten(updates, grads), state
     # Updates of another structure, such as lookahead's, need a buffer of their own.
     _, (updates, state) = run_if(
-        condition, lambda c: traced(grads, c[1], None), (zeros(types[0]), state)
+        condition, lambda c: traced(grads, c[1], None), (zeros_of_type(types[0]), state)
     )
     return updates, grads, state
 

@@ -1,4 +1,4 @@
-"""Dynamic loss scaling."""
+"""How the loss scale moves."""
 
 import dataclasses
 
@@ -7,19 +7,102 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from optax_accum._core import arithmetic, checks, devices, partition, trees
-from optax_accum._core.counters import count, zero
-from optax_accum._core.devices import Axes
-from optax_accum._core.reader import States
-from optax_accum._core.states import AccumulateState, LastCall, LossScaleState, Outcome, choose
-from optax_accum._core.static import DType
-from optax_accum._core.trees import Tree
-from optax_accum._transforms import order, precision, unrounded
+from optax_accum._devices import array_types, collectives
+from optax_accum._devices.array_types import Axes
+from optax_accum._state import order
+from optax_accum._state.counters import increment, new_counter
+from optax_accum._state.reader import States
+from optax_accum._state.states import (
+    DType,
+    LastCall,
+    LossScaleState,
+    Outcome,
+    first_outcome,
+)
+from optax_accum._transforms import half_precision
 from optax_accum._transforms.call import Call
 from optax_accum._transforms.pipeline import Record, Stage, Verdict
-from optax_accum._transforms.scale_rules import LossScaleConfig, adjust_scale
+from optax_accum._util import arithmetic, checks, parameters, trees
+from optax_accum._util.trees import Tree
+
+
+@dataclasses.dataclass(frozen=True)
+class LossScaleConfig:
+    """How `dynamic_loss_scale` moves the scale.
+
+    Attributes:
+        init_scale: The first scale.
+        scale_growth_factor: Multiplies the scale after `growth_interval` good steps in a row.
+        scale_backoff_factor: Divides the scale on overflow. PyTorch's and Flax's 0.5 is 2 here.
+        growth_interval: The good steps in a row that make the scale grow.
+        min_scale: The floor. By default 1, or `init_scale` if that is lower.
+        max_scale: The ceiling. By default 2**24, or `init_scale` if that is higher.
+        hysteresis: The scale backs off on this many overflows in a row, and on each further one.
+
+    Example:
+        >>> import optax_accum as oa
+        >>> oa.LossScaleConfig(init_scale=0.5).min_scale
+        0.5
+    """
+
+    init_scale: float = 65536.0
+    scale_growth_factor: float = 2.0
+    scale_backoff_factor: float = 2.0
+    growth_interval: int = 2000
+    min_scale: float | None = None
+    max_scale: float | None = None
+    hysteresis: int = 1
+
+    def __post_init__(self) -> None:
+        checks.check_scale("init_scale", self.init_scale)
+        low = min(1.0, self.init_scale) if self.min_scale is None else self.min_scale
+        high = max(2.0**24, self.init_scale) if self.max_scale is None else self.max_scale
+        object.__setattr__(self, "min_scale", low)
+        object.__setattr__(self, "max_scale", high)
+        checks.check_scale("min_scale", low)
+        checks.check_scale("max_scale", high)
+        if not low <= self.init_scale <= high:
+            raise ValueError(
+                f"min_scale={low}, init_scale={self.init_scale} and max_scale={high} are out of "
+                "order. Pass min_scale <= init_scale <= max_scale."
+            )
+        checks.check_number("scale_growth_factor", self.scale_growth_factor)
+        if self.scale_growth_factor < 1:
+            raise ValueError(
+                f"scale_growth_factor={self.scale_growth_factor} would shrink the scale after good "
+                "steps. Pass 1 or more."
+            )
+        checks.check_number("scale_backoff_factor", self.scale_backoff_factor)
+        if self.scale_backoff_factor < 1:
+            raise ValueError(
+                f"scale_backoff_factor={self.scale_backoff_factor} would raise the scale on "
+                f"overflow: it is a divisor here. Pass {1 / self.scale_backoff_factor}."
+            )
+        checks.check_count("growth_interval", self.growth_interval)
+        checks.check_count("hysteresis", self.hysteresis)
+
+
+def adjust_scale(
+    state: LossScaleState, skipped: jax.Array, dropped: jax.Array | bool, config: LossScaleConfig
+) -> LossScaleState:
+    scale, overflow = state.current_scale, skipped | dropped
+    good_streak = jnp.where(overflow, 0, increment(state.good_streak))
+    overflow_streak = jnp.where(overflow, increment(state.overflow_streak), 0)
+    grow = good_streak >= config.growth_interval
+    back_off = overflow_streak >= config.hysteresis
+    low, high = (jnp.array(bound, scale.dtype) for bound in (config.min_scale, config.max_scale))
+    moved = jnp.where(grow, scale * config.scale_growth_factor, scale)
+    moved = jnp.where(back_off, scale / config.scale_backoff_factor, moved)
+    return state._replace(
+        current_scale=jnp.clip(moved, low, high).astype(scale.dtype),
+        good_streak=jnp.where(grow, 0, good_streak),
+        overflow_streak=overflow_streak,
+        floor_streak=jnp.where(skipped & (scale <= low), increment(state.floor_streak), 0),
+    )
+
 
 _DEFAULT_CONFIG = LossScaleConfig()
+
 _FLOAT16 = jnp.dtype(jnp.float16)
 
 
@@ -59,7 +142,7 @@ def dynamic_loss_scale(
     if not isinstance(config, LossScaleConfig):
         raise TypeError(f"config={config!r} is refused. Pass a LossScaleConfig(init_scale=...).")
     compute = DType(checks.as_dtype("compute_dtype", compute_dtype, checks.FLOATS))
-    return _Scaler(inner, config, compute, devices.as_axes(axis_name)).as_transformation()
+    return _Scaler(inner, config, compute, array_types.as_axes(axis_name)).as_transformation()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -77,9 +160,9 @@ class _Scaler(Stage):
                 "time the loss scale grows, they would clip unnoticed. Pass a scale that stays "
                 "fixed, as in LossScaleConfig(init_scale=1.0, max_scale=1.0), with bfloat16."
             )
-        inner_state = precision.initial_state(self.inner, params)
-        order.check(inner_state)
-        unrounded.warn_of_parameters(params, inner_state)
+        inner_state = half_precision.initial_state(self.inner, params)
+        order.check_order(inner_state)
+        half_precision.warn_of_parameters(params, inner_state)
         if States(inner_state).scalers:
             raise ValueError("One `dynamic_loss_scale` is inside another. Keep only one of them.")
         windows = [node.window for node in States(inner_state).accumulators]
@@ -87,11 +170,11 @@ class _Scaler(Stage):
         return LossScaleState(
             compute_dtype=self.compute_dtype,
             current_scale=jnp.array(self.config.init_scale, dtype),
-            good_streak=zero(),
-            overflow_streak=zero(),
-            floor_streak=zero(),
+            good_streak=new_counter(),
+            overflow_streak=new_counter(),
+            floor_streak=new_counter(),
             skipped=jnp.array(False),
-            total_skipped=zero(),
+            total_skipped=new_counter(),
             last_call=LastCall.empty(dtype),
             inner_state=inner_state,
         )
@@ -106,20 +189,20 @@ class _Scaler(Stage):
             )
         # Devices that share a window must take the same branch, or its all-reduce would hang.
         sharing = tuple(dict.fromkeys(self.axes + inside.axes))
-        agreeing = tuple(dict.fromkeys(sharing + devices.shard_axes(call.grads, scale)))
+        agreeing = tuple(dict.fromkeys(sharing + array_types.shard_axes(call.grads, scale)))
 
         # The NaNs of padding, of a bad weight or of a bare flush say nothing about the scale.
         matters = call.weight(scale.dtype) > 0
         finite = trees.all_finite(trees.leaves_outside(call.frozen, call.grads))
         flags = matters, matters & ~finite, checks.as_flag(call.extra_args.get("flush", False))
-        counts, overflow, flush = devices.anywhere(flags, agreeing)
-        skip = choose((overflow, Outcome.NONFINITE), otherwise=Outcome.EMPTY)
+        counts, overflow, flush = collectives.any_device(flags, agreeing)
+        skip = first_outcome((overflow, Outcome.NONFINITE), otherwise=Outcome.EMPTY)
 
         def record(state: LossScaleState, outcome: jax.Array) -> LossScaleState:
             adjusted = adjust_scale(state, overflow, call.dropped, self.config)
             return optax.tree.where(counts, adjusted, state)._replace(
                 skipped=overflow,
-                total_skipped=count(state.total_skipped, overflow),
+                total_skipped=increment(state.total_skipped, overflow),
                 last_call=call.describe(outcome, scale.dtype, sharing),
             )
 
@@ -128,22 +211,9 @@ class _Scaler(Stage):
             onward = onward._replace(usable=finite, present=call.present & ~overflow)
             return onward, Verdict(~overflow | flush, skip), record
         if call.params is not None:
-            partition.check_gradients(call.grads, partition.with_gradients(call.params, call.grads))
+            parameters.check_gradients(
+                call.grads, parameters.select_differentiated(call.params, call.grads)
+            )
         if sharing and "weight" in call.extra_args:  # One device may have only padding.
             onward = onward._replace(usable=finite)
         return onward, Verdict(counts & ~overflow, skip), record
-
-
-def latest_call(
-    scaler: LossScaleState, window: AccumulateState, outcome: jax.Array
-) -> tuple[jax.Array, LastCall]:
-    """Whether the latest call overflowed, and what its window covered.
-
-    Of a scaler and a window, the inner one is behind the other's gate. Its state is left alone by a
-    call that does not reach it, and so may be of an earlier call.
-    """
-    overflowed = scaler.skipped & (outcome == Outcome.NONFINITE)
-    if States(window.inner_state).leading_scaler:
-        return overflowed, window.last_call
-    closed_earlier = overflowed & (window.window.microbatches == 0)
-    return scaler.skipped, trees.keep_if(~closed_earlier, window.last_call)

@@ -6,15 +6,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_accum._core import arithmetic, devices, reader, trees
-from optax_accum._core.devices import Axes
-from optax_accum._core.reader import States
-from optax_accum._core.states import Outcome, choose
-from optax_accum._core.trees import Tree
+from optax_accum._devices import array_types, collectives
+from optax_accum._devices.array_types import Axes
 from optax_accum._jaxpr import shards
-from optax_accum._transforms import order
+from optax_accum._state import order, reader
+from optax_accum._state.reader import States
+from optax_accum._state.states import Outcome, first_outcome
 from optax_accum._transforms.call import Call
 from optax_accum._transforms.pipeline import Pipeline, Verdict
+from optax_accum._util import arithmetic, trees
+from optax_accum._util.trees import Tree
 
 
 class Sum(NamedTuple):
@@ -39,7 +40,7 @@ def check_optimizer(state: optax.OptState) -> None:
             "differentially_private_aggregate(clip, 0.0, key) before `accumulate` to clip "
             "them, and put optax.add_noise inside it, so that noise is added once an update."
         )
-    order.check(state)
+    order.check_order(state)
 
 
 def divide(
@@ -63,7 +64,9 @@ def divide(
         call = call.computing(lambda x: times(times(trees.widen(x), 1 / scale), 1 / weight), total)
     else:
         call = call._replace(grads=arithmetic.divide(total, weight, scale))
-    return Verdict(stepping, choose((closing, Outcome.EMPTY), otherwise=Outcome.ACCUMULATING)), call
+    return Verdict(
+        stepping, first_outcome((closing, Outcome.EMPTY), otherwise=Outcome.ACCUMULATING)
+    ), call
 
 
 def step(
@@ -95,6 +98,8 @@ def step(
     use = optimizer.gradient_use(call, state)
     call = call._replace(guarded=use.filtered_state if use.filtered else None)
     if checked := trees.leaves_outside(use.frozen | use.filtered, call.grads):
-        bad = devices.anywhere(~trees.all_finite(checked), devices.shard_axes(checked, common))
+        bad = collectives.any_device(
+            ~trees.all_finite(checked), array_types.shard_axes(checked, common)
+        )
         verdict = verdict.then(Verdict(~bad, Outcome.NONFINITE))
     return optimizer.run(call, state, verdict)

@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_accum._core import arithmetic, boxes, checks, partition, reader, trees
-from optax_accum._core.counters import count, zero
-from optax_accum._core.private import is_placeholder
-from optax_accum._core.states import LastCall, OptimizationStep, Outcome, TrackNormsState
-from optax_accum._core.static import Static
-from optax_accum._core.trees import Tree
+from optax_accum._state import reader
+from optax_accum._state.counters import increment, new_counter
+from optax_accum._state.states import LastCall, OptimizationStep, Outcome, Static, TrackNormsState
 from optax_accum._transforms import optimizer
 from optax_accum._transforms.call import Call
 from optax_accum._transforms.pipeline import Record, Stage, Verdict
+from optax_accum._util import arithmetic, boxes, checks, parameters, trees
+from optax_accum._util.private import is_placeholder
+from optax_accum._util.trees import Tree
 
 Rates: TypeAlias = optax.ScalarOrSchedule | Mapping[Any, optax.ScalarOrSchedule] | None
 
@@ -80,13 +80,16 @@ class _Tracker(Stage):
         self.check_sees_real_gradients(inner_state)
         names: Any
         if is_placeholder(params):
-            size, names = 0, Static((self.groups,)) if isinstance(self.groups, str) else zero()
+            size, names = (
+                0,
+                Static((self.groups,)) if isinstance(self.groups, str) else new_counter(),
+            )
         else:
-            order = self._label(partition.trained(params))[1]
+            order = self._label(parameters.trained(params))[1]
             _check_rates(self.learning_rates, order)
             size, names = len(order), Static(tuple(map(str, order)))
         rates, grads, weights, updates = (jnp.zeros(size, jnp.float32) for _ in range(4))
-        record = OptimizationStep(zero(), rates, grads, weights, updates, jnp.float32(0))
+        record = OptimizationStep(new_counter(), rates, grads, weights, updates, jnp.float32(0))
         return TrackNormsState(names, record, LastCall.empty(jnp.float32), inner_state)
 
     def judge(self, call: Call, state: TrackNormsState) -> tuple[Call, Verdict, Record]:
@@ -105,12 +108,12 @@ class _Tracker(Stage):
         of_params, of_updates = _squares(call.params, grads), _squares(updates, grads)
         if call.applies and trees.same_structure(updates, grads):
             leaves = map(_after, jax.tree.leaves(updates), of_params, of_updates)
-            updates = trees.with_leaves(updates, leaves)
+            updates = trees.unflatten_like(updates, leaves)
         rates = [
             _rate(self.learning_rates, group, state.record.step, inner_state) for group in order
         ]
         record = OptimizationStep(
-            step=count(state.record.step),
+            step=increment(state.record.step),
             learning_rates=jnp.array(rates, jnp.float32),
             gradient_norms=self._norms(_squares(grads, grads), grads),
             parameter_norms=self._norms(of_params, grads),
@@ -141,7 +144,7 @@ def _squares(tree: Tree, grads: Tree) -> list[jax.Array]:
     """
     if tree is None:
         return [jnp.float32(jnp.nan)] * len(jax.tree.leaves(grads))
-    trained = arithmetic.without_fp8(partition.with_gradients(tree, grads))
+    trained = arithmetic.without_fp8(parameters.select_differentiated(tree, grads))
     return [trees.squared_norm(x) for x in jax.tree.leaves(trained)]
 
 

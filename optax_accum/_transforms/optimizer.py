@@ -8,17 +8,19 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_accum._core import arithmetic, host_memory, outcomes, partition, rounding, trees
-from optax_accum._core.checks import is_traced
-from optax_accum._core.control import conform, zeros
-from optax_accum._core.reader import SCALING, States, map_outermost
-from optax_accum._core.states import Outcome
-from optax_accum._core.trees import Tree
+from optax_accum._devices import host_memory
+from optax_accum._devices.array_types import match_type, zeros_of_type
 from optax_accum._jaxpr.optimizers import GradientUse, gradient_use
 from optax_accum._jaxpr.traced import Traced
-from optax_accum._transforms import order, schedule_probe
+from optax_accum._state import order, outcomes
+from optax_accum._state.reader import SCALING, States, map_outermost
+from optax_accum._state.states import Outcome
+from optax_accum._transforms import schedule
 from optax_accum._transforms.call import HANDOVER, OURS, Call, Handover, Keywords
 from optax_accum._transforms.streaming import streamed
+from optax_accum._util import arithmetic, bfloat16, parameters, trees
+from optax_accum._util.checks import is_traced
+from optax_accum._util.trees import Tree
 
 
 class Optimizer:
@@ -38,7 +40,7 @@ class Optimizer:
         def update(grads: Tree, state: Tree) -> tuple[Tree, Tree]:
             return self._update(grads, state, call.params, **keywords)
 
-        schedule_probe.check_factor_has_effect(self._tx, call.grads, state)
+        schedule.check_factor_has_effect(self._tx, call.grads, state)
         try:
             _check_paths(update, call, state)
             return update(call.grads, state)
@@ -59,7 +61,7 @@ class Optimizer:
         keywords = self._keywords(call, state)
 
         def update(grads: Tree, state: Tree) -> tuple[Tree, Tree]:
-            params = host_memory.on_device(partition.with_updates(call.params, grads))
+            params = host_memory.on_device(parameters.select_updated(call.params, grads))
             state = host_memory.on_device(state)
             return self._update(trees.widen(grads), state, params, **keywords)
 
@@ -81,7 +83,7 @@ class Optimizer:
                     "**extra_args, and forward them all."
                 )
             return keywords
-        if order.has_link_after_window(state):
+        if order.has_transformation_after_window(state):
             hidden = {name: keywords.pop(name) for name in ("weight", "value") if name in keywords}
         absent = call.present is not True and inside.accumulators
         if hidden or absent or (call.dropped is not False and inside.scalers):
@@ -91,7 +93,7 @@ class Optimizer:
     @jax.named_scope("optimizer")
     def run(self, call: Call, state: Tree) -> tuple[Tree, Tree, jax.Array]:
         """Returns the call's result, the new state and the outcome."""
-        params = host_memory.on_device(partition.with_updates(call.params, call.grads))
+        params = host_memory.on_device(parameters.select_updated(call.params, call.grads))
         call = call._replace(params=params)
         on_host = [x for x in jax.tree.leaves(state) if host_memory.is_on_host(x)]
         if not any(map(is_traced, on_host)):
@@ -104,14 +106,14 @@ class Optimizer:
                 params=carry[0] if call.applies else params
             )
             result, new_state, outcome = self._run_on_device(given, carry[1])
-            return result, jax.tree.map(conform, new_state, carry[1]), outcome
+            return result, jax.tree.map(match_type, new_state, carry[1]), outcome
 
         old_result = params
         if not call.applies:
             fetching = Traced.from_function(
                 lambda x: update((None, host_memory.on_device(x))), state
             )
-            old_result = zeros(fetching.result_types[0])
+            old_result = zeros_of_type(fetching.result_types[0])
         return streamed(update, (old_result, state, jnp.int32(Outcome.EMPTY)))
 
     def _run_on_device(self, call: Call, state: Tree) -> tuple[Tree, Tree, jax.Array]:
@@ -125,7 +127,7 @@ class Optimizer:
         if params is not None and trees.same_structure(updates, params):
 
             def like(update: jax.Array, param: jax.Array) -> jax.Array:
-                narrow = trees.is_narrow(param) or (call.recipe and rounding.is_bfloat16(param))
+                narrow = trees.is_quantized(param) or (call.recipe and bfloat16.is_bfloat16(param))
                 return jnp.asarray(update).astype(param.dtype) if narrow else update
 
             updates = jax.tree.map(like, updates, params)
@@ -136,7 +138,9 @@ class Optimizer:
 def _check_paths(update: Callable[..., tuple[Tree, Tree]], call: Call, state: Tree) -> None:
     """Follows the gradients through a trace, where only that tells frozen leaves from others."""
     params = dict(jax.tree.leaves_with_path(call.params))
-    eight_bits = {path for path, x in params.items() if trees.is_inexact(x) and trees.is_narrow(x)}
+    eight_bits = {
+        path for path, x in params.items() if trees.is_inexact(x) and trees.is_quantized(x)
+    }
     if not (is_partial := order.covers_a_part(state)) and not eight_bits:
         return
 
@@ -157,7 +161,7 @@ def _check_paths(update: Callable[..., tuple[Tree, Tree]], call: Call, state: Tr
 
 def initial_state(tx: optax.GradientTransformation, params: Tree) -> optax.OptState:
     state = tx.init(host_memory.on_device(params))
-    schedule_probe.check_factor_has_effect(tx, params, state)
+    schedule.check_factor_has_effect(tx, params, state)
     # A weakly typed leaf would come back strong, and cost a second trace.
     return jax.tree.map(
         lambda x: jnp.asarray(x, jnp.result_type(x)) if jax.typeof(x).weak_type else x,

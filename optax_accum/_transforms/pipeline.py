@@ -12,17 +12,20 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-from optax_accum._core import host_memory, partition, trees
-from optax_accum._core.reader import States
-from optax_accum._core.states import Outcome
-from optax_accum._core.trees import Tree
+from optax_accum._devices import host_memory
+from optax_accum._devices.host_memory import on_device
 from optax_accum._jaxpr.optimizers import GradientUse
-from optax_accum._transforms.accumulate import sums
+from optax_accum._state import reader, sums
+from optax_accum._state.reader import States
+from optax_accum._state.states import Outcome
 from optax_accum._transforms.call import Call
 from optax_accum._transforms.gate import step_if
 from optax_accum._transforms.optimizer import Optimizer
+from optax_accum._util import parameters, trees
+from optax_accum._util.trees import Tree
 
 
 class Verdict(NamedTuple):
@@ -74,7 +77,7 @@ class Stage(abc.ABC):
         return None
 
     def as_transformation(self) -> optax.GradientTransformationExtraArgs:
-        rest = Pipeline.of(self.inner)
+        rest = Pipeline.from_transformation(self.inner)
         return Pipeline((self, *rest.stages), rest.end).as_transformation(self.init)
 
     def check_sees_real_gradients(self, inner_state: optax.OptState) -> None:
@@ -109,7 +112,7 @@ class Pipeline:
         return None if hasattr(update, "__wrapped__") else getattr(update, _ATTRIBUTE, None)
 
     @classmethod
-    def of(cls, tx: optax.GradientTransformation) -> "Pipeline":
+    def from_transformation(cls, tx: optax.GradientTransformation) -> "Pipeline":
         if not (hasattr(tx, "init") and hasattr(tx, "update")):
             raise TypeError(
                 f"{tx!r} is not a gradient transformation. "
@@ -124,7 +127,7 @@ class Pipeline:
             params: optax.Params | None = None,
             **extra_args: Any,
         ) -> tuple[optax.Updates, optax.OptState]:
-            call = Call.of(complete(updates, state, params), params, extra_args)
+            call = Call.from_arguments(complete(updates, state, params), params, extra_args)
             return self.enter(call, state)
 
         setattr(update, _ATTRIBUTE, self)
@@ -143,7 +146,7 @@ class Pipeline:
 
     def enter(self, call: Call, state: Any) -> tuple[Tree, Any]:
         """Returns the result and the new state of a call from outside, which `run` then handles."""
-        result, new_state, _ = self.run(call, host_memory.records_on_device(state))
+        result, new_state, _ = self.run(call, reader.records_on_device(state))
         return result, host_memory.back_on_host(new_state, state)
 
     def run(self, call: Call, state: Any, so_far: Verdict = _PASSES) -> tuple[Tree, Any, jax.Array]:
@@ -182,7 +185,7 @@ class Pipeline:
     def _finish(self, call: Call, carried: Tree) -> tuple[Tree, Tree]:
         state, _, owns = carried
         if call.usable is not True:
-            call = call._replace(grads=trees.keep_if(call.usable, call.grads), usable=True)
+            call = call._replace(grads=trees.zeros_unless(call.usable, call.grads), usable=True)
         if not any(stage.measures for stage in self.stages):
             result, state, outcome = self.end.run(call, state)
             return result, (state, outcome, owns)
@@ -196,9 +199,9 @@ class Pipeline:
 
 def complete(grads: Tree, state: optax.OptState, params: Tree) -> Tree:
     """`grads` as floats, with zeros for the integer parameters that `state` has a buffer for."""
-    grads = partition.as_gradients(grads)
+    grads = _as_floats(grads)
     for node in States(state).accumulators:
-        grads = partition.with_zeros(grads, sums.of(node).shapes(params), params)
+        grads = parameters.with_integer_zeros(grads, sums.layout_of(node).shapes(params), params)
     return grads
 
 
@@ -208,3 +211,22 @@ def check_state(name: str, state: object, kind: type) -> None:
             f"`{name}` got a {type(state).__name__} for its state. Pass the state that this very "
             "transformation's `init` made, and call `init` again after adding a wrapper."
         )
+
+
+def _as_floats(grads: Tree) -> Tree:
+    """Gives integer leaves, such as frozen int8 weights, a gradient that arithmetic accepts."""
+
+    def convert(path: jax.tree_util.KeyPath, x: Any) -> Any:
+        kind = jax.typeof(x) if isinstance(x, jax.Array) else None
+        if kind and (kind.sharding.spec.unreduced or kind.manual_axis_type.unreduced):
+            raise ValueError(
+                f"The gradient{jax.tree_util.keystr(path)} is unreduced, and JAX cannot mask or "
+                "check such an array. Reshard it to a spec without `unreduced`. For one "
+                "all-reduce a window, use shard_map and axis_name."
+            )
+        dtype = getattr(x, "dtype", np.float32)
+        if dtype == jax.dtypes.float0:
+            return jnp.zeros(x.shape, jnp.float32)
+        return x if jnp.issubdtype(dtype, jnp.inexact) else jnp.asarray(x).astype(jnp.float32)
+
+    return jax.tree.map_with_path(convert, on_device(grads))

@@ -11,17 +11,17 @@ import optax
 from jax import lax
 from jax.tree_util import KeyPath
 
-from optax_accum._core import boxes, checks, devices, host_memory, partition, rounding, trees
-from optax_accum._core.counters import count, zero
-from optax_accum._core.hashing import Block, Stream
-from optax_accum._core.private import is_placeholder
-from optax_accum._core.reader import States
-from optax_accum._core.states import RoundingState
-from optax_accum._core.static import Static
-from optax_accum._core.trees import Tree
-from optax_accum._transforms import optimizer, precision, unrounded
+from optax_accum._devices import array_types, host_memory
+from optax_accum._state.counters import increment, new_counter
+from optax_accum._state.reader import States
+from optax_accum._state.states import RoundingState, Static
+from optax_accum._transforms import half_precision, optimizer
 from optax_accum._transforms.call import Call
 from optax_accum._transforms.pipeline import Pipeline, check_state
+from optax_accum._util import bfloat16, boxes, checks, parameters, trees
+from optax_accum._util.private import is_placeholder
+from optax_accum._util.randomness import Block, Stream
+from optax_accum._util.trees import Tree
 
 Shapes = tuple[tuple[str, tuple[int, ...]], ...]
 
@@ -53,7 +53,7 @@ def stochastic_rounding(
         1.0000
         0.9990
     """
-    Pipeline.of(inner)  # Refuses what is no transformation.
+    Pipeline.from_transformation(inner)  # Refuses what is no transformation.
     checks.check_count("seed", seed, minimum=0)
     wrapper = _Rounding(inner, seed)
     return optax.GradientTransformationExtraArgs(wrapper.init, wrapper.update)
@@ -66,9 +66,9 @@ class _Rounding:
 
     def init(self, params: Tree) -> RoundingState:
         if is_placeholder(params):
-            return RoundingState(zero(), zero(), self.inner.init(params))  # type: ignore[arg-type]
+            return RoundingState(new_counter(), new_counter(), self.inner.init(params))  # type: ignore[arg-type]
         _check_no_float16(params)
-        params = precision.widened_but_bfloat16(params)
+        params = half_precision.widened_but_bfloat16(params)
         state = optimizer.initial_state(self.inner, params)
         if States(state).roundings:
             raise ValueError("One `stochastic_rounding` is inside another. Keep only the outer.")
@@ -77,15 +77,15 @@ class _Rounding:
                 "`stochastic_rounding` must be the innermost of our wrappers. Nest them as "
                 "accumulate(skip_spikes(stochastic_rounding(optimizer)))."
             )
-        unrounded.check_optimizer(self.inner, params, state)
+        half_precision.check_optimizer(self.inner, params, state)
         scalars = [path for path, x in jax.tree.leaves_with_path(params) if not jnp.ndim(x)]
 
         def is_setting(path: KeyPath, leaf: jax.Array) -> bool:
             mirrors = any(path[len(path) - len(x) :] == x for x in scalars)
             return not leaf.ndim and (not mirrors or "hyperparams" in trees.path_name(path))
 
-        state = precision.as_if_wide(self.inner, params, state, is_setting)
-        return RoundingState(Static((_shapes(params), _shapes(state))), zero(), state)
+        state = half_precision.as_if_wide(self.inner, params, state, is_setting)
+        return RoundingState(Static((_shapes(params), _shapes(state))), new_counter(), state)
 
     @jax.named_scope("stochastic_rounding")
     def update(
@@ -99,20 +99,22 @@ class _Rounding:
                 "`stochastic_rounding` rounds the new parameters, so it needs the old ones. Pass "
                 "them, as in tx.update(grads, state, params) or flush(tx, state, params)."
             )
-        call = Call(trees.widen(grads), rounding.widened(params), extra_args)
-        updates, new = optimizer.Optimizer(self.inner).update(call, rounding.widened(old))
-        unrounded.check_no_own_casts(new)
+        call = Call(trees.widen(grads), bfloat16.widened(params), extra_args)
+        updates, new = optimizer.Optimizer(self.inner).update(call, bfloat16.widened(old))
+        half_precision.check_no_own_casts(new)
 
         def bits(part: int, tree: Tree, shapes: Shapes) -> list[Stream]:
-            seed = rounding.seed_of(self.seed, state.draws, part)
-            return rounding.streams(rounding.names(tree), seed, _blocks(tree, shapes, state.draws))
+            seed = bfloat16.combine_seeds(self.seed, state.draws, part)
+            return bfloat16.random_streams(
+                bfloat16.leaf_names(tree), seed, _blocks(tree, shapes, state.draws)
+            )
 
-        new = rounding.rounded(new, old, bits(0, old, of_state))
+        new = bfloat16.rounded(new, old, bits(0, old, of_state))
         if params is not None:
-            params = host_memory.on_device(partition.with_updates(params, updates))
-            updates = rounding.rounded_updates(updates, params, bits(1, params, of_params))
+            params = host_memory.on_device(parameters.select_updated(params, updates))
+            updates = bfloat16.rounded_updates(updates, params, bits(1, params, of_params))
             updates = _typed_like(grads, updates)
-        new_state = RoundingState(state.shapes, count(state.draws), new)
+        new_state = RoundingState(state.shapes, increment(state.draws), new)
         return updates, host_memory.back_on_host(new_state, given_state)
 
 
@@ -125,7 +127,7 @@ def _typed_like(grads: Tree, updates: Tree) -> Tree:
         return trees.is_inexact(grad) and not trees.is_half(grad)
 
     def widened(x: jax.Array, grad: jax.Array) -> jax.Array:
-        return x.astype(jnp.result_type(grad)) if rounding.is_bfloat16(x) and is_wide(grad) else x
+        return x.astype(jnp.result_type(grad)) if bfloat16.is_bfloat16(x) and is_wide(grad) else x
 
     return jax.tree.map(widened, updates, grads)
 
@@ -140,20 +142,20 @@ def _check_no_float16(params: Tree) -> None:
 
 
 def _shapes(tree: Tree) -> Shapes:
-    named = zip(rounding.names(tree), jax.tree.leaves(tree))
-    return tuple((name, x.shape) for name, x in named if rounding.is_bfloat16(x))
+    named = zip(bfloat16.leaf_names(tree), jax.tree.leaves(tree))
+    return tuple((name, x.shape) for name, x in named if bfloat16.is_bfloat16(x))
 
 
 def _blocks(tree: Tree, shapes: Shapes, scalar: jax.Array) -> dict[str, Block]:
     """Where this device's shards lie, of the leaves that a `shard_map` has split."""
     wholes, blocks = dict(shapes), {}
-    for name, x in zip(rounding.names(tree), jax.tree.leaves(tree)):
-        if name in wholes and x.ndim and (axes := devices.shard_axes(x, scalar)):
+    for name, x in zip(bfloat16.leaf_names(tree), jax.tree.leaves(tree)):
+        if name in wholes and x.ndim and (axes := array_types.shard_axes(x, scalar)):
             blocks[name] = _block(x.shape, wholes[name], axes)
     return blocks
 
 
-def _block(shape: tuple[int, ...], whole: tuple[int, ...], axes: devices.Axes) -> Block:
+def _block(shape: tuple[int, ...], whole: tuple[int, ...], axes: array_types.Axes) -> Block:
     """The spec cannot be read in here, so this is the first that gives such a shard.
 
     If it is not the true one, as when two axes have one size, each shard still has bits of its own.
@@ -164,7 +166,7 @@ def _block(shape: tuple[int, ...], whole: tuple[int, ...], axes: devices.Axes) -
         for dims in itertools.product(range(len(shape)), repeat=len(axes))
     ]
 
-    def unsplit(spec: list[devices.Axes]) -> tuple[int, ...]:
+    def unsplit(spec: list[array_types.Axes]) -> tuple[int, ...]:
         return tuple(n * math.prod(map(lax.axis_size, x)) for n, x in zip(shape, spec))
 
     spec = next((x for x in specs if unsplit(x) == whole), specs[0])

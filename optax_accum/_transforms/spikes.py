@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_accum._core import arithmetic, checks, trees
-from optax_accum._core.counters import count, zero
-from optax_accum._core.states import LastCall, Outcome, SkipSpikesState, choose
-from optax_accum._core.trees import Tree
+from optax_accum._state.counters import increment, new_counter
+from optax_accum._state.states import LastCall, Outcome, SkipSpikesState, first_outcome
 from optax_accum._transforms import optimizer
 from optax_accum._transforms.call import Call
 from optax_accum._transforms.pipeline import Record, Stage, Verdict
+from optax_accum._util import arithmetic, checks, trees
+from optax_accum._util.trees import Tree
 
 # Of the mean. Without it, steady norms would make the slightest rise a spike.
 _MIN_DEVIATION = 0.1
@@ -81,9 +81,9 @@ class _Guard(Stage):
         return SkipSpikesState(
             norm_mean=jnp.zeros((), jnp.float32),
             norm_deviation=jnp.zeros((), jnp.float32),
-            norms_seen=zero(),
-            spike_streak=zero(),
-            total_spikes=zero(),
+            norms_seen=new_counter(),
+            spike_streak=new_counter(),
+            total_spikes=new_counter(),
             last_call=LastCall.empty(jnp.float32),
             inner_state=inner_state,
         )
@@ -91,7 +91,7 @@ class _Guard(Stage):
     @jax.named_scope("skip_spikes")
     def judge(self, call: Call, state: SkipSpikesState) -> tuple[Call, Verdict, Record]:
         square = trees.squared_norm(
-            arithmetic.without_fp8(arithmetic.finite_at(call.frozen, call.grads))
+            arithmetic.without_fp8(arithmetic.zero_nonfinite_at(call.frozen, call.grads))
         )
         norm = jnp.sqrt(jnp.where(call.usable, square, 0))
         finite = jnp.isfinite(norm)
@@ -113,13 +113,13 @@ class _Guard(Stage):
             return state._replace(
                 norm_mean=mean,
                 norm_deviation=deviation,
-                norms_seen=count(state.norms_seen, accepted),
-                spike_streak=jnp.where(accepted, 0, count(state.spike_streak, allowed)),
-                total_spikes=count(state.total_spikes, finite & ~accepted),
+                norms_seen=increment(state.norms_seen, accepted),
+                spike_streak=jnp.where(accepted, 0, increment(state.spike_streak, allowed)),
+                total_spikes=increment(state.total_spikes, finite & ~accepted),
                 last_call=call.describe(outcome, jnp.float32),
             )
 
-        skip = choose((finite, Outcome.SPIKE), otherwise=Outcome.NONFINITE)
+        skip = first_outcome((finite, Outcome.SPIKE), otherwise=Outcome.NONFINITE)
         return call, Verdict(accepted, skip), record
 
 

@@ -18,11 +18,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_accum._core import devices, host_memory, trees
-from optax_accum._core.control import conform
-from optax_accum._core.trees import Tree
+from optax_accum._devices import array_types, host_memory
+from optax_accum._devices.array_types import match_type
+from optax_accum._jaxpr.conditional import run_if
 from optax_accum._jaxpr.traced import Traced
-from optax_accum._transforms.conditional import run_if
+from optax_accum._util import trees
+from optax_accum._util.trees import Tree
 
 # A part has at most this share of the bytes in host memory, unless its leaves cannot be separated.
 _LARGEST_SHARE = 1 / 4
@@ -48,7 +49,7 @@ def streamed(update: Callable[[Tree], Tree], carry: Tree) -> Tree:
     on_host = frozenset(number for number, x in enumerate(old) if host_memory.is_on_host(x))
 
     def update_leaves(*leaves: jax.Array) -> list[jax.Array]:
-        return jax.tree.leaves(update(trees.with_leaves(carry, leaves)))
+        return jax.tree.leaves(update(trees.unflatten_like(carry, leaves)))
 
     # These stand for the leaves of other parts, on which a part's results do not depend.
     stand_ins = list(old)
@@ -70,22 +71,22 @@ def streamed(update: Callable[[Tree], Tree], carry: Tree) -> Tree:
         waiting, stored = _one_after_the_other({n: old[n] for n in part.fetched}, stored)
         new |= stored
         start = {n: old[n] for n in part.computed} | host_memory.on_device(waiting)
-        start = {n: conform(x, traced.result_types[n]) for n, x in start.items()}
+        start = {n: match_type(x, traced.result_types[n]) for n, x in start.items()}
         # In a loop, XLA updates a fetched buffer in place. Outside one, it allocates a second.
         # The barrier hides that the loop runs exactly once, so that XLA keeps it.
         always = lax.optimization_barrier(jnp.array(True))
         _, results = run_if(always, functools.partial(compute, part.computed), start)
         stored = host_memory.back_on_host({n: results[n] for n in part.fetched}, waiting)
         new |= results | stored
-    return trees.with_leaves(carry, (new[n] for n in range(len(old))))
+    return trees.unflatten_like(carry, (new[n] for n in range(len(old))))
 
 
 def _one_after_the_other(waiting: _Leaves, finished: _Leaves) -> tuple[_Leaves, _Leaves]:
     """Returns the same arrays, but nothing reads those `waiting` until the others are written."""
     leaves = waiting | finished
     # Inside `shard_map`, one barrier for all would make them all vary over the same axes.
-    for axes in dict.fromkeys(map(devices.varying_axes, leaves.values())):
-        alike = {n: x for n, x in leaves.items() if devices.varying_axes(x) == axes}
+    for axes in dict.fromkeys(map(array_types.varying_axes, leaves.values())):
+        alike = {n: x for n, x in leaves.items() if array_types.varying_axes(x) == axes}
         leaves |= lax.optimization_barrier(alike)
     return {n: leaves[n] for n in waiting}, {n: leaves[n] for n in finished}
 

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,16 +11,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from optax_accum._core import arithmetic, checks, devices, rounding, trees
-from optax_accum._core.control import computed_once, part_by_part
-from optax_accum._core.counters import Digits, zero
-from optax_accum._core.devices import Axes
-from optax_accum._core.hashing import Block, Stream
-from optax_accum._core.trees import Tree
+from optax_accum._devices import array_types, collectives
+from optax_accum._devices.array_types import Axes, match_type
 from optax_accum._jaxpr import in_place
 from optax_accum._jaxpr.backward import Backward
+from optax_accum._state.counters import Digits, new_counter
+from optax_accum._state.sums import cast_to_sum_dtype
+from optax_accum._util import arithmetic, bfloat16, checks, trees
+from optax_accum._util.checks import is_traced
+from optax_accum._util.randomness import Block, Stream
+from optax_accum._util.trees import Tree
 
 
 class Weighting(NamedTuple):
@@ -82,8 +86,10 @@ class Counts(NamedTuple):
     @classmethod
     def none(cls, dtype: DTypeLike) -> "Counts":
         number = jnp.zeros((), dtype)
-        sums = Sums(number, Digits.of(zero(), dtype), number, number, number, zero())
-        return cls(sums, zero(), zero())
+        sums = Sums(
+            number, Digits.from_weights(new_counter(), dtype), number, number, number, new_counter()
+        )
+        return cls(sums, new_counter(), new_counter())
 
 
 class _Occasion(enum.IntEnum):
@@ -133,7 +139,7 @@ class Summing:
         return jnp.asarray(weight if self.reduction == "mean" else 1).astype(self.dtype)
 
     def zeros(self, like: Tree) -> Tree:
-        return stored_as(optax.tree.zeros_like(like), self.sum_dtype)
+        return cast_to_sum_dtype(optax.tree.zeros_like(like), self.sum_dtype)
 
     def widened(self, grads: Tree) -> Tree:
         return trees.cast(grads, self.dtype)
@@ -156,10 +162,10 @@ class Summing:
         grads = weighting.applied_to(self.widened(grads))
         dropped = jnp.array(False)
         if self.drop_nonfinite:
-            overflowed = needed & ~computed_once(
+            overflowed = needed & ~_computed_once(
                 trees.all_finite(trees.leaves_outside(self.frozen, grads))
             )
-            dropped = accepted & devices.anywhere(overflowed, axes if drop_together else ())
+            dropped = accepted & collectives.any_device(overflowed, axes if drop_together else ())
         square = jnp.zeros((), self.dtype)
         if self.track_noise:
             mean = arithmetic.divide(grads, jnp.where(weight > 0, weight, 1), loss_scale)
@@ -185,7 +191,7 @@ class Summing:
         axes: Axes,
     ) -> tuple[Tree, Counts]:
         """As `add` of `backward(cotangents)`, without building what can be added in pieces."""
-        adds, is_local = accepted & weighting.is_needed, devices.is_local(total)
+        adds, is_local = accepted & weighting.is_needed, array_types.is_local(total)
 
         @jax.named_scope("accumulate")
         def weighted(x: jax.Array) -> jax.Array:
@@ -196,8 +202,8 @@ class Summing:
 
         @jax.named_scope("accumulate")
         def plus(bits: Stream | None, old: jax.Array, x: jax.Array, at: Block | None) -> jax.Array:
-            new = rounding.widened(old) + weighted(x)
-            return rounding.rounded(new, old, [bits._replace(block=at)]) if bits else new
+            new = bfloat16.widened(old) + weighted(x)
+            return bfloat16.rounded(new, old, [bits._replace(block=at)]) if bits else new
 
         def sink(path: jax.tree_util.KeyPath, bits: Stream | None) -> in_place.Sink:
             if arithmetic.is_overwritten(path):
@@ -210,10 +216,10 @@ class Summing:
         streams: list[Any] = [None] * len(paths)
         if self.rounds:
             seed = _seed(_Occasion.MICROBATCH, number, axes)
-            streams = rounding.streams(rounding.names(total), seed)
+            streams = bfloat16.random_streams(bfloat16.leaf_names(total), seed)
         leaves = in_place.add(leaves, [*map(sink, paths, streams)], backward, cotangents)
         counts = self._counts(weighting, accepted, jnp.array(False), jnp.zeros((), self.dtype))
-        return trees.with_leaves(total, leaves), counts
+        return trees.unflatten_like(total, leaves), counts
 
     def add_weighted(self, total: Tree, grads: Tree, number: ArrayLike, axes: Axes = ()) -> Tree:
         """Adds a gradient that is weighted and counted already."""
@@ -225,18 +231,18 @@ class Summing:
         """The sum over the devices, which `combine(part, places)` gives for some leaves."""
         if not self.rounds:
             return combine(total, list(range(len(jax.tree.leaves(total)))))
-        names, seed = rounding.names(total), _seed(_Occasion.EXCHANGE, number, ())
+        names, seed = bfloat16.leaf_names(total), _seed(_Occasion.EXCHANGE, number, ())
 
         def exchange(part: Tree, places: list[int]) -> Tree:
             return self._rounded(combine(part, places), [names[i] for i in places], seed)
 
-        return part_by_part(exchange, total)
+        return _part_by_part(exchange, total)
 
     def _counts(
         self, weighting: Weighting, accepted: jax.Array, dropped: jax.Array, square: jax.Array
     ) -> Counts:
         weight = weighting.weight.astype(self.dtype)
-        exact = Digits.of(
+        exact = Digits.from_weights(
             weighting.weight if weighting.parts is None else weighting.parts, self.dtype
         )
         loss = (
@@ -245,20 +251,20 @@ class Summing:
             else (weighting.loss_sum, weight)
         )
         sums = Sums(weight, exact, *loss, square, jnp.int32(1))
-        sums = trees.keep_if(accepted & (weight > 0) & ~dropped, sums)
+        sums = trees.zeros_unless(accepted & (weight > 0) & ~dropped, sums)
         return Counts(sums, accepted.astype(jnp.int32), dropped.astype(jnp.int32))
 
     def _plus(
         self, total: Tree, grads: Tree, occasion: _Occasion, number: ArrayLike, axes: Axes
     ) -> Tree:
-        total = grads if total is None else arithmetic.combine(rounding.widened(total), grads)
+        total = grads if total is None else arithmetic.add(bfloat16.widened(total), grads)
         if not self.rounds:
             return total
-        return self._rounded(total, rounding.names(total), _seed(occasion, number, axes))
+        return self._rounded(total, bfloat16.leaf_names(total), _seed(occasion, number, axes))
 
     def _rounded(self, total: Tree, names: list[str], seed: jax.Array) -> Tree:
-        like = jax.eval_shape(lambda: stored_as(total, self.sum_dtype))
-        return rounding.rounded(total, like, rounding.streams(names, seed))
+        like = jax.eval_shape(lambda: cast_to_sum_dtype(total, self.sum_dtype))
+        return bfloat16.rounded(total, like, bfloat16.random_streams(names, seed))
 
 
 def split_factor(factor: jax.Array, axes: Axes) -> tuple[jax.Array, jax.Array]:
@@ -269,7 +275,7 @@ def split_factor(factor: jax.Array, axes: Axes) -> tuple[jax.Array, jax.Array]:
     The largest cotangent is 1, as without collectives, so float16 keeps its headroom.
     """
     factor = jax.lax.stop_gradient(jnp.where(checks.is_valid_weight(factor), factor, 0))
-    largest = devices.largest(factor, axes)
+    largest = collectives.pmax(factor, axes)
     return factor / jnp.where(largest > 0, largest, 1), largest
 
 
@@ -280,13 +286,38 @@ def _only_if(condition: jax.Array, x: jax.Array) -> jax.Array:
 
 
 def _seed(occasion: _Occasion, number: ArrayLike, axes: Axes) -> jax.Array:
-    return rounding.seed_of(occasion, number, devices.position(axes)[0] if axes else 0)
-
-
-def stored_as(tree: Tree, dtype: DTypeLike) -> Tree:
-    """With the dtypes of a sum in `dtype`. FP8 state holds scales, and is never half precision."""
-    return arithmetic.map_by_kind(
-        tree,
-        trained=lambda x: trees.cast(x, dtype),
-        overwritten=lambda x: trees.cast(x, trees.at_least_float32(dtype)),
+    return bfloat16.combine_seeds(
+        occasion, number, collectives.index_and_count(axes)[0] if axes else 0
     )
+
+
+def _computed_once(flag: jax.Array) -> jax.Array:
+    """For a flag that comes from all leaves and goes to all.
+
+    XLA's CPU compiler would repeat its computation in the kernel of each leaf, and so make the
+    program quadratic. It keeps this conditional, which a GPU's compiler removes at no cost.
+    """
+    return (
+        match_type(lax.cond(flag, lambda: True, lambda: False), flag) if is_traced(flag) else flag
+    )
+
+
+def _part_by_part(function: Callable[[Tree, list[int]], Tree], tree: Tree, parts: int = 4) -> Tree:
+    """`function(part, places)` for parts of about equal size, each after the last has finished.
+
+    So their temporaries never exist together. A part has `None` for the leaves not at its `places`.
+    """
+    leaves = jax.tree.leaves(tree)
+    starts = np.cumsum([0, *(x.size for x in leaves)])
+    never: Any = False
+    for _, group in itertools.groupby(
+        range(len(leaves)), lambda i: starts[i] * parts // (starts[-1] + 1)
+    ):
+        waiting = {i: trees.zeros_unless(jnp.logical_not(never), leaves[i]) for i in group}
+        part = trees.unflatten_like(tree, map(waiting.get, range(len(leaves))))
+        done = dict(zip(waiting, jax.tree.leaves(function(part, list(waiting)))))
+        # A barrier would make all its operands differ by device, if one of them does.
+        alike = {i: x for i, x in done.items() if not array_types.varying_axes(x)}
+        alike, never = lax.optimization_barrier((alike, never))
+        leaves = list((dict(enumerate(leaves)) | done | alike).values())
+    return trees.unflatten_like(tree, leaves)

@@ -8,8 +8,8 @@ from typing import Any, Self
 import jax
 from jax.typing import ArrayLike
 
-from optax_accum._core import checks
-from optax_accum._core.trees import Tree
+from optax_accum._util import checks
+from optax_accum._util.trees import Tree
 from optax_accum.checkpoint import _manifest, _processes, _reading, _saving, _writing
 from optax_accum.checkpoint._damage import Damage
 from optax_accum.checkpoint._directory import Directory

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_accum._core import host_memory
+from optax_accum._devices import host_memory
 from optax_accum.checkpoint._manifest import FORMAT
 
 _ROW = 4096

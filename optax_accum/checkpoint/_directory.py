@@ -12,7 +12,7 @@ import shutil
 
 from etils import epath
 
-from optax_accum._core import private
+from optax_accum._util import private
 from optax_accum.checkpoint import _manifest, _paths
 
 _STEP = re.compile(r"0|[1-9][0-9]*")

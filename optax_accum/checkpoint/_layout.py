@@ -9,11 +9,11 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from optax_accum._core import boxes
-from optax_accum._core.reader import States
-from optax_accum._core.states import AccumulateState
-from optax_accum._core.trees import Tree
-from optax_accum._transforms.accumulate import sums
+from optax_accum._state import sums
+from optax_accum._state.reader import States
+from optax_accum._state.states import AccumulateState
+from optax_accum._util import boxes
+from optax_accum._util.trees import Tree
 from optax_accum.checkpoint import _pmap, _processes
 
 
@@ -56,7 +56,7 @@ def fold(tree: Tree) -> Tree:
         same = (leaf == first) | ((leaf != leaf) & (first != first))
         return first if same.all() else leaf
 
-    return States(tree).map_all(lambda x: sums.of(x).fold(one_replica, to_host), one_replica)
+    return States(tree).map_all(lambda x: sums.layout_of(x).fold(one_replica, to_host), one_replica)
 
 
 def spread(folded: Tree, like: Tree) -> Tree:
@@ -84,9 +84,12 @@ def spread(folded: Tree, like: Tree) -> Tree:
             )
 
     def for_devices(node: AccumulateState, target: AccumulateState) -> AccumulateState:
-        if isinstance(sums.of(target), sums.PerDevice) and type(sums.of(node)) is sums.Whole:
+        if (
+            isinstance(sums.layout_of(target), sums.PerDeviceSum)
+            and type(sums.layout_of(node)) is sums.SumLayout
+        ):
             jax.tree.map_with_path(check, node.buffer, folded_like(target).buffer)
-        return sums.of(target).spread(node, _place)
+        return sums.layout_of(target).spread(node, _place)
 
     def place(path: jax.tree_util.KeyPath, leaf: Any, target: Any) -> Any:
         if not isinstance(target, jax.Array | jax.ShapeDtypeStruct | np.ndarray):
@@ -108,7 +111,7 @@ def folded_like(like: Tree) -> Tree:
         sharding = _without_leading(sharding_of(leaf), count)
         return jax.ShapeDtypeStruct(leaf.shape[count:], leaf.dtype, sharding=sharding)
 
-    return States(like).map_accumulators(lambda x: sums.of(x).folded_like(drop_axes))
+    return States(like).map_accumulators(lambda x: sums.layout_of(x).folded_like(drop_axes))
 
 
 def replicated_scalar(tree: Tree) -> Any:

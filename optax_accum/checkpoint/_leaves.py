@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_accum._core import trees
-from optax_accum._core.trees import Tree
+from optax_accum._util import trees
+from optax_accum._util.trees import Tree
 from optax_accum.checkpoint import _iterators
 from optax_accum.checkpoint._iterators import is_iterator
 from optax_accum.checkpoint._layout import sharding_of

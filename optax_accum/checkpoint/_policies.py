@@ -9,7 +9,7 @@ from typing import Any
 import orbax.checkpoint as orbax
 from orbax.checkpoint import v1 as ocp
 
-from optax_accum._core import checks
+from optax_accum._util import checks
 from optax_accum.checkpoint import _manifest
 from optax_accum.checkpoint._directory import Directory
 

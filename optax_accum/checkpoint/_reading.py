@@ -9,8 +9,8 @@ import numpy as np
 from etils import epath
 from orbax.checkpoint import v1 as ocp
 
-from optax_accum._core import boxes
-from optax_accum._core.trees import Tree
+from optax_accum._util import boxes
+from optax_accum._util.trees import Tree
 from optax_accum.checkpoint import (
     _checksums,
     _layout,

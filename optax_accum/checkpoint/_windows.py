@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from optax_accum._core.reader import Node, States
-from optax_accum._core.states import AccumulateState
-from optax_accum._core.trees import Tree
-from optax_accum._transforms.accumulate import sums
+from optax_accum._state import sums
+from optax_accum._state.reader import Node, States
+from optax_accum._state.states import AccumulateState
+from optax_accum._util.trees import Tree
 from optax_accum.checkpoint import _layout, _leaves
 from optax_accum.checkpoint._manifest import Entry
 
@@ -50,7 +50,7 @@ def with_buffers_for_open_windows(target: Tree, entries: dict[str, Entry]) -> Tr
                 "This checkpoint has an open window, and accumulation_steps=1 stores no sum for "
                 "it. Pass accumulation_steps=lambda _: 1, which does."
             )
-        return sums.of(node).abstract()
+        return sums.layout_of(node).abstract()
 
     return States(target).map_accumulators(lend)
 

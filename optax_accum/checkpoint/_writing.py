@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from optax_accum._core import boxes
-from optax_accum._core.reader import States
-from optax_accum._core.trees import Tree
-from optax_accum._transforms.accumulate import sums
+from optax_accum._state import sums
+from optax_accum._state.reader import States
+from optax_accum._util import boxes
+from optax_accum._util.trees import Tree
 from optax_accum.checkpoint import _checksums, _layout, _leaves, _processes
 from optax_accum.checkpoint._manifest import FORMAT, Entry
 from optax_accum.checkpoint._windows import check_windows, is_open
@@ -18,7 +18,7 @@ from optax_accum.checkpoint._windows import check_windows, is_open
 def flatten(tree: Tree) -> tuple[dict[str, Entry], dict[str, Any]]:
     tree = _layout.fold(boxes.unbox(tree))
     check_windows(tree, "Cannot save")
-    tree = States(tree).map_accumulators(lambda x: x if is_open(x) else sums.of(x).unsaved())
+    tree = States(tree).map_accumulators(lambda x: x if is_open(x) else sums.layout_of(x).unsaved())
     entries, arrays = {}, {}
     with _processes.together():
         for name, leaf in _leaves.named_leaves(tree).items():

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optax_accum._core import checks
-from optax_accum._core.static import Static
-from optax_accum._metrics import Metrics, extras
+from optax_accum._state.metrics import Metrics, extras
+from optax_accum._state.states import Static
+from optax_accum._util import checks
 
 
 class Reading(NamedTuple):

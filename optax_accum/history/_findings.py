@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from optax_accum._core.reasons import Reason, rejects
-from optax_accum._core.states import Outcome
+from optax_accum._state.reasons import Reason, rejects
+from optax_accum._state.states import Outcome
 from optax_accum.history._report import (
     Finding,
     Report,

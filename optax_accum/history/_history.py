@@ -13,9 +13,9 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from optax_accum._core import checks
-from optax_accum._core.states import OptimizationStep, Outcome
-from optax_accum._metrics import GROUP_COLUMNS, Metrics
+from optax_accum._state.metrics import GROUP_COLUMNS, Metrics
+from optax_accum._state.states import OptimizationStep, Outcome
+from optax_accum._util import checks
 from optax_accum.history._calls import Packed, pack, unpack
 from optax_accum.history._findings import diagnose
 from optax_accum.history._report import Report, Thresholds, summarize

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from optax_accum._core.states import Outcome
+from optax_accum._state.states import Outcome
 from optax_accum.history._report import finite_losses, printable
 from optax_accum.history._run import Run
 

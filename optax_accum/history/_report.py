@@ -8,9 +8,9 @@ from typing import Any, Literal
 import numpy as np
 from scipy import ndimage
 
-from optax_accum._core import checks
-from optax_accum._core.reasons import Reason
-from optax_accum._core.states import Outcome
+from optax_accum._state.reasons import Reason
+from optax_accum._state.states import Outcome
+from optax_accum._util import checks
 from optax_accum.history._run import Event, Run
 
 

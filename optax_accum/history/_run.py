@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 
-from optax_accum._core.reasons import Reason
-from optax_accum._core.states import OptimizationStep, Outcome
-from optax_accum._metrics import GROUP_COLUMNS
+from optax_accum._state.metrics import GROUP_COLUMNS
+from optax_accum._state.reasons import Reason
+from optax_accum._state.states import OptimizationStep, Outcome
 from optax_accum.history._calls import Reading
 
 # What a `Run` stores beside its events.

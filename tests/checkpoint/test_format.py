@@ -140,3 +140,13 @@ def test_a_run_in_bfloat16_alone_opens_and_finishes_its_window():
         params, state = write_bfloat16.advance(stored, 5.0, 3)
         chex.assert_trees_all_equal(params, optax.tree.full_like(start[0], -7), strict=True)
         assert optax.tree.get(state, "draws") == 2
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize(
+    "name",
+    ["_core.reasons.Reason", "_transforms.scale_rules.LossScaleConfig", "_metrics.Metrics"],
+)
+def test_a_pickle_finds_a_class_in_the_module_of_release_0_2(name):
+    module, _, kind = f"optax_accum.{name}".rpartition(".")
+    assert pickle.loads(f"c{module}\n{kind}\n.".encode()) is getattr(oa, kind)

@@ -1,6 +1,6 @@
 """The public function, and the checks of its arguments."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from optax_accum._core import checks, devices, trees
-from optax_accum._core.trees import Tree
+from optax_accum._devices import array_types
+from optax_accum._jaxpr import draws
+from optax_accum._jaxpr.traced import Traced
 from optax_accum._ops.map_where.blocks import Blocks
 from optax_accum._ops.map_where.passes import Passes
-from optax_accum._ops.map_where.traced import trace_chunk
+from optax_accum._util import checks, trees
+from optax_accum._util.trees import Tree
 
 
 @jax.named_scope("map_where")
@@ -70,15 +72,17 @@ def map_where(
     arrays, where = _checked(arrays, where)
     leaves = jax.tree.leaves(arrays)
     # Under `shard_map`, each device picks its own entries if it has its own of anything.
-    varying = frozenset().union(*map(devices.varying_axes, (where, *leaves)))
-    where, *leaves = (devices.add_varying(x, varying) for x in (where, *leaves))
+    varying = frozenset().union(*map(array_types.varying_axes, (where, *leaves)))
+    where, *leaves = (array_types.add_varying(x, varying) for x in (where, *leaves))
 
     blocks = Blocks.of(where, leaves)
     entries, selection = [*map(blocks.split, leaves)], blocks.select(where, int(chunk_size))
     chunk = selection.take(entries, 0)  # Only its types are read.
-    traced, shared = trace_chunk(lambda x: function(*trees.with_leaves(arrays, x)), chunk)
+    traced, shared = _trace_chunk(lambda x: function(*trees.unflatten_like(arrays, x)), chunk)
     found = Passes(traced, adds_up=reduction == "sum")(selection, shared, entries)
-    return trees.with_leaves(traced.result_types, found if reduction else map(blocks.merge, found))
+    return trees.unflatten_like(
+        traced.result_types, found if reduction else map(blocks.merge, found)
+    )
 
 
 def _checked(arrays: tuple[Tree, ...], where: Any) -> tuple[tuple[Tree, ...], jax.Array]:
@@ -109,3 +113,28 @@ def _checked(arrays: tuple[Tree, ...], where: Any) -> tuple[tuple[Tree, ...], ja
                 "shape every array begins with, and let the function close over any other array."
             )
     return jax.tree.map(jnp.asarray, arrays), jnp.asarray(where)
+
+
+def _trace_chunk(function: Callable[[Any], Tree], chunk: Sequence[Any]) -> tuple[Traced, list[Any]]:
+    """Returns a traced function of `(shared, chunk)`, and the `shared` arrays that it captures."""
+    traced = Traced.from_function(function, chunk)
+    _check_results(traced.result_types, len(chunk[0]))
+    if draws.repeated_samples(traced, True):
+        raise ValueError(
+            "The function of `map_where` draws random numbers, and every chunk would get the same. "
+            "Draw them before, or pass a key for each entry: jax.random.split(key, where.shape). "
+            "If they are a Linen module's first parameters, call it once before, when "
+            "self.is_initializing()."
+        )
+    # Under `shard_map`, the gradient of a shared array is all-reduced once, after the loop.
+    return traced.closure_converted(hoist_marks=True)
+
+
+def _check_results(types: Tree, size: int) -> None:
+    for path, x in jax.tree.leaves_with_path(types):
+        if x.shape[:1] != (size,):
+            raise ValueError(
+                f"For a chunk of {size} entries, the function's result{jax.tree_util.keystr(path)} "
+                f"has the shape {x.shape}. Return one value for each entry, on the first axis. "
+                "For their total, pass reduction='sum'."
+            )

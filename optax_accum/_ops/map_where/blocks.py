@@ -15,11 +15,12 @@ from flax import struct
 from jax import lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from optax_accum._core import devices, specs, trees
-from optax_accum._core.control import zeros
-from optax_accum._core.trees import Tree
-from optax_accum._jaxpr import collectives, loop_counts
+from optax_accum._devices import collectives, placement
+from optax_accum._devices.array_types import zeros_of_type
+from optax_accum._jaxpr import communication, loop_counts
 from optax_accum._jaxpr.traced import Traced
+from optax_accum._util import trees
+from optax_accum._util.trees import Tree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +39,9 @@ class Blocks:
         mesh = next((x for x in meshes if not x.empty), meshes[0])
         spec = max((tuple(x.spec)[: where.ndim] for x in shardings), key=lambda x: any(x))
         # Which Auto axes split the rows cannot be seen, so there is a block for all of them.
-        parts = math.prod(mesh.shape[x] for x in (*specs.axes_of(spec[0]), *mesh.auto_axes))
+        parts = math.prod(
+            mesh.shape[x] for x in (*placement.axes_in_entry(spec[0]), *mesh.auto_axes)
+        )
         return cls(math.gcd(len(where), parts), where.shape, spec, mesh)
 
     def split(self, x: jax.Array) -> jax.Array:
@@ -65,8 +68,8 @@ class Blocks:
         """That of `x`, with `spec` in place of its first `axes` entries."""
         if not self.mesh.explicit_axes:
             return None
-        used = tuple(axis for entry in spec for axis in specs.axes_of(entry))
-        rest = specs.without(jax.typeof(x).sharding.spec, used)
+        used = tuple(axis for entry in spec for axis in placement.axes_in_entry(entry))
+        rest = placement.without_axes(jax.typeof(x).sharding.spec, used)
         return NamedSharding(self.mesh, PartitionSpec(*spec, *tuple(rest)[axes:]))
 
     def gather(self, x: jax.Array, indices: jax.Array) -> jax.Array:
@@ -123,10 +126,10 @@ class Selection(struct.PyTreeNode):
         traced = Traced.from_function(on_chunk, first := jnp.int32(0))
         types, length = traced.result_types, self.order.shape[1]
         # Devices that communicate in each iteration have to make as many iterations.
-        most = devices.largest(counts.max(), collectives.axes_used_by(traced, only_sending=True))
+        most = collectives.pmax(counts.max(), communication.axes_used_by(traced, only_sending=True))
         most = loop_counts.safe_count(most, length)
         buffers = jax.tree.map(lambda x: x.update(shape=(len(x), length, *x.shape[2:])), types[0])
-        start = first, zeros(buffers), trees.widen(zeros(types[1]))
+        start = first, zeros_of_type(buffers), trees.widen(zeros_of_type(types[1]))
         _, buffers, totals = lax.while_loop(lambda x: x[0] * self.size < most, iteration, start)
         return jax.tree.map(self._unsorted, buffers), totals
 

@@ -12,13 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from optax_accum._core import trees
-from optax_accum._core.control import conform
-from optax_accum._core.trees import Tree
+from optax_accum._devices.array_types import match_type
 from optax_accum._jaxpr import arithmetic
 from optax_accum._jaxpr.backward import RESIDUALS, Backward
 from optax_accum._jaxpr.traced import Traced
 from optax_accum._ops.map_where.blocks import Selection
+from optax_accum._util import trees
+from optax_accum._util.trees import Tree
 
 Mask: TypeAlias = Callable[[jax.Array], jax.Array]
 # Of the shared arrays and of the entries, those that are differentiated, by their numbers.
@@ -74,7 +74,7 @@ class Passes:
         def scaled(x: jax.Array, is_used: jax.Array) -> jax.Array:
             (factor,), x = seeds.values(), trees.widen(x)
             is_used = jnp.expand_dims(is_used, range(is_used.ndim, x.ndim))
-            return x * trees.keep_if(is_used, factor.astype(x.dtype))  # It may be 1 / 0.
+            return x * trees.zeros_unless(is_used, factor.astype(x.dtype))  # It may be 1 / 0.
 
         if not seeds:
             grads = {}, {}
@@ -85,7 +85,7 @@ class Passes:
             of_shared = {i: scaled(x, selection.where.any()) for i, x in grads[0].items()}
             grads = of_shared, {i: scaled(x, selection.where) for i, x in grads[1].items()}
         return None, *(
-            [conform(found[i], x) if i in found else None for i, x in enumerate(part)]
+            [match_type(found[i], x) if i in found else None for i, x in enumerate(part)]
             for part, found in zip((shared, entries), grads)
         )
 
@@ -105,7 +105,7 @@ class Passes:
         start = tuple({i: part[i] for i in own} for part, own in zip((shared, chunk), moving))
         values, pull, found = jax.vjp(forward, start, has_aux=True)
         backward = Backward.from_vjp(pull, values)
-        grads = backward(jax.tree.map(conform, seeds, values))
+        grads = backward(jax.tree.map(match_type, seeds, values))
         needed = _needed(backward)
         return found, tuple({i: x[i] for i in x if own[i]} for x, own in zip(grads, needed))  # type: ignore[return-value]
 

@@ -8,17 +8,18 @@ import jax
 import jax.numpy as jnp
 
 from optax_accum._batching.plan import map_tagged
-from optax_accum._core import boxes, checks, devices, partition, trees
-from optax_accum._core.control import conform
-from optax_accum._core.trees import Tree
-from optax_accum._gradients import multiply_loss
-from optax_accum._jaxpr import collectives, copies
+from optax_accum._devices import array_types
+from optax_accum._devices.array_types import match_type
+from optax_accum._jaxpr import communication, copies
 from optax_accum._jaxpr.backward import Backward
 from optax_accum._jaxpr.traced import COSTLY, Traced
 from optax_accum._step.model import Arguments, TracedModel
 from optax_accum._step.results import as_losses
 from optax_accum._step.trace import trace_model
 from optax_accum._step.whole_batch import WholeBatch
+from optax_accum._transforms.gradients import multiply_loss
+from optax_accum._util import boxes, checks, parameters, trees
+from optax_accum._util.trees import Tree
 
 # The features of the whole batch, by their names.
 Features = dict[str, jax.Array]
@@ -60,12 +61,14 @@ class BatchLoss:
             params, features, scale, batch = inputs
 
             def scaled(floats: tuple[Features, Tree]) -> tuple[jax.Array, Value]:
-                module = fixed.model(partition.with_trained(params, floats[1]))
+                module = fixed.model(parameters.with_trained(params, floats[1]))
                 value = _call(model, module, features | floats[0], fixed.args, batch)
-                return multiply_loss(devices.vary(value.loss, options.own_axes), scale), value
+                return multiply_loss(
+                    array_types.mark_varying(value.loss, options.own_axes), scale
+                ), value
 
             floats = {name: x for name, x in features.items() if trees.is_inexact(x)}
-            loss, pull, value = jax.vjp(scaled, (floats, partition.trained(params)), has_aux=True)
+            loss, pull, value = jax.vjp(scaled, (floats, parameters.trained(params)), has_aux=True)
             return loss, value, Backward.from_vjp(pull, loss)
 
         def both_ways(features: Features, share: jax.Array) -> Evaluated:
@@ -73,7 +76,7 @@ class BatchLoss:
             traced = trace_model(forward, inputs, model.fixed_arguments, options)
             loss, value, backward = jax.tree.map(jnp.asarray, traced(inputs))
             self.crosses = backward.crosses(options.axes)
-            return Evaluated(value, *backward(conform(share, loss)))
+            return Evaluated(value, *backward(match_type(share, loss)))
 
         self.crosses = False
         self._traced = Traced.from_function(both_ways, features, jnp.float32(1))
@@ -91,7 +94,7 @@ class BatchLoss:
     def is_cheap(self) -> bool:
         """Whether the cotangents need no layer and no collective, so any microbatch can ask."""
         has_layers = any(COSTLY in x for x in self._sources.cotangents.values())
-        is_local = not collectives.axes_used_by(self._traced)
+        is_local = not communication.axes_used_by(self._traced)
         return is_local and not has_layers and not self._traced.has_mutable_arrays
 
     @property
@@ -112,7 +115,7 @@ def evaluate(model: TracedModel, uncast: Tree, features: Features) -> Value:
 def _whole_batch(model: TracedModel) -> Tree:
     """The compiler drops the gathering of each array that the loss does not read."""
     batch = jax.tree.map(lambda x: model.options.gather(jnp.asarray(x)), model.arguments.batch)
-    return devices.vary(batch, model.options.axes)
+    return array_types.mark_varying(batch, model.options.axes)
 
 
 def _call(
@@ -123,7 +126,7 @@ def _call(
     assert isinstance(function, WholeBatch)
     tree = map_tagged(lambda x: features[x.name], model.types.value)
     call = functools.partial(
-        boxes.lend, lambda module, *args: function.call_loss(module, tree, args, batch)
+        boxes.call_on_copies, lambda module, *args: function.call_loss(module, tree, args, batch)
     )
     out, assignments = call(module, *args)
     # `nnx.remat`, for one, assigns the value that a parameter already has.

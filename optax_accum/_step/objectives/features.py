@@ -14,11 +14,10 @@ from jax import lax
 
 from optax_accum._batching import weighing
 from optax_accum._batching.plan import Microbatch, Tagged, map_tagged, tagged_leaves
-from optax_accum._core import arithmetic, checks, devices, trees
-from optax_accum._core.counters import Digits
-from optax_accum._core.devices import Axes
-from optax_accum._core.trees import Tree
-from optax_accum._metrics import Term
+from optax_accum._devices import collectives
+from optax_accum._devices.array_types import Axes
+from optax_accum._state.counters import Digits
+from optax_accum._state.metrics import Term
 from optax_accum._step import reductions
 from optax_accum._step.loss import Loss
 from optax_accum._step.model import TracedModel
@@ -29,6 +28,8 @@ from optax_accum._step.objectives.one_pass import OnePass
 from optax_accum._step.objectives.stores import FeatureStores, Stores
 from optax_accum._step.results import Output
 from optax_accum._transforms.summing import Summing, Weighting
+from optax_accum._util import arithmetic, checks, trees
+from optax_accum._util.trees import Tree
 
 # One pass goes over all features for each microbatch, and holds several copies of them. With more
 # entries than this, such as all logits, a second forward pass is the smaller cost.
@@ -55,8 +56,8 @@ def accumulate(
     early = FeatureStores(loss, [name for name in names if name not in late])
     stores, outputs = early.encode_all(runs_model=not tries_one_pass)
     features, weights = early.joined(stores), _unshared_weights(loss, outputs.weight)
-    weight = lax.stop_gradient(devices.total(weights.astype(summing.dtype).sum(), axes))
-    largest = lax.stop_gradient(devices.largest(weights.max().astype(summing.dtype), axes))
+    weight = lax.stop_gradient(collectives.psum(weights.astype(summing.dtype).sum(), axes))
+    largest = lax.stop_gradient(collectives.pmax(weights.max().astype(summing.dtype), axes))
     # Each microbatch's cotangents get the size that its own mean loss would give them. So the
     # loss scale means the same, however many microbatches there are.
     boost = weight / jnp.where(largest > 0, largest, 1) / window.loss_scale
@@ -69,7 +70,7 @@ def accumulate(
         value, _, gradient = whole_loss(features, share)
     else:
         value, cotangents, gradient = whole_loss(features, share)
-        stored = early.stored_cotangents(devices.total(cotangents, axes))
+        stored = early.stored_cotangents(collectives.psum(cotangents, axes))
 
         def seed(_: None, out: Output, microbatch: Microbatch) -> tuple[None, Seed]:
             return None, _seed(early, boost, largest, stored, out, microbatch)
@@ -80,16 +81,16 @@ def accumulate(
     if whole_loss.reads_parameters:
         gradient = arithmetic.multiply(trees.widen(gradient), weight)
         total = summing.add_weighted(
-            total, trees.keep_if(~window.is_blocked, gradient), window.number, axes
+            total, trees.zeros_unless(~window.is_blocked, gradient), window.number, axes
         )
     own_weight = weights.astype(summing.dtype).sum()
     sums = counts.sums._replace(
         weight=own_weight,
-        exact_weight=Digits.of(weights, summing.dtype),
+        exact_weight=Digits.from_weights(weights, summing.dtype),
         loss_sum=value.loss.astype(summing.dtype) * own_weight,
         loss_weight=own_weight,
     )
-    counts = counts._replace(sums=trees.keep_if(~window.is_blocked & (own_weight > 0), sums))
+    counts = counts._replace(sums=trees.zeros_unless(~window.is_blocked & (own_weight > 0), sums))
     terms = {name: Term(x, weight) for name, x in value.terms.items()} or None
     return Result(
         accumulated._replace(total=total, counts=counts), whole_loss.crosses, value.aux, terms
@@ -107,7 +108,7 @@ def evaluate(loss: Loss, uncast: Tree) -> tuple[Output, jax.Array]:
     stores, outputs = everything.encode_all()
     value = _agreed(batch_loss.evaluate(model, uncast, everything.joined(stores)), axes)
     weights = outputs.weight.astype(value.loss.dtype)
-    weight = devices.total(_unshared_weights(loss, weights).astype(weights.dtype).sum(), axes)
+    weight = collectives.psum(_unshared_weights(loss, weights).astype(weights.dtype).sum(), axes)
 
     def as_term(x: jax.Array) -> Term:
         return Term(jnp.where(weight > 0, x, jnp.nan), lax.stop_gradient(weight))
@@ -148,11 +149,11 @@ def _seed(
     empty = map_tagged(_may_be_empty, features, cotangents)
     # Rows without weight still matter if the loss looked at them, as extra negatives do.
     is_used = jnp.array([(x != 0).any() for x in jax.tree.leaves(cotangents)], bool).any()
-    is_needed = devices.anywhere(
+    is_needed = collectives.any_device(
         (out.weight > 0) | is_used, model.options.axes if model.crosses else ()
     )
     drops_nans = None if model.crosses else jnp.array(jax.tree.leaves(empty), bool).all()
-    factor = trees.keep_if(is_needed, largest_weight)
+    factor = trees.zeros_unless(is_needed, largest_weight)
     return Seed(Weighting(out.weight, factor, None, drops_nans=drops_nans), cotangents, empty)
 
 
@@ -183,7 +184,7 @@ def _from_the_model(model: TracedModel) -> list[str]:
 
 def _agreed(value: Value, axes: Axes) -> Value:
     """Returns the first device's value, so that `shard_map` knows that all have the same."""
-    return jax.tree.map(lambda x: devices.gather(jnp.asarray(x)[None], axes)[0], value)
+    return jax.tree.map(lambda x: collectives.all_gather(jnp.asarray(x)[None], axes)[0], value)
 
 
 def _may_be_empty(feature: Tagged, cotangent: Tagged) -> jax.Array | None:

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from optax_accum._batching.plan import Microbatch
-from optax_accum._core import trees
-from optax_accum._core.trees import Tree
-from optax_accum._metrics import Term
+from optax_accum._state.metrics import Term
 from optax_accum._step.model import TracedModel
 from optax_accum._step.results import Output
 from optax_accum._transforms.summing import Counts, Summing, Weighting, split_factor
+from optax_accum._util import trees
+from optax_accum._util.trees import Tree
 
 
 class Seed(NamedTuple):
@@ -90,7 +90,7 @@ def one_mean(model: TracedModel, summing: Summing, add_all: AddAll, window: Wind
         weighting = summing.weighting(out.weight, out.value)
         if not model.crosses:
             return None, Seed(weighting, jnp.ones((), summing.dtype))
-        factor = trees.keep_if(weighting.is_needed, weighting.factor)
+        factor = trees.zeros_unless(weighting.is_needed, weighting.factor)
         share, common = split_factor(factor, model.options.axes)
         return None, Seed(weighting._replace(factor=common, is_empty=False), share, share == 0)
 

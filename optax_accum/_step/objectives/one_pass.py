@@ -26,14 +26,15 @@ import jax.numpy as jnp
 import optax
 
 from optax_accum._batching.plan import Microbatch
-from optax_accum._core import devices, hashing, trees
-from optax_accum._core.control import conform, zeros
-from optax_accum._core.trees import Tree
+from optax_accum._devices import array_types, collectives
+from optax_accum._devices.array_types import match_type, zeros_of_type
+from optax_accum._jaxpr.conditional import bounded_while, run_if
 from optax_accum._step.objectives.batch_loss import BatchLoss, Features
 from optax_accum._step.objectives.objective import Accumulated, AddAll, Seed, Window
 from optax_accum._step.objectives.stores import FeatureStores, Stores
 from optax_accum._step.results import Output
-from optax_accum._transforms.conditional import bounded_while, run_if
+from optax_accum._util import randomness, trees
+from optax_accum._util.trees import Tree
 
 # Two evaluations of the loss are compiled apart, and may differ by so many roundings.
 _ROUNDINGS = 64
@@ -113,7 +114,7 @@ class OnePass:
                 return progress, seed_from(cotangents, out, microbatch)
 
             # The window's sum was 0 unless it is blocked. Cleared like this, its memory is reused.
-            total = trees.keep_if(window.is_blocked | ~has_run, total)
+            total = trees.zeros_unless(window.is_blocked | ~has_run, total)
             accumulated = add_all(seed, total, self._start())
             features, is_exact = self._verify(accumulated.memory)
             return _Attempt(
@@ -126,16 +127,16 @@ class OnePass:
 
         def again(last: _Attempt) -> _Attempt:
             new = attempt(last.accumulated.total, last.features, last.is_known, last.has_run)
-            return jax.tree.map(conform, new, last)
+            return jax.tree.map(match_type, new, last)
 
         def encode_all(blank: Features) -> Features:
-            return jax.tree.map(conform, self.stores.joined(self.stores.encode_all()[0]), blank)
+            return jax.tree.map(match_type, self.stores.joined(self.stores.encode_all()[0]), blank)
 
         mixes_rows, no = ~self._works_on_random_features(), jnp.array(False)
-        _, features = run_if(mixes_rows, encode_all, zeros(self.stores.joined_types()))
+        _, features = run_if(mixes_rows, encode_all, zeros_of_type(self.stores.joined_types()))
         types = attempt.eval_shape(window.total, features, mixes_rows, no)
-        nothing = zeros(types.accumulated._replace(total=None))._replace(total=window.total)
-        first = jax.tree.map(conform, _Attempt(nothing, features, mixes_rows, no, no), types)
+        nothing = zeros_of_type(types.accumulated._replace(total=None))._replace(total=window.total)
+        first = jax.tree.map(match_type, _Attempt(nothing, features, mixes_rows, no, no), types)
         last = bounded_while(lambda x: ~x.is_exact, again, first, most=2)
         return last.accumulated, self.known | last.features
 
@@ -159,7 +160,9 @@ class OnePass:
         empty = self.stores.empty()
         floats = {name: x for name, x in empty.items() if trees.is_inexact(jax.tree.leaves(x)[0])}
         unused = jax.tree.map(lambda x: x != 0, floats)
-        return _Progress(empty, floats, unused, devices.vary(jnp.array(False), self._axes))
+        return _Progress(
+            empty, floats, unused, array_types.mark_varying(jnp.array(False), self._axes)
+        )
 
     def _advance(
         self,
@@ -197,20 +200,20 @@ class OnePass:
         used = jax.tree.map(jnp.where, is_here, cotangents, progress.used)
         is_used = jax.tree.map(jnp.logical_or, is_here, progress.is_used)
         return jax.tree.map(
-            conform, _Progress(written, used, is_used, has_changed), progress
+            match_type, _Progress(written, used, is_used, has_changed), progress
         ), cotangents
 
     def _verify(self, progress: _Progress) -> tuple[Features, jax.Array]:
         """Returns the complete features, and whether each used cotangent was the true one."""
         features = self.stores.joined(progress.features)
         differs = _any_differs(progress.used, self._cotangents(features), progress.is_used)
-        return features, ~devices.anywhere(differs | progress.has_changed, self._axes)
+        return features, ~collectives.any_device(differs | progress.has_changed, self._axes)
 
     def _cotangents(self, features: Features) -> Stores:
         return self.stores.stored_cotangents(self.batch_loss.cotangents(self.known | features))
 
     @property
-    def _axes(self) -> devices.Axes:
+    def _axes(self) -> array_types.Axes:
         return self.stores.loss.model.options.axes
 
 
@@ -218,7 +221,7 @@ def _any_differs(used: Stores, true: Stores, where: Stores) -> jax.Array:
     """Whether a cotangent differs by more than rounding. NaN equals NaN, and infinity itself."""
 
     def differs(a: jax.Array, b: jax.Array, where: jax.Array) -> jax.Array:
-        size = trees.keep_if(where & jnp.isfinite(b), abs(b))
+        size = trees.zeros_unless(where & jnp.isfinite(b), abs(b))
         # A cotangent near 0 may be the difference of two of the usual size.
         usual = size.sum() / jnp.maximum(where.sum(dtype=size.dtype), 1)
         is_close = abs(a - b) <= _ROUNDINGS * jnp.finfo(b.dtype).eps * (size + usual)
@@ -229,5 +232,7 @@ def _any_differs(used: Stores, true: Stores, where: Stores) -> jax.Array:
 
 def _random_like(like: Tree, seed: jax.Array) -> jax.Array:
     """Returns numbers between 0.5 and 1.5, of which a logarithm or a root can be taken."""
-    uniform = (hashing.bits(like.shape, seed.astype(jnp.uint32)) >> 8).astype(jnp.float32) / 2**24
-    return conform(uniform + 0.5, like)
+    uniform = (randomness.random_words(like.shape, seed.astype(jnp.uint32)) >> 8).astype(
+        jnp.float32
+    ) / 2**24
+    return match_type(uniform + 0.5, like)

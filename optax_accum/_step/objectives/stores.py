@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 
 from optax_accum._batching.plan import Microbatch, check_one_shape, map_tagged, tagged_leaves
-from optax_accum._core import devices, trees
-from optax_accum._core.control import conform, zeros
-from optax_accum._core.trees import Tree
+from optax_accum._devices import array_types, collectives
+from optax_accum._devices.array_types import match_type, zeros_of_type
 from optax_accum._step.loss import Loss
 from optax_accum._step.objectives.batch_loss import Features
 from optax_accum._step.results import Output
+from optax_accum._util import trees
+from optax_accum._util.trees import Tree
 
 # By its name, each feature's store of the plan, or its running total if it is summed.
 Stores: TypeAlias = dict[str, Tree]
@@ -34,7 +35,9 @@ class FeatureStores:
     def empty(self) -> Stores:
         stores = self.loss.empty_stores(lambda out: out.value)
         sums = (x for x in tagged_leaves(self.loss.model.types.value) if x.kind == "sum")
-        stores |= {x.name: devices.vary(zeros(x.value), self._axes) for x in sums}
+        stores |= {
+            x.name: array_types.mark_varying(zeros_of_type(x.value), self._axes) for x in sums
+        }
         return {name: stores[name] for name in self.names}
 
     def of_output(self, out: Output) -> Features:
@@ -50,7 +53,7 @@ class FeatureStores:
             if name not in self._summed:
                 return microbatch.write(store, features[name])
             check_one_shape(name, [features[name].shape, store.shape])
-            return store + trees.keep_if(adds_sums, features[name])
+            return store + trees.zeros_unless(adds_sums, features[name])
 
         return {name: write(name, store) for name, store in stores.items()}
 
@@ -63,12 +66,15 @@ class FeatureStores:
         """Returns the whole batch's features, with zeros for what other devices compute."""
         to_batch = self.loss.plan.to_batch
         features = {name: x if name in self._summed else to_batch(x) for name, x in stores.items()}
-        return devices.vary(features, self._axes)
+        return array_types.mark_varying(features, self._axes)
 
     def joined(self, stores: Stores) -> Features:
         """Returns the whole batch's features."""
-        features = {name: devices.merge(x, self._axes) for name, x in self.partial(stores).items()}
-        return devices.vary(features, self._axes)
+        features = {
+            name: collectives.merge_disjoint(x, self._axes)
+            for name, x in self.partial(stores).items()
+        }
+        return array_types.mark_varying(features, self._axes)
 
     def joined_types(self) -> Features:
         return jax.eval_shape(lambda: self.joined(self.empty()))
@@ -84,7 +90,7 @@ class FeatureStores:
         """The transpose of `written`: one microbatch's part of the stored cotangents."""
         features = {name: x for name, x in self.of_output(out).items() if name in cotangents}
         empty, counts = jax.tree.map(jnp.zeros_like, cotangents), self.adds_sums(out, microbatch)
-        varying = devices.vary(features, self._axes)
+        varying = array_types.mark_varying(features, self._axes)
         return _transpose(lambda x: self.written(empty, microbatch, x, counts), varying, cotangents)
 
     def encode_all(self, runs_model: bool = True) -> tuple[Stores, Output]:
@@ -119,11 +125,11 @@ class FeatureStores:
         return {x.name for x in tagged_leaves(self.loss.model.types.value) if x.kind == "sum"}
 
     @property
-    def _axes(self) -> devices.Axes:
+    def _axes(self) -> array_types.Axes:
         return self.loss.model.options.axes
 
 
 def _transpose(linear: Callable[[Tree], Tree], like: Tree, cotangents: Tree) -> Tree:
     """Applies the transpose of a linear function whose argument has the type of `like`."""
     results, pull = jax.vjp(linear, like)
-    return pull(jax.tree.map(conform, cotangents, results))[0]
+    return pull(jax.tree.map(match_type, cotangents, results))[0]

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 
 from optax_accum._batching.plan import Microbatch
-from optax_accum._core import devices, trees
-from optax_accum._core.trees import Tree
+from optax_accum._devices import collectives
 from optax_accum._step.loss import Loss
 from optax_accum._step.objectives.objective import AddAll, Result, Seed, Window
 from optax_accum._step.results import Output
 from optax_accum._transforms.summing import Summing, Weighting
+from optax_accum._util import trees
+from optax_accum._util.trees import Tree
 
 
 def accumulate(loss: Loss, summing: Summing, add_all: AddAll, window: Window) -> Result:
@@ -25,13 +26,15 @@ def accumulate(loss: Loss, summing: Summing, add_all: AddAll, window: Window) ->
         assert out.counts is not None
         names, weights = sorted(out.value), out.counts.astype(summing.dtype)
         present = (weights > 0) & (totals > 0)
-        shares = trees.keep_if(present, summing.factor(weights) / jnp.where(present, totals, 1))
+        shares = trees.zeros_unless(
+            present, summing.factor(weights) / jnp.where(present, totals, 1)
+        )
         losses = jnp.stack([out.value[name].astype(summing.dtype) for name in names])
-        value = trees.keep_if(present, shares * losses).sum()
+        value = trees.zeros_unless(present, shares * losses).sum()
         # The largest cotangent is 1, as for one loss, so float16 keeps its range.
         largest = jax.lax.stop_gradient(shares.max())
         largest = (
-            devices.largest(largest, loss.model.options.axes) if loss.model.crosses else largest
+            collectives.pmax(largest, loss.model.options.axes) if loss.model.crosses else largest
         )
         cotangents = shares / jnp.where(largest > 0, largest, 1)
         weighting = Weighting(out.weight, whole * largest, whole * value, parts=out.counts)
@@ -50,4 +53,4 @@ def _count(loss: Loss, summing: Summing) -> jax.Array:
         return None, out._replace(value=out.exact_weight.astype(summing.dtype))
 
     counts = loss.loop(visit, None)[1].value
-    return jax.lax.stop_gradient(devices.total(counts.sum(0), loss.model.options.axes))
+    return jax.lax.stop_gradient(collectives.psum(counts.sum(0), loss.model.options.axes))

@@ -1,0 +1,94 @@
+"""Helpers for the named axes of `pmap`, `shard_map` and `vmap`."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from optax_accum._devices import array_types
+from optax_accum._devices.array_types import (
+    Axes,
+    mark_varying,
+)
+from optax_accum._util.arithmetic import (
+    is_overwritten,
+)
+from optax_accum._util.randomness import is_key
+from optax_accum._util.trees import Tree, unflatten_like, widen, zeros_unless
+
+
+def all_reduce_gradients(
+    total: Tree, axes: array_types.Axes, split: list[array_types.Axes] | None = None
+) -> Tree:
+    """Combines the devices' sums in at least float32, but not along axes that `split` a leaf."""
+    if not axes:
+        return total
+    pairs = jax.tree.leaves_with_path(total)
+    leaves = []
+    for (path, leaf), own in zip(pairs, split or [()] * len(pairs)):
+        rest = tuple(axis for axis in axes if axis not in own)
+        add = pmax if is_overwritten(path) else psum
+        leaves.append(add(widen(leaf), rest))
+    return unflatten_like(total, leaves)
+
+
+def psum(tree: Tree, axes: Axes) -> Tree:
+    """Sums over the devices, if there are any."""
+    if not axes:
+        return tree
+    _check_bound(axes)
+    return lax.psum(mark_varying(tree, axes), axes)
+
+
+def pmax(tree: Tree, axes: Axes) -> Tree:
+    """The maximum over the devices, if there are any."""
+    return lax.pmax(mark_varying(tree, axes), axes) if axes else tree
+
+
+def _among_all_rows(x: jax.Array, axes: Axes) -> jax.Array:
+    """Returns this device's rows at their place among all devices' rows. The others are zeros."""
+    if not axes:
+        return x
+    is_mine = jnp.arange(lax.axis_size(axes)) == index_and_count(axes)[0]
+    return zeros_unless(is_mine.reshape(-1, *[1] * x.ndim), x[None]).reshape(-1, *x.shape[1:])
+
+
+def merge_disjoint(x: jax.Array, axes: Axes) -> jax.Array:
+    """Completes an array of which each entry is 0 on all devices but one.
+
+    This is a sum, so `shard_map` knows that all devices have the same result.
+    """
+    if not axes:
+        return x
+    return psum(x.astype(jnp.int32) if x.dtype == bool else x, axes).astype(x.dtype)
+
+
+def all_gather(x: Tree, axes: Axes) -> jax.Array:
+    """Returns every device's rows, in order."""
+    if is_key(x):
+        return jax.random.wrap_key_data(all_gather(jax.random.key_data(x), axes), dtype=x.dtype)
+    return merge_disjoint(_among_all_rows(x, axes), axes)
+
+
+def any_device(flags: Tree, axes: Axes) -> Tree:
+    """Whether each flag is set on any device."""
+    if not axes:
+        return flags
+    counts = psum(jnp.stack(jax.tree.leaves(flags)).astype(jnp.int32), axes)
+    return unflatten_like(flags, counts > 0)
+
+
+def index_and_count(axes: Axes) -> jax.Array:
+    """This device's index and the number of devices."""
+    _check_bound(axes)
+    return jnp.stack([lax.axis_index(axes), jnp.int32(lax.axis_size(axes))])
+
+
+def _check_bound(axes: Axes) -> None:
+    try:
+        lax.axis_size(axes)
+    except NameError:
+        raise ValueError(
+            f"axis_name names {axes}, but no enclosing pmap or shard_map has such an axis. Call "
+            "`update` and `flush` inside it. Or, under plain jit, "
+            "leave axis_name out: the gradients of a sharded batch are already global."
+        ) from None

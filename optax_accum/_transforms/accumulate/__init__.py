@@ -1,1 +1,0 @@
-"""`accumulate`: its arguments, and the window that it fills and closes."""
