@@ -1,4 +1,10 @@
-"""TODO"""
+"""What an array's type says about devices, and making two such types match.
+
+Inside `shard_map`, JAX tracks the axes along which a value *varies*: those along which devices may
+hold different values of it. That matters here in two ways. A loop's carry has to keep its type. And
+the gradient for a value that does not vary is all-reduced automatically, which would happen for
+each microbatch. `pmap` and `check_vma=False` track nothing.
+"""
 
 from collections.abc import Hashable, Sequence
 from typing import TypeAlias
@@ -12,7 +18,10 @@ from optax_accum._util.trees import Tree
 
 
 def match_type(x: ArrayLike, like: ArrayLike | jax.ShapeDtypeStruct) -> jax.Array:
-    """Gives `x` the dtype, explicit sharding and varying axes of `like`, as a loop requires."""
+    """Returns `x` with the dtype, Explicit sharding and varying axes of `like`.
+
+    A loop requires that of its carry. Axes along which `x` varies already are kept.
+    """
     wanted = jax.typeof(like)
     if jax.typeof(x).dtype != wanted.dtype:
         x = jnp.asarray(x).astype(wanted.dtype)
@@ -22,7 +31,7 @@ def match_type(x: ArrayLike, like: ArrayLike | jax.ShapeDtypeStruct) -> jax.Arra
 
 
 def zeros_of_type(types: Tree) -> Tree:
-    """Zeros of the types that `jax.eval_shape` gave."""
+    """Returns zeros for a tree of types from `jax.eval_shape`, sharded and varying alike."""
     return jax.tree.map(lambda like: match_type(jnp.zeros(like.shape, like.dtype), like), types)
 
 
@@ -30,19 +39,24 @@ Axes: TypeAlias = tuple[Hashable, ...]
 
 
 def as_axes(axis_name: Hashable | Sequence[Hashable] | None) -> Axes:
+    """Returns an `axis_name` argument, which may be `None`, one name or several, as a tuple."""
     if axis_name is None:
         return ()
     return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
 
 
 def shard_axes(tree: Tree, scalar: jax.Array) -> Axes:
-    """The axes along which devices have different parts of `tree`, and yet the same `scalar`."""
+    """Returns the axes along which `tree` is split into shards inside `shard_map`.
+
+    Those are the axes along which some leaf varies, though `scalar`, a counter of the state, does
+    not.
+    """
     varying = {axis for x in jax.tree.leaves(tree) for axis in varying_axes(x)}
     return tuple(sorted(varying - varying_axes(scalar), key=str))
 
 
 def is_local(tree: Tree) -> bool:
-    """Whether the compiler splits nothing over devices, here or in `tree`."""
+    """Whether no Auto or Explicit axis has several devices, in the current mesh or in `tree`."""
     meshes = (
         jax.sharding.get_abstract_mesh(),
         *(jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree)),
@@ -51,39 +65,50 @@ def is_local(tree: Tree) -> bool:
 
 
 def varying_axes(x: object) -> frozenset[Hashable]:
-    """The axes along which `shard_map` knows that `x` may differ."""
+    """Returns the axes along which `shard_map` knows that `x` may differ by device."""
     return jax.typeof(x).manual_axis_type.varying
 
 
 def add_varying(x: Tree, axes: frozenset[Hashable]) -> jax.Array:
+    """Returns the array `x`, typed as varying along `axes` too. No value changes."""
     missing = axes - varying_axes(x)
     return lax.pcast(x, tuple(missing), to="varying") if missing else x
 
 
 def _tracked_axes(axes: Axes) -> frozenset[Hashable]:
-    """Those of `axes` that are tracked: none under `pmap`, `vmap` or `check_vma=False`."""
+    """Returns those of `axes` for which JAX tracks which values vary.
+
+    There are none under `pmap`, `vmap` or `check_vma=False`.
+    """
     manual = tuple(a for a in axes if a in jax.sharding.get_abstract_mesh().manual_axes)
     return varying_axes(lax.axis_index(manual)) if manual else frozenset()
 
 
 def untracked_axes() -> Axes:
-    """Those of an enclosing `pmap`, or of a `shard_map` that does not track what differs."""
+    """Returns the axes of an enclosing `pmap`, or of a `shard_map` with `check_vma=False`."""
     manual = jax.sharding.get_abstract_mesh().manual_axes
     return tuple(axis for axis in manual if axis not in _tracked_axes(manual))
 
 
 def mark_varying(tree: Tree, axes: Axes) -> Tree:
-    """Marks `tree` as each device's own, so that `shard_map` does not sum its gradients."""
-    checked = _tracked_axes(axes)
-    return jax.tree.map(lambda x: add_varying(x, checked), tree) if checked else tree
+    """Returns `tree`, typed as varying along `axes` where JAX tracks that.
+
+    `shard_map` then does not all-reduce the gradients for it. No value changes.
+    """
+    tracked = _tracked_axes(axes)
+    return jax.tree.map(lambda x: add_varying(x, tracked), tree) if tracked else tree
 
 
 def may_differ(x: object, axes: Axes) -> bool:
-    """Whether devices might have different values of it. Only `shard_map` can rule that out."""
+    """Whether the devices along `axes` might hold different values of `x`.
+
+    Only a `shard_map` that tracks those axes can rule that out.
+    """
     return _tracked_axes(axes) != set(axes) or not varying_axes(x).isdisjoint(axes)
 
 
 def check_loss_is_local(loss: jax.Array, axes: Axes) -> None:
+    """Raises `ValueError` if `loss` has already been all-reduced over `axes`."""
     if not _tracked_axes(axes) <= varying_axes(loss):
         raise ValueError(
             f"The loss is already reduced over {axes}, and would be counted once for each device. "
@@ -92,9 +117,10 @@ def check_loss_is_local(loss: jax.Array, axes: Axes) -> None:
 
 
 def check_not_summed(grads: Tree, axes: Axes) -> None:
-    checked = _tracked_axes(axes)
-    for path, leaf in jax.tree.leaves_with_path(grads) if checked else ():
-        if not checked <= varying_axes(leaf):
+    """Raises `ValueError` if a gradient has already been all-reduced over `axes`."""
+    tracked = _tracked_axes(axes)
+    for path, leaf in jax.tree.leaves_with_path(grads) if tracked else ():
+        if not tracked <= varying_axes(leaf):
             raise ValueError(
                 f"The gradient{jax.tree_util.keystr(path)} is already summed over {axes}: "
                 "shard_map does that for replicated parameters, and a second sum would be wrong. "
@@ -104,9 +130,10 @@ def check_not_summed(grads: Tree, axes: Axes) -> None:
 
 
 def split_axes(params: Tree, state_scalar: jax.Array, axes: Axes) -> list[Axes]:
-    """For each leaf, those of `axes` along which every device has only a shard of it.
+    """Returns for each parameter those of `axes` along which a device has only a shard of it.
 
-    Along an axis where even the state's scalars differ, the devices hold copies, as under `pmap`.
+    `state_scalar` is any scalar of the optimizer's state. Along an axis where even that varies, the
+    devices hold copies, as under `pmap`.
     """
     copied = varying_axes(state_scalar)
     return [

@@ -1,4 +1,4 @@
-"""Helpers for the named axes of `pmap`, `shard_map` and `vmap`."""
+"""Collectives over named axes of `pmap`, `shard_map` or `vmap`. With no axes they do nothing."""
 
 import jax
 import jax.numpy as jnp
@@ -19,20 +19,24 @@ from optax_accum._util.trees import Tree, unflatten_like, widen, zeros_unless
 def all_reduce_gradients(
     total: Tree, axes: array_types.Axes, split: list[array_types.Axes] | None = None
 ) -> Tree:
-    """Combines the devices' sums in at least float32, but not along axes that `split` a leaf."""
+    """Returns the sum over the devices of each device's `total`, in at least float32.
+
+    FP8 state gets the maximum. `split` gives for each leaf the axes along which the devices hold
+    different shards of it, and those are not summed over.
+    """
     if not axes:
         return total
     pairs = jax.tree.leaves_with_path(total)
     leaves = []
-    for (path, leaf), own in zip(pairs, split or [()] * len(pairs)):
-        rest = tuple(axis for axis in axes if axis not in own)
+    for (path, leaf), shard_axes in zip(pairs, split or [()] * len(pairs)):
+        summed_axes = tuple(axis for axis in axes if axis not in shard_axes)
         add = pmax if is_overwritten(path) else psum
-        leaves.append(add(widen(leaf), rest))
+        leaves.append(add(widen(leaf), summed_axes))
     return unflatten_like(total, leaves)
 
 
 def psum(tree: Tree, axes: Axes) -> Tree:
-    """Sums over the devices, if there are any."""
+    """Returns the sum of `tree` over the devices along `axes`."""
     if not axes:
         return tree
     _check_bound(axes)
@@ -40,12 +44,15 @@ def psum(tree: Tree, axes: Axes) -> Tree:
 
 
 def pmax(tree: Tree, axes: Axes) -> Tree:
-    """The maximum over the devices, if there are any."""
+    """Returns the elementwise maximum of `tree` over the devices along `axes`."""
     return lax.pmax(mark_varying(tree, axes), axes) if axes else tree
 
 
 def _among_all_rows(x: jax.Array, axes: Axes) -> jax.Array:
-    """Returns this device's rows at their place among all devices' rows. The others are zeros."""
+    """From this device's `[rows, ...]`, returns `[devices * rows, ...]` padded with zeros.
+
+    The device's rows lie where they do in the batch of all devices.
+    """
     if not axes:
         return x
     is_mine = jnp.arange(lax.axis_size(axes)) == index_and_count(axes)[0]
@@ -53,9 +60,9 @@ def _among_all_rows(x: jax.Array, axes: Axes) -> jax.Array:
 
 
 def merge_disjoint(x: jax.Array, axes: Axes) -> jax.Array:
-    """Completes an array of which each entry is 0 on all devices but one.
+    """Joins the devices' arrays `x`, of which each entry is 0 on all devices but one.
 
-    This is a sum, so `shard_map` knows that all devices have the same result.
+    This is an all-reduce, so `shard_map` knows that all devices have the same result.
     """
     if not axes:
         return x
@@ -63,14 +70,14 @@ def merge_disjoint(x: jax.Array, axes: Axes) -> jax.Array:
 
 
 def all_gather(x: Tree, axes: Axes) -> jax.Array:
-    """Returns every device's rows, in order."""
+    """From each device's `[rows, ...]`, returns `[devices * rows, ...]`, the same on all."""
     if is_key(x):
         return jax.random.wrap_key_data(all_gather(jax.random.key_data(x), axes), dtype=x.dtype)
     return merge_disjoint(_among_all_rows(x, axes), axes)
 
 
 def any_device(flags: Tree, axes: Axes) -> Tree:
-    """Whether each flag is set on any device."""
+    """Returns for each boolean scalar in `flags` whether it is true on any device."""
     if not axes:
         return flags
     counts = psum(jnp.stack(jax.tree.leaves(flags)).astype(jnp.int32), axes)
@@ -78,12 +85,13 @@ def any_device(flags: Tree, axes: Axes) -> Tree:
 
 
 def index_and_count(axes: Axes) -> jax.Array:
-    """This device's index and the number of devices."""
+    """Returns an int32 `[2]`: this device's index along `axes`, and the number of devices."""
     _check_bound(axes)
     return jnp.stack([lax.axis_index(axes), jnp.int32(lax.axis_size(axes))])
 
 
 def _check_bound(axes: Axes) -> None:
+    """Raises `ValueError` unless an enclosing `pmap`, `shard_map` or `vmap` has these `axes`."""
     try:
         lax.axis_size(axes)
     except NameError:

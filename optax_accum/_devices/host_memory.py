@@ -1,8 +1,8 @@
 """Arrays in `pinned_host` memory, which have to visit the device for any arithmetic.
 
-A leaf of an optimizer's state that comes in there also goes out there. The *records* of our own
-wrappers, such as counters and the sum of a window, are fetched for a whole call. The leaves of the
-user's optimizer are fetched only for an update, by `_transforms/streaming.py`.
+A leaf of an optimizer's state that comes in there also goes out there. The counters and the
+gradient sum of our own wrappers are fetched for a whole call, by `reader.records_on_device`. The
+leaves of the user's optimizer are fetched only for an update, by `_transforms/streaming.py`.
 """
 
 import jax
@@ -13,6 +13,7 @@ from optax_accum._util.trees import Tree
 
 
 def is_on_host(leaf: object) -> bool:
+    """Whether `leaf` is a JAX array in `pinned_host` memory. A NumPy array is not."""
     return isinstance(leaf, jax.Array) and jax.typeof(leaf).memory_space == jax.memory.Space.Host
 
 

@@ -1,4 +1,4 @@
-"""Which mesh axes split an array, as a `PartitionSpec` says it."""
+"""Placing parameters on a mesh, and reading which mesh axes a `PartitionSpec` names."""
 
 import math
 from typing import Any
@@ -9,23 +9,27 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from optax_accum._devices import array_types
 from optax_accum._devices.array_types import Axes
+from optax_accum._util import trees
 from optax_accum._util.trees import Tree
 
 
 def check_axes(argument: str, axes: Axes, mesh: Mesh | AbstractMesh) -> None:
+    """Raises `ValueError` unless the `axes` of an `argument` are distinct axes of `mesh`."""
     if not axes or len(set(axes).intersection(mesh.axis_names)) != len(axes):
         raise ValueError(
-            f"{argument}={axes} is refused. Name one or more of the mesh's axes, each once: "
+            f"{argument}={axes} does not fit the mesh. Name one or more of its axes, each once: "
             f"{mesh.axis_names}."
         )
 
 
 def axes_in_entry(entry: Any) -> Axes:
-    """The axes in one entry of a spec."""
+    """Returns the mesh axes in one entry of a `PartitionSpec`, as a tuple."""
     return () if entry is PartitionSpec.UNCONSTRAINED else array_types.as_axes(entry)
 
 
 def without_axes(spec: PartitionSpec, axes: Axes) -> PartitionSpec:
+    """Returns `spec` with these mesh `axes` removed from all its entries."""
+
     def rest(entry: Any) -> Any:
         kept = tuple(axis for axis in axes_in_entry(entry) if axis not in axes)
         return entry if kept == axes_in_entry(entry) else kept or None
@@ -73,6 +77,12 @@ def shard_parameters(params: Tree, mesh: Mesh, axis_name: str | tuple[str, ...])
 
 
 def _split_spec(x: Any, mesh: Mesh, axes: array_types.Axes) -> PartitionSpec:
+    """Returns the spec that `shard_parameters` gives the array `x`.
+
+    It keeps the axes that split `x` already, and adds `axes` to the longest dimension that they
+    divide.
+    """
+
     def divides(dim: int, names: array_types.Axes) -> bool:
         return x.shape[dim] % math.prod(mesh.shape[name] for name in names) == 0
 
@@ -86,3 +96,10 @@ def _split_spec(x: Any, mesh: Mesh, axes: array_types.Axes) -> PartitionSpec:
     while entries and not entries[-1]:  # As `jit` writes it, so that its results need no new trace.
         entries.pop()
     return PartitionSpec(*(entry or None for entry in entries))
+
+
+def current_mesh(tree: Tree) -> AbstractMesh | None:
+    """Returns the mesh of `jax.set_mesh`, or else the first that an array in `tree` is on."""
+    array_meshes = (jax.typeof(x).sharding.mesh for x in trees.arrays(tree))
+    meshes = jax.sharding.get_abstract_mesh(), *array_meshes
+    return next((mesh for mesh in meshes if not mesh.empty), None)

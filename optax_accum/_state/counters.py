@@ -1,4 +1,4 @@
-"""Counters that never wrap."""
+"""Counters that never wrap around, and an exact sum of weights."""
 
 from typing import NamedTuple
 
@@ -12,12 +12,12 @@ _WORD = 2**32
 
 
 def new_counter() -> jax.Array:
-    """A new counter. Each field needs an array of its own, or donation fails."""
+    """Returns an int32 zero. Each field needs an array of its own, or donation fails."""
     return jnp.zeros((), jnp.int32)
 
 
 def increment(counter: jax.Array, amount: ArrayLike = 1) -> jax.Array:
-    """Adds a boolean or a non-negative int, and stops at the largest int32."""
+    """Returns `counter` plus a boolean or a non-negative int. It stops at the largest int32."""
     return counter + jnp.minimum(jnp.asarray(amount).astype(jnp.int32), INT32_MAX - counter)
 
 
@@ -39,11 +39,15 @@ class Tally(NamedTuple):
 
 
 def empty_tally(dtype: DTypeLike) -> Tally:
+    """Returns a `Tally` of 0, whose fraction has this `dtype`."""
     return Tally(jnp.zeros((), jnp.uint32), jnp.zeros((), jnp.uint32), jnp.zeros((), dtype))
 
 
 def add_to_tally(tally: Tally, weight: jax.Array) -> Tally:
-    """Adds a finite, non-negative int32 or float."""
+    """Returns `tally` plus a scalar `weight`: a finite, non-negative int32 or float.
+
+    The whole part stops at 2**64 - 1.
+    """
     if weight.dtype == jnp.int32:
         high, low, fraction = jnp.uint32(0), weight.astype(jnp.uint32), tally.fraction
     else:
@@ -75,7 +79,10 @@ class Digits(NamedTuple):
 
     @classmethod
     def from_weights(cls, weights: jax.Array, dtype: DTypeLike) -> "Digits":
-        """The weights must be finite, and not negative."""
+        """Returns the exact sum of an array of finite, non-negative `weights`.
+
+        `dtype` is that of the two floating-point parts, `high` and `fraction`.
+        """
         if weights.dtype == jnp.int32:
             high, low, fraction = jnp.zeros((), dtype), weights, jnp.zeros((), dtype)
         else:
@@ -85,6 +92,7 @@ class Digits(NamedTuple):
 
 
 def add_digits(tally: Tally, digits: Digits) -> Tally:
+    """Returns `tally` plus the sum that `digits` stands for."""
     high, middle, low, fraction = digits
     for part in (high * float(_WORD), middle.astype(high.dtype) * 2**16, low, fraction):
         tally = add_to_tally(tally, part)
@@ -92,12 +100,13 @@ def add_digits(tally: Tally, digits: Digits) -> Tally:
 
 
 def _words(weight: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """A float's multiples of 2**32, the rest of its whole part, and its fraction."""
+    """Returns `(high, low, fraction)` such that `weight == high * 2**32 + low + fraction`."""
     whole = jnp.floor(weight)
     high = jnp.floor(whole / float(_WORD))
     return high, (whole - high * float(_WORD)).astype(jnp.uint32), weight - whole
 
 
 def as_float(tally: Tally, dtype: DTypeLike) -> jax.Array:
+    """Returns the value of `tally` as a scalar of `dtype`, rounded. It works under jit."""
     high, low, fraction = (jnp.asarray(x).astype(dtype) for x in tally)
     return high * float(_WORD) + low + fraction

@@ -1,4 +1,4 @@
-"""Reading a state."""
+"""Reading an optimizer's state into `Metrics`."""
 
 from typing import Any, NamedTuple
 
@@ -106,7 +106,7 @@ class Metrics(struct.PyTreeNode):
         positions: From `make_step` with buckets: the positions that one pass over the batch
             computed on all devices, padding included.
         padding: How many of those lay outside the rows' lengths.
-        reason: From `make_step`: 0, or why the batch was rejected, or not cut as asked, as a
+        reason: From `make_step`: 0, or why the batch was rejected, or not split as asked, as a
             `Reason`.
     """
 
@@ -155,12 +155,12 @@ class Metrics(struct.PyTreeNode):
 
 
 def extras(m: Metrics) -> dict[str, jax.Array]:
-    """The part of `m.flat()` that counts positions, or comes from `aux`."""
-    found: Any = {} if m.positions is None else {"positions": m.positions, "padding": m.padding}
+    """Returns the entries of `m.flat()` that count positions, or that are scalars of `aux`."""
+    entries: Any = {} if m.positions is None else {"positions": m.positions, "padding": m.padding}
     for path, leaf in jax.tree.leaves_with_path(m.aux):
         if leaf.shape == m.outcome.shape:
-            found[f"aux/{trees.path_name(path)}" if path else "aux"] = leaf
-    return found
+            entries[f"aux/{trees.path_name(path)}" if path else "aux"] = leaf
+    return entries
 
 
 def metrics(state: optax.OptState) -> Metrics:
@@ -195,11 +195,15 @@ def metrics(state: optax.OptState) -> Metrics:
 
 
 def describe(state: optax.OptState, call: LastCall, skipped: jax.Array) -> Metrics:
-    """Of the `call` that gave `state`, in which a scaler may have `skipped`."""
-    found, outcome = States(reader.records_on_device(state)), call.outcome
-    accumulator = only(found.accumulators, "accumulate")
-    scaler = only(found.scalers, "dynamic_loss_scale")
-    tracker, guards = only(found.trackers, "track_norms"), found.spike_guards
+    """Returns the `Metrics` of a `state`.
+
+    `call` has the outcome, the loss and the weight of the call that gave it. `skipped` says whether
+    a scaler skipped that call on overflow.
+    """
+    states, outcome = States(reader.records_on_device(state)), call.outcome
+    accumulator = only(states.accumulators, "accumulate")
+    scaler = only(states.scalers, "dynamic_loss_scale")
+    tracker, guards = only(states.trackers, "track_norms"), states.spike_guards
     # A scaler overflows now and then by design. Its finite loss tells that from bad data.
     loss = jnp.where((outcome == Outcome.NONFINITE) & (scaler is None), jnp.nan, call.mean_loss())
     result = Metrics(outcome, loss, call.covered_weight)
@@ -239,8 +243,9 @@ def inner_state(state: optax.OptState) -> optax.OptState:
 
 
 def _wrappers(state: optax.OptState) -> list[Any]:
-    if found := States(state).wrappers:
-        return found
+    """Returns the outermost states of our wrappers in `state`, or raises if there are none."""
+    if wrappers := States(state).wrappers:
+        return wrappers
     raise ValueError(
         f"This {type(state).__name__} holds no optax_accum state. Pass the state of a "
         "transformation that uses accumulate, dynamic_loss_scale, skip_spikes or track_norms."
@@ -248,6 +253,7 @@ def _wrappers(state: optax.OptState) -> list[Any]:
 
 
 def _accumulator_fields(state: AccumulateState) -> dict[str, Any]:
+    """Returns those fields of `Metrics` that come from the state of `accumulate`."""
     leaves, totals = jax.tree.leaves(sums.layout_of(state).shapes()), state.totals
     return {
         "window": state.window,
@@ -268,7 +274,7 @@ def _accumulator_fields(state: AccumulateState) -> dict[str, Any]:
 def _latest_call(
     scaler: LossScaleState, window: AccumulateState, outcome: jax.Array
 ) -> tuple[jax.Array, LastCall]:
-    """Whether the latest call overflowed, and what its window covered.
+    """Returns whether the latest call overflowed, and the record of what its window covered.
 
     Of a scaler and a window, the inner one is behind the other's gate. Its state is left alone by a
     call that does not reach it, and so may be of an earlier call.

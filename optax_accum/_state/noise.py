@@ -14,6 +14,7 @@ from optax_accum._state.states import NoiseState
 
 
 def no_estimate(dtype: DTypeLike) -> NoiseState:
+    """Returns the `NoiseState` before any gradient has been seen."""
     return NoiseState(
         jnp.zeros((), dtype), new_counter(), jnp.zeros((), dtype), jnp.zeros((), dtype)
     )
@@ -22,7 +23,15 @@ def no_estimate(dtype: DTypeLike) -> NoiseState:
 def average_in(
     noise: NoiseState, square: jax.Array, weight: jax.Array, applied: jax.Array, decay: Any
 ) -> NoiseState:
-    """Averages in a window whose unscaled mean gradient has the squared norm `square`."""
+    """Returns `noise` with one closed window in its moving averages.
+
+    Args:
+        noise: The state, with the window's sums.
+        square: The squared norm of the window's unscaled mean gradient.
+        weight: The window's total weight.
+        applied: Whether its update was applied. If not, or with a single sample, nothing changes.
+        decay: How much of each average is kept.
+    """
     usable = applied & (noise.samples > 1)
     degrees = jnp.maximum(noise.samples - 1, 1).astype(weight.dtype)
     variance = (noise.weighted_squares - weight * square) / degrees
@@ -39,8 +48,9 @@ def average_in(
 
 
 def noise_scale(noise: NoiseState) -> jax.Array:
-    """NaN before the first estimate, and infinite while no signal stands out of the noise.
+    """Returns the estimate of the gradient noise scale, in units of weight.
 
-    Both averages start from zero, so their start-up bias cancels.
+    It is NaN before the first estimate, and infinite while no signal stands out of the noise. Both
+    averages start from zero, so their start-up bias cancels.
     """
     return jnp.maximum(noise.noise_average, 0) / jnp.maximum(noise.signal_average, 0)

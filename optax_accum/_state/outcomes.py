@@ -1,4 +1,8 @@
-"""Keeping the outcome true: unless it is `APPLIED`, nothing has moved."""
+"""Reading what a call did, and keeping that true: unless it is `APPLIED`, nothing has changed.
+
+Our wrappers run their inner optimizer only on an update. A transformation that is chained after one
+runs on every call, on zeros. `settle` takes back what that did.
+"""
 
 import functools
 from typing import Any
@@ -36,9 +40,12 @@ _COUNTING = (
 
 
 def outcome_of(state: optax.OptState, gave_up: jax.Array | bool = False) -> jax.Array:
-    """What the call that returned `state` did. A plain optimizer always applies its update."""
+    """Returns the `Outcome` of the call that gave `state`. A plain optimizer's is `APPLIED`.
 
-    def own(node: Tree) -> jax.Array:
+    `gave_up` says whether an `optax.apply_if_finite` in it has passed on a non-finite update.
+    """
+
+    def outcome_of_node(node: Tree) -> jax.Array:
         if isinstance(node, optax.ApplyIfFiniteState):
             skipped = (~(node.last_finite | gave_up), Outcome.NONFINITE)
             return first_outcome(skipped, otherwise=outcome_of(node.inner_state, gave_up))
@@ -47,7 +54,7 @@ def outcome_of(state: optax.OptState, gave_up: jax.Array | bool = False) -> jax.
     # Side by side, the first wrapper that held its update back speaks for all.
     return functools.reduce(
         lambda first, other: jnp.where(first == Outcome.APPLIED, other, first),
-        map(own, outermost(state, _WITH_OUTCOME)),
+        map(outcome_of_node, outermost(state, _WITH_OUTCOME)),
         jnp.int32(Outcome.APPLIED),
     )
 
@@ -55,10 +62,17 @@ def outcome_of(state: optax.OptState, gave_up: jax.Array | bool = False) -> jax.
 def settle(
     updates: Tree, state: Tree, old_state: Tree, guarded: frozenset[int] | None = None
 ) -> tuple[Tree, Tree, jax.Array]:
-    """Takes back what a foreign transformation did while a wrapper in it gave no update.
+    """Takes back what foreign transformations did in a call that was not to update.
 
-    Unless `guarded` is `None`, it also skips updates that are not finite, or that spoil the leaves
-    of the state with those numbers. Returns the outcome too.
+    Args:
+        updates: What the user's transformation returned.
+        state: The state that it returned.
+        old_state: The state before the call.
+        guarded: `None`, or the indices of some leaves of the state. The update is then skipped too
+            unless it and those leaves are finite.
+
+    Returns:
+        The updates, which are zeros unless they are applied; the corrected state; and the outcome.
     """
     if guarded is None and not outermost(state, _HOLDING_BACK):
         return updates, state, outcome_of(state)
@@ -78,30 +92,33 @@ def settle(
         outcome = first_outcome((usable, outcome), otherwise=Outcome.NONFINITE)
     skipped = (outcome == Outcome.NONFINITE) | (outcome == Outcome.SPIKE)
     if len(windows := States(state).accumulators) > 1:  # Each may close at a time of its own.
-        updates = functools.reduce(_unless_applied, windows, trees.zeros_unless(~skipped, updates))
+        updates = functools.reduce(
+            _zeros_unless_applied, windows, trees.zeros_unless(~skipped, updates)
+        )
     else:
         updates = trees.zeros_unless(outcome == Outcome.APPLIED, updates)
-    return updates, _undo(skipped, _waiting(state, old_state), old_state), outcome
+    return updates, _undo(skipped, _without_idle_steps(state, old_state), old_state), outcome
 
 
-def _unless_applied(updates: Tree, window: AccumulateState) -> Tree:
-    """Zeros for the leaves that this window adds up, unless it has applied an update."""
+def _zeros_unless_applied(updates: Tree, window: AccumulateState) -> Tree:
+    """Returns `updates` with zeros in the leaves of this `window`, unless it has updated."""
     buffer = window.buffer.shapes() if isinstance(window.buffer, NoBuffer) else window.buffer
-    own = {path for path, _ in jax.tree.leaves_with_path(buffer)}
+    summed_paths = {path for path, _ in jax.tree.leaves_with_path(buffer)}
     applied = window.last_call.outcome == Outcome.APPLIED
     return jax.tree.map_with_path(
-        lambda path, x: trees.zeros_unless(applied, x) if path in own else x, updates
+        lambda path, x: trees.zeros_unless(applied, x) if path in summed_paths else x, updates
     )
 
 
-def _waiting(new: Tree, old: Tree) -> Tree:
-    """`new`, in which what follows a window or a scaler has moved only if that gave an update.
+def _without_idle_steps(new: Tree, old: Tree) -> Tree:
+    """Returns the state `new`, with the `old` one for what has run on an update of zeros.
 
-    What comes before one has to see every microbatch, and so moves on.
+    That is whatever follows a window or a scaler that gave no update. What comes before one has to
+    see every microbatch, and so keeps its new state.
     """
     if isinstance(new, WRAPPERS) or not States(new).scaling:
         return new
-    parts = list(map(_waiting, trees.children(new), trees.children(old)))
+    parts = list(map(_without_idle_steps, trees.children(new), trees.children(old)))
     first = next(i for i, part in enumerate(parts) if States(part).scaling)
     applied = outcome_of(parts[first]) == Outcome.APPLIED
     for i, before in enumerate(trees.children(old)):
@@ -113,7 +130,7 @@ def _waiting(new: Tree, old: Tree) -> Tree:
 
 
 def _undo(skipped: jax.Array, state: Tree, old_state: Tree) -> Tree:
-    """The old state if `skipped`, but for what the wrappers have counted."""
+    """Returns `old_state` if `skipped`, and else `state`. Our wrappers keep their counters."""
 
     def undo(new: Any, old: Any) -> Any:
         if isinstance(new, TrackNormsState):

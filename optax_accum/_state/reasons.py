@@ -1,4 +1,4 @@
-"""Why a step rejected a batch, or took the plain way. A `History` stores these names."""
+"""Why a step rejected a batch, or did not trim or pack it. A `History` stores these names."""
 
 import enum
 import functools
@@ -90,11 +90,15 @@ _SENTENCES = {
 
 
 def reason_if(condition: ArrayLike, reason: Reason) -> jax.Array:
+    """Returns `reason` if `condition` holds and else `Reason.NONE`, as an int32."""
     return jnp.where(condition, jnp.int32(reason), jnp.int32(Reason.NONE))
 
 
 def first(*reasons: ArrayLike) -> jax.Array:
-    """The lowest that is not `NONE`, so that a rejection comes before a loss of speed."""
+    """Returns the lowest of these reasons that is not `NONE`, or `NONE` if all are.
+
+    So a rejection comes before a loss of speed.
+    """
     return functools.reduce(
         lambda a, b: jnp.where((a == 0) | (b == 0), a + b, jnp.minimum(a, b)),
         (jnp.asarray(x, jnp.int32) for x in reasons),
@@ -102,4 +106,5 @@ def first(*reasons: ArrayLike) -> jax.Array:
 
 
 def rejects(reason: ArrayLike) -> jax.Array:
+    """Whether this `Reason` means that the batch was rejected, and not only computed slowly."""
     return jnp.greater(reason, 0) & jnp.less(reason, int(Reason.UNTRIMMED))

@@ -1,4 +1,4 @@
-"""Placing parameters and a state on a mesh."""
+"""Placing an optimizer's state on the mesh of its parameters."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from optax_accum._devices import array_types, host_memory
+from optax_accum._devices import array_types, host_memory, placement
 from optax_accum._state import sums
 from optax_accum._state.reader import States
 from optax_accum._state.states import WRAPPERS, AccumulateState
@@ -137,17 +137,18 @@ def keep_statistics_replicated(state: optax.OptState, params: Tree) -> optax.Opt
     larger than some parameter without one of its axes. Larger ones are left to the compiler.
     """
     arrays = trees.arrays(params)
-    meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)
-    mesh = next((mesh for mesh in meshes if not mesh.empty), None)
+    mesh = placement.current_mesh(arrays)
     if mesh is None or mesh.size == 1 or not mesh.are_all_axes_auto:
         return state
     if any(jax.export.is_symbolic_dim(size) for x in arrays for size in x.shape):
         return state
     mirrored = _mirrored_parameter(params)
-    most = max((x.size // max(1, sorted([1, 1, *x.shape])[-2]) for x in arrays), default=0)
+    largest_statistic = max(
+        (x.size // max(1, sorted([1, 1, *x.shape])[-2]) for x in arrays), default=0
+    )
 
     def place(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
-        is_small = checks.is_traced(leaf) and 1 < leaf.size <= most
+        is_small = checks.is_traced(leaf) and 1 < leaf.size <= largest_statistic
         if not is_small or host_memory.is_on_host(leaf) or mirrored(path, leaf) is not None:
             return leaf
         return jax.lax.with_sharding_constraint(leaf, NamedSharding(mesh, PartitionSpec()))
@@ -172,6 +173,7 @@ def _mirrored_parameter(params: Tree) -> Callable[[jax.tree_util.KeyPath, Any], 
 
 
 def _mesh_of(params: Tree) -> jax.sharding.Mesh | jax.sharding.AbstractMesh:
+    """Returns the one mesh that all parameters are on, or raises `ValueError`."""
     meshes = set()
     for path, leaf in jax.tree.leaves_with_path(params):
         sharding = getattr(leaf, "sharding", None)

@@ -1,6 +1,10 @@
-"""Leafless pytree nodes, which carry facts that are known at trace time through a state.
+"""The optimizer states. Users store these: their field names and nesting are a format.
 
-They are `flax.struct` classes because Flax and Orbax both serialize those without a hook.
+No field is called `count`, `scale`, `weight` or `learning_rate`, so that `optax.tree.get` keeps
+finding the inner optimizer's.
+
+`Static`, `DType` and `NoBuffer` are nodes without leaves, which carry facts that are known while
+tracing. They are `flax.struct` classes because Flax and Orbax both serialize those without a hook.
 """
 
 import enum
@@ -18,7 +22,7 @@ from optax_accum._util.trees import Tree
 
 
 class Static(struct.PyTreeNode):
-    """Any hashable value."""
+    """A node without leaves that holds any hashable value."""
 
     content: Any = struct.field(pytree_node=False)
 
@@ -42,17 +46,19 @@ class DType(struct.PyTreeNode, eq=False):
 
 
 class NoBuffer(struct.PyTreeNode):
-    """Stands where a window of one microbatch needs no buffer, and remembers its shapes."""
+    """Takes the place of the gradient sum if a window has one microbatch, and keeps its shapes."""
 
     structure: Any = struct.field(pytree_node=False)
     leaves: tuple[tuple[tuple[int, ...], np.dtype], ...] = struct.field(pytree_node=False)
 
     @classmethod
     def like(cls, tree: Any) -> "NoBuffer":
+        """Returns the node that remembers the structure, shapes and dtypes of `tree`."""
         leaves, structure = jax.tree.flatten(tree)
         return cls(structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves))
 
     def shapes(self) -> Any:
+        """Returns the tree that this node stands for, as `jax.ShapeDtypeStruct`s."""
         return self.structure.unflatten(jax.ShapeDtypeStruct(*leaf) for leaf in self.leaves)
 
 
@@ -76,7 +82,7 @@ class Outcome(enum.IntEnum):
 
 
 def first_outcome(*cases: tuple[ArrayLike, ArrayLike], otherwise: ArrayLike) -> jax.Array:
-    """The outcome of the first `(condition, outcome)` pair whose condition holds."""
+    """Returns the outcome of the first `(condition, outcome)` pair that holds, as an int32."""
     conditions, outcomes = zip(*cases)
     return jnp.select(conditions, [jnp.int32(x) for x in outcomes], jnp.int32(otherwise))
 
@@ -85,7 +91,7 @@ class LastCall(NamedTuple):
     """What a wrapper's latest call did, and the loss and weight that it covered.
 
     The loss is kept as a sum and the weight that came with a loss, so that a run without `value`
-    holds no NaN for `jax_debug_nans` to trip on.
+    holds no NaN for `jax_debug_nans` to stop at.
     """
 
     outcome: jax.Array
@@ -95,10 +101,11 @@ class LastCall(NamedTuple):
 
     @classmethod
     def empty(cls, dtype: DTypeLike) -> "LastCall":
+        """Returns the record of a wrapper that has not been called yet."""
         return cls(jnp.int32(Outcome.EMPTY), *(jnp.zeros((), dtype) for _ in range(3)))
 
     def mean_loss(self) -> jax.Array:
-        """NaN if no loss was given."""
+        """Returns the weighted mean loss, or NaN if no loss was given."""
         return self.loss_sum / self.loss_weight
 
 
@@ -154,7 +161,16 @@ class Totals(NamedTuple):
 
 
 class NoiseState(NamedTuple):
-    """Sums over the open window, then moving averages over the applied ones."""
+    """What the estimate of the gradient noise scale keeps.
+
+    Attributes:
+        weighted_squares: Over the open window, the sum of each gradient's squared norm times its
+            weight.
+        samples: The number of those gradients.
+        noise_average: The moving average, over applied windows, of the variance for a unit of
+            weight.
+        signal_average: That of the true gradient's squared norm.
+    """
 
     weighted_squares: jax.Array
     samples: jax.Array
@@ -165,8 +181,18 @@ class NoiseState(NamedTuple):
 class AccumulateState(NamedTuple):
     """State of `accumulate`.
 
-    `buffer` is the scaled, weighted sum of the gradients, and means nothing while the window is
-    empty. `_transforms/accumulate/sums.py` describes its layout, and `owners`.
+    Attributes:
+        window: The weight, the number of microbatches and the loss scale of the open window.
+        buffer: The scaled, weighted sum of the gradients. It means nothing while the window is
+            empty.
+        axes: The `axis_name`, as a tuple.
+        owners: With `axis_name`, whose part of the sum each device holds. `sums.py` has the layout.
+        dropped_in_window: Whether `drop_nonfinite` has dropped a microbatch of this window.
+        accumulation_steps: The microbatches that now fill a window, or 0.
+        totals: The lifetime counters.
+        noise: With `track_noise`, its estimate.
+        last_call: What the latest call did.
+        inner_state: The state of what is wrapped.
     """
 
     window: WeightedAccumulationState

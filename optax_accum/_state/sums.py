@@ -1,4 +1,13 @@
-"""Where a window's sum of gradients is stored. This is the only code that reads `buffer`."""
+"""Where a window's sum of gradients is stored. This is the only code that reads `buffer`.
+
+`layout_of(state)` gives one of three layouts. For a parameter of shape `[3]`, they are:
+
+| layout | when | `buffer` | `owners` |
+| --- | --- | --- | --- |
+| `SumLayout` | usually | `[3]` | `None` |
+| `UnstoredSum` | `accumulation_steps=1` | a `NoBuffer` | `None` |
+| `PerDeviceSum` | `axis_name`, on 2 devices | `[2, 3]` | `[[0, 2], [1, 2]]` |
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -22,7 +31,7 @@ from optax_accum._util.trees import Tree
 
 
 def _as_shards(shapes: Tree, like: Tree) -> Tree:
-    """`shapes` of whole arrays, but a shard's where `shard_map` has split the leaf of `like`."""
+    """Returns the `shapes` of whole arrays, but a shard's where `shard_map` has split `like`."""
     leaves = dict(jax.tree.leaves_with_path(unbox(like)))
 
     def local(path: jax.tree_util.KeyPath, whole: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
@@ -40,86 +49,129 @@ _WHOLE = (0, 1)
 
 @dataclasses.dataclass(frozen=True)
 class SumLayout:
-    """The sum is shaped like a gradient. Each method that changes it returns a new state."""
+    """The operations on the stored sum of a `state`, for a sum that is shaped like a gradient.
+
+    The other layouts override what differs. Each method that changes the sum returns a new state.
+    """
 
     state: AccumulateState
 
     def shapes(self, local: Tree = None) -> Tree:
-        """Of one gradient, without the axes of devices or `vmap`. `local` is this device's own."""
+        """Returns the shapes and dtypes of one gradient, without axes of devices or `vmap`.
+
+        `local` is a gradient or the parameters as this device has them. Only `UnstoredSum` reads
+        it.
+        """
         leading = self.state.window.total_weight.ndim + isinstance(self, PerDeviceSum)
         return jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape[leading:], x.dtype), self.arrays()
         )
 
     def arrays(self) -> Tree:
+        """Returns the stored arrays, or `None` if there are none."""
         return self.state.buffer
 
     def read(self) -> tuple[Tree, jax.Array, jax.Array]:
-        """This device's sum; whether it is its own to add to; and whether a part has been lost."""
+        """Returns this device's sum, and two boolean scalars.
+
+        The first says whether the sum counts on this device, and is not a copy of another's. The
+        second says whether some device's part has been lost.
+        """
         return self.arrays(), jnp.array(True), jnp.array(False)
 
     def write(self, total: Tree, whole: bool) -> AccumulateState:
-        """Stores this device's part of the sum, or if `whole` the sum over all devices."""
+        """Returns the state with the sum `total`.
+
+        That is this device's part, or if `whole` the sum over all devices.
+        """
         return self.state._replace(buffer=total)
 
     def same_everywhere(self, types: AccumulateState, may_be_open: bool) -> AccumulateState:
-        """After a loop in which each device wrote the whole sum: typed as `types` says."""
+        """Returns the state, typed as `types` says, after a loop of replays.
+
+        In that loop each device wrote the whole sum, but `shard_map` no longer knows that all are
+        equal. Unless the window `may_be_open`, the buffer's values do not matter.
+        """
         return self.state
 
     def unsaved(self) -> AccumulateState:
+        """Returns the state without its buffer, as an empty window is saved."""
         return self.state._replace(buffer=None)
 
     def abstract(self) -> AccumulateState:
-        """With `shapes` for a buffer, even if it had none."""
+        """Returns the state with `shapes()` for its buffer, even if it stores no sum."""
         return self.state._replace(buffer=self.shapes())
 
     def is_like(self, other: AccumulateState) -> bool:
-        """Whether this sum means the same in the buffer of `other`."""
+        """Whether the state `other` has a buffer of the same shapes, which can take this sum."""
         ours, theirs = (jax.tree.leaves((x.buffer, x.owners)) for x in (self.state, other))
         return [*map(np.shape, ours)] == [*map(np.shape, theirs)]
 
     def moved_to(
         self, new: AccumulateState, convert: Callable[..., Tree], copy: Callable[..., Tree]
     ) -> AccumulateState:
-        """`new`, which it `is_like`, with this sum. Both functions get `(ours, theirs)`."""
+        """Returns the state `new` with this sum in its buffer.
+
+        `convert(ours, theirs)` makes the new buffer from the two, and `copy(ours, theirs)` the
+        `owners`.
+        """
         total = convert(boxes.rebox(self.state.buffer, new.buffer), new.buffer)
         return new._replace(buffer=total, owners=copy(self.state.owners, new.owners))
 
     def map_parts(self, fn: Callable[..., object], *rest: AccumulateState) -> AccumulateState:
-        """Maps `fn` over the arrays that have a leading axis of devices."""
+        """Returns the state with `fn` mapped over the arrays that have an axis of devices.
+
+        `fn` also gets the matching leaves of the states `rest`.
+        """
         return self.state
 
     def with_device_axis(self) -> AccumulateState:
-        """For a state of `PartitionSpec`s whose buffer mirrors the parameters."""
+        """Adds the axis of devices to a state whose leaves are `PartitionSpec`s.
+
+        The specs of its buffer are those of the parameters. This layout has no such axis.
+        """
         return self.state
 
     def fold(
         self, one_replica: Callable[[Tree], Tree], to_host: Callable[[Tree], np.ndarray]
     ) -> AccumulateState:
-        """The state that `accumulate` would have without `axis_name`."""
+        """Returns the state that `accumulate` would have on one device, without `axis_name`.
+
+        `one_replica(leaf)` removes the axes of `pmap` from a leaf, and `to_host(leaf)` reads it
+        into NumPy.
+        """
         return jax.tree.map(one_replica, self.state)._replace(axes=Static(()))
 
     def folded_like(self, drop_axes: Callable[[Tree, int], Tree]) -> AccumulateState:
-        """With the abstract buffer that `fold` would give it."""
+        """Returns this abstract state with the shapes that `fold` would give its buffer.
+
+        `drop_axes(leaf, count)` removes that many leading axes from an abstract leaf.
+        """
         return self.state
 
     def spread(self, folded: AccumulateState, place: Callable[..., jax.Array]) -> AccumulateState:
-        """Undoes `fold`, for the devices of this state."""
+        """Returns the `folded` state, laid out for the devices of this one. It undoes `fold`.
+
+        `place(value, like)` copies a value to each device of the array `like`.
+        """
         if isinstance(layout_of(folded), PerDeviceSum):
             raise ValueError("This state still has per-device sums. Call `fold` before saving it.")
         return folded._replace(axes=self.state.axes)
 
 
 class UnstoredSum(SumLayout):
-    """Every call closes its window, so only the shapes of the whole arrays are kept."""
+    """The layout if every call closes its window. It keeps only the shapes of the gradient."""
 
     def shapes(self, local: Tree = None) -> Tree:
+        """Returns the shapes of a gradient, which are a shard's where `local` has shards."""
         return _as_shards(self.state.buffer.shapes(), parameters.trained(local))
 
     def arrays(self) -> None:
+        """Returns `None`, since no sum is stored."""
         return None
 
     def write(self, total: Tree, whole: bool) -> AccumulateState:
+        """Returns the state unchanged, since no sum is stored."""
         return self.state
 
 
@@ -131,38 +183,52 @@ class PerDeviceSum(SumLayout):
     """
 
     def arrays(self) -> Tree:
+        """Returns the stored `[devices, ...]` arrays, annotated as the parameters are."""
         return boxes.remove_device_axis_name(self.state.buffer)
 
     def read(self) -> tuple[Tree, jax.Array, jax.Array]:
-        axes, labels = self.state.axes.content, self.state.owners
-        me = collectives.index_and_count(axes)
-        if labels.shape != (1, 2):
+        """Returns this device's sum, whether it counts here, and whether a part is lost."""
+        axes, owners = self.state.axes.content, self.state.owners
+        this_device = collectives.index_and_count(axes)
+        if owners.shape != (1, 2):
             raise ValueError(
-                f"Each device must get its own part of the state, but this one got {len(labels)}. "
+                f"Each device must get its own part of the state, but this one got {len(owners)}. "
                 "Pass optax_accum.state_specs(state) in shard_map's in_specs and out_specs."
             )
-        mine, whole = ((labels[0] == jnp.asarray(x, jnp.int32)).all() for x in (me, _WHOLE))
+        is_mine, is_whole = (
+            (owners[0] == jnp.asarray(x, jnp.int32)).all() for x in (this_device, _WHOLE)
+        )
         # A part is lost if one replica's state is copied to all in mid-window.
-        lost = collectives.any_device(~(mine | whole), axes)
-        return jax.tree.map(lambda x: x[0], self.arrays()), mine | (whole & (me[0] == 0)), lost
+        is_lost = collectives.any_device(~(is_mine | is_whole), axes)
+        return (
+            jax.tree.map(lambda x: x[0], self.arrays()),
+            is_mine | (is_whole & (this_device[0] == 0)),
+            is_lost,
+        )
 
     def write(self, total: Tree, whole: bool) -> AccumulateState:
-        label = (
+        """Returns the state with this device's part of the sum, or with the `whole` sum."""
+        owner = (
             jnp.array(_WHOLE, jnp.int32)
             if whole
             else collectives.index_and_count(self.state.axes.content)
         )
         parts = boxes.rebox(jax.tree.map(lambda x: x[None], total), self.state.buffer)
-        return self.state._replace(buffer=parts, owners=label[None])
+        return self.state._replace(buffer=parts, owners=owner[None])
 
     def same_everywhere(self, types: AccumulateState, may_be_open: bool) -> AccumulateState:
+        """Returns the state with the first device's sum on all devices.
+
+        Every device holds the whole sum already, so this only tells `shard_map` that they are
+        equal. It costs an all-reduce only if the window is open.
+        """
         state, buffer = self.state, zeros_of_type(types.buffer)
 
         def first(part: jax.Array, like: jax.Array) -> jax.Array:
             # Along an axis that splits the parameter, each device keeps its own shard.
             copies = tuple(x for x in state.axes.content if x not in array_types.varying_axes(like))
-            mine = collectives.index_and_count(copies)[0] == 0 if copies else True
-            return match_type(collectives.psum(trees.zeros_unless(mine, part), copies), like)
+            is_first = collectives.index_and_count(copies)[0] == 0 if copies else True
+            return match_type(collectives.psum(trees.zeros_unless(is_first, part), copies), like)
 
         if may_be_open:
             is_open = state.window.microbatches > 0
@@ -170,10 +236,12 @@ class PerDeviceSum(SumLayout):
         return state._replace(buffer=buffer, owners=jnp.array([_WHOLE], jnp.int32))
 
     def map_parts(self, fn: Callable[..., object], *rest: AccumulateState) -> AccumulateState:
-        buffer, labels = jax.tree.map(fn, *((x.buffer, x.owners) for x in (self.state, *rest)))
-        return self.state._replace(buffer=buffer, owners=labels)
+        """Returns the state with `fn` mapped over `buffer` and `owners`."""
+        buffer, owners = jax.tree.map(fn, *((x.buffer, x.owners) for x in (self.state, *rest)))
+        return self.state._replace(buffer=buffer, owners=owners)
 
     def with_device_axis(self) -> AccumulateState:
+        """Puts the `axis_name` in front of each `PartitionSpec` of the buffer."""
         axes = self.state.axes.content
 
         def add(spec: PartitionSpec) -> PartitionSpec:
@@ -187,8 +255,12 @@ class PerDeviceSum(SumLayout):
     def fold(
         self, one_replica: Callable[[Tree], Tree], to_host: Callable[[Tree], np.ndarray]
     ) -> AccumulateState:
-        labels = to_host(boxes.unbox(self.state.owners))
-        lead, parts = labels.shape[:-1], sorted(map(tuple, labels.reshape(-1, 2).tolist()))
+        """Returns the state for one device, in which the devices' parts are added up.
+
+        It raises `ValueError` if the window is open and some device's part is missing.
+        """
+        owners = to_host(boxes.unbox(self.state.owners))
+        lead, parts = owners.shape[:-1], sorted(map(tuple, owners.reshape(-1, 2).tolist()))
         counted = np.zeros(lead, bool)
         if not to_host(boxes.unbox(self.state.window.microbatches)).any():
             pass  # The buffer of an empty window means nothing.
@@ -215,29 +287,36 @@ class PerDeviceSum(SumLayout):
         return rest._replace(buffer=total)
 
     def folded_like(self, drop_axes: Callable[[Tree, int], Tree]) -> AccumulateState:
+        """Returns this abstract state without the buffer's axes of devices."""
         leading = jax.tree.leaves(self.state.owners)[0].ndim - 1
         buffer = jax.tree.map(lambda x: drop_axes(x, leading), self.arrays())
         return self.state._replace(buffer=buffer, owners=None)
 
     def spread(self, folded: AccumulateState, place: Callable[..., jax.Array]) -> AccumulateState:
+        """Returns the `folded` state with a copy of its whole sum on each device."""
         folded, like = super().spread(folded, place), self.state
         whole = boxes.rebox(folded.buffer, like.buffer), np.array(_WHOLE, np.int32)
-        buffer, labels = jax.tree.map(place, whole, (like.buffer, like.owners))
-        return folded._replace(buffer=buffer, owners=labels)
+        buffer, owners = jax.tree.map(place, whole, (like.buffer, like.owners))
+        return folded._replace(buffer=buffer, owners=owners)
 
 
 def layout_of(state: AccumulateState) -> SumLayout:
+    """Returns the object that reads and writes the gradient sum of `state`."""
     if isinstance(state.buffer, NoBuffer):
         return UnstoredSum(state)
     return SumLayout(state) if state.owners is None else PerDeviceSum(state)
 
 
 def is_stored(state: AccumulateState) -> bool:
+    """Whether `state` has a buffer for the gradient sum."""
     return not isinstance(layout_of(state), UnstoredSum)
 
 
 def allocate(state: AccumulateState, params: Tree, needed: bool) -> AccumulateState:
-    """Gives a new state its buffer. If none is `needed`, only the shapes are remembered."""
+    """Returns a new `state` with zeros like `params` for its buffer.
+
+    If no buffer is `needed`, only the shapes are kept.
+    """
 
     def placed_like(buffer: jax.Array, param: jax.Array) -> jax.Array:
         # Under jit, zeros that do not depend on `param` would not be placed like it.
@@ -262,7 +341,7 @@ def allocate(state: AccumulateState, params: Tree, needed: bool) -> AccumulateSt
 
 
 def cast_to_sum_dtype(tree: Tree, dtype: DTypeLike) -> Tree:
-    """With the dtypes of a sum in `dtype`. FP8 state holds scales, and is never half precision."""
+    """Casts a gradient to the `dtype` of a sum. FP8 state stays at least float32."""
     return arithmetic.map_by_kind(
         tree,
         trained=lambda x: trees.cast(x, dtype),

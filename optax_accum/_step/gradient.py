@@ -93,7 +93,7 @@ def batch_gradient(
             own_part, options, arguments, once_cast(cast), start._replace(total=None)
         )
         number = start.number + summary.counts.microbatches
-        total = summing.exchanged(
+        total = summing.reduce_over_devices(
             own, lambda part, places: data_axis.combined(part, [params[i] for i in places]), number
         )
         return (
@@ -107,7 +107,7 @@ def batch_gradient(
         return total, summary, ()
     # Without a collective, parameters that differ by device can only be copies.
     split = array_types.split_axes(params, start.loss_scale, axes if summary.crosses else ())
-    total = summing.exchanged(
+    total = summing.reduce_over_devices(
         total,
         lambda part, places: collectives.all_reduce_gradients(
             part, axes, [split[i] for i in places]

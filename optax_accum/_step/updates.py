@@ -54,16 +54,16 @@ class Updater:
         found = summary.counts.sums
         last = LastCall(jnp.int32(0), found.loss_sum, found.loss_weight, found.weight)
 
-        def step(summed: mean.Sum, call: Call, state: Tree) -> Tree:
-            verdict, call = mean.divide(summed, jnp.array(True), call, state, lazily=True)
-            return mean.step(optimizer, call, state, verdict, summed.loss_scale)
+        def update(summed: mean.Sum, call: Call, state: Tree) -> Tree:
+            decision, call = mean.divide(summed, jnp.array(True), call, state, lazily=True)
+            return mean.update_if_finite(optimizer, call, state, decision, summed.loss_scale)
 
         given = (
             mean.Sum(total, found.weight, scale),
             self._call(params, summary, last.mean_loss()),
             state,
         )
-        new_params, state, outcome = self._on_mesh(step, given, (params, state, last.outcome))
+        new_params, state, outcome = self._on_mesh(update, given, (params, state, last.outcome))
         params = _undo_assignments(outcome, summary, new_params, params)
         scaler = States(state).leading_scaler
         skipped = (outcome == Outcome.NONFINITE) & (scaler.skipped if scaler else False)
@@ -75,7 +75,10 @@ class Updater:
         self, rules: WindowRules, first: AccumulateState, params: Tree, state: AccumulateState
     ) -> Update:
         """`first` is the state before any replay, so that data which is run again counts once."""
-        window, totals = Window.open(rules, state), Window.open(rules, first).state.totals
+        window, totals = (
+            Window.from_state(rules, state),
+            Window.from_state(rules, first).state.totals,
+        )
         window = window.replace(state=window.state._replace(totals=totals))
         floats = parameters.trained(trees.only_floats(params))
         start = Start(
@@ -92,13 +95,14 @@ class Updater:
         _check_not_open(summary.form, first)
         blocked, rejected = summary.reason == Reason.OPEN_WINDOW, reasons.rejects(summary.reason)
         counts, refused = summary.counts, jnp.where(rejected, summary.counts.microbatches, 0)
-        window = window.discarded_if(rejected & ~blocked).rejecting(refused)
-        window = window.adding(
+        window = window.discarded_if(rejected & ~blocked).with_rejected(refused)
+        window = window.with_microbatches(
             counts._replace(microbatches=counts.microbatches - refused),
             parameters.with_integer_zeros(total, sums.layout_of(state).shapes(floats), params),
         )
-        given = window, ~blocked, self._call(params, summary, window.mean_loss), split
-        new_params, state = self._on_mesh(Window.close_whole, given, (params, state))
+        window = window.replace(is_reduced=True, split_axes=split)
+        given = window, ~blocked, self._call(params, summary, window.mean_loss)
+        new_params, state = self._on_mesh(Window.close_if, given, (params, state))
         m = metrics(state)
         params = _undo_assignments(m.outcome, summary, new_params, params)
         return Update(params, state, m.replace(loss=jnp.where(blocked, jnp.nan, m.loss)), summary)

@@ -1,4 +1,9 @@
-"""Weighted gradient accumulation: the public functions."""
+"""`accumulate` and `flush`: weighted gradient accumulation as an Optax transformation.
+
+Each call adds `weight * grads` to a sum. The call that fills the window gives the inner optimizer
+the sum divided by the total weight. With gradients 1 and 5 of weights 1 and 3, that is
+`(1 * 1 + 3 * 5) / 4 = 4`, where the mean of the two gradients would be 3.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -26,7 +31,7 @@ from optax_accum._state.states import (
 from optax_accum._transforms import half_precision
 from optax_accum._transforms.call import Call
 from optax_accum._transforms.pipeline import Pipeline
-from optax_accum._transforms.summing import Summing
+from optax_accum._transforms.summing import Summing, Weighting
 from optax_accum._transforms.window import Window, WindowRules
 from optax_accum._util import boxes, checks, parameters, trees
 from optax_accum._util.trees import Tree
@@ -150,7 +155,7 @@ def flush(
     zeros = array_types.mark_varying(zeros, States(plain_state).axes)
     # With no weight, the value changes no mean. It only lets the window's own reach the optimizer.
     keywords = {"value": 0.0} | extra_args | {"weight": 0, "flush": True}
-    call = Call(zeros, plain_params, keywords, present=False)
+    call = Call(zeros, plain_params, keywords, is_microbatch=False)
     order.check_order(plain_state)
     updates, new_state = Pipeline.from_transformation(tx).enter(call, plain_state)
     if trees.same_structure(updates, plain_params):
@@ -159,6 +164,7 @@ def flush(
 
 
 def _zero_gradients(state: optax.OptState, params: Tree) -> Tree:
+    """Returns a gradient of zeros for `flush`, shaped like the sum in `state` or `params`."""
     accumulators = States(state).accumulators
     if not accumulators:
         raise ValueError(
@@ -175,12 +181,13 @@ def _zero_gradients(state: optax.OptState, params: Tree) -> Tree:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Accumulator:
-    """The end of a pipeline. What it wraps is another, which gets each window's mean."""
+    """`accumulate` as the end of a `Pipeline`. It gives each window's mean to the `inner` one."""
 
     inner: optax.GradientTransformation
     rules: WindowRules
 
     def init(self, params: optax.Params) -> AccumulateState:
+        """Returns the first state: an empty window, and the state of the inner optimizer."""
         rules, dtype = self.rules, self.rules.dtype
         params = host_memory.on_device(params)
         inner_state = States(half_precision.initial_state(self.inner, params, dtype)).map_scalers(
@@ -188,9 +195,9 @@ class Accumulator:
         )
         half_precision.warn_of_parameters(params, inner_state)
         rules.check_inner(inner_state)
-        stored, scale = DType(rules.summing.sum_dtype), rules.next_scale(inner_state)
+        sum_dtype, scale = DType(rules.summing.sum_dtype), rules.next_scale(inner_state)
         state = AccumulateState(
-            window=WeightedAccumulationState(stored, scale, jnp.zeros((), dtype), new_counter()),
+            window=WeightedAccumulationState(sum_dtype, scale, jnp.zeros((), dtype), new_counter()),
             buffer=None,
             axes=Static(rules.axes),
             owners=None,
@@ -205,38 +212,53 @@ class Accumulator:
         )
         return sums.allocate(state, parameters.trained(params), rules.needs_buffer)
 
-    def run(self, call: Call, state: AccumulateState) -> tuple[Tree, AccumulateState, jax.Array]:
+    def update(self, call: Call, state: AccumulateState) -> tuple[Tree, AccumulateState, jax.Array]:
+        """Adds one microbatch to the window, and closes the window if that fills it.
+
+        Returns the updates or the new parameters, the new state, and the outcome.
+        """
         self._check(call, state)
-        others = dict(call.extra_args)
-        weight, value = others.pop("weight", None), others.pop("value", None)
-        flush = checks.as_flag(others.pop("flush", False))
-        rules, present = self.rules, jnp.asarray(call.present)
-        weighting = rules.summing.weighting(weight, value)
-        invalid = ~checks.is_valid_weight(weighting.weight.astype(rules.dtype))
-        invalid, flush = collectives.any_device((invalid, flush), rules.axes)
-        window = Window.open(rules, state, present).rejecting(present & invalid)
+        keywords = dict(call.extra_args)
+        weight, loss = keywords.pop("weight", None), keywords.pop("value", None)
+        flush = checks.as_flag(keywords.pop("flush", False))
+
+        weighting = self.rules.summing.weighting(weight, loss)
+        is_invalid = ~checks.is_valid_weight(weighting.weight.astype(self.rules.dtype))
+        is_invalid, flush = collectives.any_device((is_invalid, flush), self.rules.axes)
+
+        window = self._add_microbatch(call, state, weighting, is_invalid)
+        closing = self.rules.is_full(window.state.window, state.totals.total_updates) | flush
+        if loss is not None:
+            keywords["value"] = window.mean_loss
+        result, state = window.close_if(closing, call._replace(extra_args=keywords))
+        return result, state, state.last_call.outcome
+
+    def _add_microbatch(
+        self, call: Call, state: AccumulateState, weighting: Weighting, is_invalid: jax.Array
+    ) -> Window:
+        """Returns the window of `state` with the gradient of `call` added or rejected."""
+        rules, is_microbatch = self.rules, jnp.asarray(call.is_microbatch)
+        window = Window.from_state(rules, state, is_adding=is_microbatch)
+        window = window.with_rejected(is_microbatch & is_invalid)
         total, counts = rules.summing_for(call, state).add(
             window.total,
             call.grads,
             weighting,
-            accepted=present & ~invalid,
+            accepted=is_microbatch & ~is_invalid,
             loss_scale=state.window.loss_scale,
             number=state.totals.total_micro_batches + 1,
             axes=rules.axes,
         )
-        window = window.adding(
-            counts._replace(sums=collectives.psum(counts.sums, rules.axes)), total
-        )
-        others |= {} if value is None else {"value": window.mean_loss}
-        closing = rules.is_full(window.state.window, state.totals.total_updates) | flush
-        result, state = window.close_if(closing, call._replace(extra_args=others))
-        return result, state, state.last_call.outcome
+        counts = counts._replace(sums=collectives.psum(counts.sums, rules.axes))
+        return window.with_microbatches(counts, total)
 
     def gradient_use(self, call: Call, state: AccumulateState) -> GradientUse:
+        """Returns which gradient leaves the inner optimizer ignores or filters."""
         self.rules.check_state(state)
         return self.rules.gradient_use(call, state)
 
     def _check(self, call: Call, state: AccumulateState) -> None:
+        """Raises if the state, the keywords or the gradient of a call cannot be right."""
         self.rules.check_state(state)
         if self.rules.needs_buffer and not sums.is_stored(state):
             raise ValueError(

@@ -1,4 +1,4 @@
-"""One microbatch's update, applied where it is made."""
+"""`apply_gradients`: an update that is added to the parameters inside the gate."""
 
 from typing import Any, TypeVar
 
@@ -10,7 +10,7 @@ from optax_accum._state.reader import States
 from optax_accum._state.states import WRAPPERS
 from optax_accum._transforms.call import Call
 from optax_accum._transforms.optimizer import Optimizer
-from optax_accum._transforms.pipeline import Pipeline, complete
+from optax_accum._transforms.pipeline import Pipeline, complete_gradients
 from optax_accum._util import parameters
 
 Params = TypeVar("Params")
@@ -62,17 +62,17 @@ def apply_gradients(
         )
     order.check_order(state)
     if pipeline := Pipeline.behind(tx.update):
-        grads = complete(grads, state, params)
-        moving = host_memory.on_device(parameters.select_updated(params, grads))
-        parameters.check_gradients(grads, parameters.trained(moving))
-        new, state = pipeline.enter(
-            Call.from_arguments(grads, moving, extra_args, applies=True), state
+        grads = complete_gradients(grads, state, params)
+        updated_params = host_memory.on_device(parameters.select_updated(params, grads))
+        parameters.check_gradients(grads, parameters.trained(updated_params))
+        new_params, state = pipeline.enter(
+            Call.from_arguments(grads, updated_params, extra_args, applies=True), state
         )
     else:
         old_state = host_memory.on_device(state)
-        updates, new_state = Optimizer(tx).update(Call(grads, params, extra_args), old_state)
+        updates, new_state = Optimizer(tx).plain_update(Call(grads, params, extra_args), old_state)
         if States(state).wrappers:
             updates, new_state, _ = outcomes.settle(updates, new_state, old_state)
-        new = optax.apply_updates(parameters.select_updated(params, updates), updates)
+        new_params = optax.apply_updates(parameters.select_updated(params, updates), updates)
         state = host_memory.back_on_host(new_state, state)
-    return parameters.merge(params, new), state
+    return parameters.merge(params, new_params), state

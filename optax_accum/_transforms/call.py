@@ -1,128 +1,122 @@
-"""One gradient on its way to the optimizer, with all that the wrappers have learnt about it."""
+"""`Call`: the arguments of one `update`, on their way through our wrappers to the optimizer."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from optax_accum._devices import array_types, collectives
+from optax_accum._devices import collectives
+from optax_accum._devices.array_types import Axes
 from optax_accum._state.states import LastCall, Outcome
 from optax_accum._util import arithmetic, checks
 from optax_accum._util.trees import Tree
 
 # The keywords of `update`. Those that we do not know belong to the user's optimizer.
 Keywords: TypeAlias = dict[str, Any]
+OUR_KEYWORDS = ("weight", "value", "flush")
 HANDOVER = "optax_accum"
-OURS = ("weight", "value", "flush")
 
 
 class Handover(NamedTuple):
-    """What one of our wrappers tells another, when a foreign one stands between them.
+    """The part of a `Call` that has to pass a foreign wrapper between two of ours.
 
-    It travels as the keyword `HANDOVER`. The first two fields are those of `Call`. `keywords` are
-    those that only our wrappers may read.
+    An example is `dynamic_loss_scale(chain(accumulate(adam), ema))`. Optax's `chain` knows no
+    `Call`, but forwards keywords. So this travels as the keyword `HANDOVER`.
+
+    Attributes:
+        is_microbatch: As in `Call`.
+        dropped_microbatch: As in `Call`.
+        keywords: Keywords for our inner wrapper that the transformations beside it must not read.
     """
 
-    present: jax.Array | bool
-    dropped: jax.Array | bool
-    keywords: Keywords
-
-
-class Recipe(NamedTuple):
-    """A gradient in float32 that is `compute(stored)`, and so need not be stored itself."""
-
-    grads: Tree
-    stored: Tree
-    compute: Callable[[Tree], Tree]
+    is_microbatch: jax.Array | bool = True
+    dropped_microbatch: jax.Array | bool = False
+    keywords: Keywords | None = None
 
 
 class Call(NamedTuple):
-    """The arguments of `update`, but for the state.
+    """The arguments of `update` but for the state, and what outer wrappers tell inner ones.
 
     Attributes:
-        grads: The gradient.
+        buffer: The arrays that hold the gradient. Read the gradient itself as `grads`.
         params: The parameters, if they were given.
         extra_args: The keywords.
         applies: Whether the result is to be the new parameters, and not the updates.
-        is_mean: Whether the gradient is a window's mean, which `accumulate` has unscaled.
-        dropped: Whether that window went on without a microbatch that overflowed.
-        usable: False if this device's gradient is to be taken as zeros.
-        present: False if the gradient is not to count as a microbatch, as in a flush.
-        guarded: `None`, or the numbers of some leaves of the optimizer's state. The update is then
-            skipped unless it and those are finite. It is set when a window leaves NaNs in its
-            gradient to the user's optimizer.
-        frozen: The paths of the leaves that the optimizer ignores, which need not be finite.
-        is_masked_later: Whether the caller replaces the updates of a skip by zeros, which then
-            costs no pass of its own.
-        recipe: If the gradient is computed from a sum wherever it is read, how. A gate takes in
-            the sum, and computes the gradient again inside.
+        is_unscaled: Whether `accumulate` has removed the loss scale, so the scaler must not.
+        is_microbatch: False if `accumulate` must not count this call, as for a bare flush.
+        dropped_microbatch: Whether `drop_nonfinite` left a microbatch out of this mean, so the
+            scaler must back off.
+        to_gradient: If not `None`, the gradient is `to_gradient(buffer)`, and is computed wherever
+            it is read. That saves a float32 copy of the parameters if the mean cannot overwrite the
+            sum, as when the sum is bfloat16.
     """
 
-    grads: Tree
+    buffer: Tree
     params: Tree
     extra_args: Keywords
     applies: bool = False
-    is_mean: bool = False
-    dropped: jax.Array | bool = False
-    usable: jax.Array | bool = True
-    present: jax.Array | bool = True
-    guarded: frozenset[int] | None = None
-    frozen: frozenset[jax.tree_util.KeyPath] = frozenset()
-    is_masked_later: bool = False
-    recipe: Recipe | None = None
+    is_unscaled: bool = False
+    is_microbatch: jax.Array | bool = True
+    dropped_microbatch: jax.Array | bool = False
+    to_gradient: Callable[[Tree], Tree] | None = None
 
     @classmethod
     def from_arguments(
         cls, grads: Tree, params: Tree, keywords: Keywords, applies: bool = False
-    ) -> "Call":
-        """From the arguments of `update`."""
+    ) -> Self:
+        """Returns the call for the arguments of `update`, with any `Handover` among them."""
         keywords = dict(keywords)
-        present, dropped, ours = keywords.pop(HANDOVER, (True, False, {}))
-        checks.check_spelling(keywords, OURS)
-        return cls(grads, params, keywords | ours, applies, dropped=dropped, present=present)
+        handover = keywords.pop(HANDOVER, Handover())
+        checks.check_spelling(keywords, OUR_KEYWORDS)
+        return cls(
+            grads,
+            params,
+            keywords | (handover.keywords or {}),
+            applies,
+            is_microbatch=handover.is_microbatch,
+            dropped_microbatch=handover.dropped_microbatch,
+        )
 
     @property
-    def _own_recipe(self) -> Recipe | None:
-        """It no longer holds once a stage has replaced the gradient."""
-        return self.recipe if self.recipe and self.recipe.grads is self.grads else None
+    def grads(self) -> Tree:
+        """The gradient."""
+        return self.to_gradient(self.buffer) if self.to_gradient else self.buffer
 
     @property
-    def buffer(self) -> Tree:
-        """The arrays that hold the gradient."""
-        return self._own_recipe.stored if self._own_recipe else self.grads
+    def is_lazy(self) -> bool:
+        """Whether the gradient began as a sum that stays in memory beside it."""
+        return self.to_gradient is not None
 
-    def with_buffer(self, buffer: Tree) -> "Call":
-        recipe = self._own_recipe
-        return self.computing(recipe.compute, buffer) if recipe else self._replace(grads=buffer)
-
-    def computing(self, compute: Callable[[Tree], Tree], stored: Tree) -> "Call":
-        grads = compute(stored)
-        return self._replace(grads=grads, recipe=Recipe(grads, stored, compute))
+    def with_grads(self, grads: Tree) -> Self:
+        """Returns the call with another gradient. `is_lazy` stays as it is."""
+        return self._replace(buffer=grads, to_gradient=(lambda x: x) if self.is_lazy else None)
 
     def result(self, updates: Tree, outcome: jax.Array) -> Tree:
+        """Returns the new parameters if the call `applies` its updates, and else the updates.
+
+        FP8 state takes its next value from the gradient, if the `outcome` is `APPLIED`.
+        """
         finish = arithmetic.apply_updates if self.applies else arithmetic.with_fp8_updates
         return finish(updates, self.grads, self.params, outcome == Outcome.APPLIED)
 
     def weight(self, dtype: DTypeLike) -> jax.Array:
-        """The keyword's value: 1 if there is none, and 0 if it is not valid."""
+        """Returns the keyword `weight` as a scalar: 1 if there is none, and 0 if it is invalid."""
         given = self.extra_args.get("weight")
         weight = checks.as_weight(1 if given is None else given).astype(dtype)
         return jnp.where(checks.is_valid_weight(weight) & (weight > 0), weight, 0)
 
-    def describe(
-        self, outcome: jax.Array, dtype: DTypeLike, axes: array_types.Axes = ()
-    ) -> LastCall:
-        """The `LastCall` of a wrapper that sees one gradient at a time."""
+    def as_record(self, outcome: jax.Array, dtype: DTypeLike, axes: Axes = ()) -> LastCall:
+        """Returns the `outcome` with this call's loss and weight, summed over devices on `axes`."""
         weight, value = self.weight(dtype), self.extra_args.get("value")
         loss = 0 if value is None else checks.as_loss(value, dtype)
-        own = jnp.where(weight > 0, jnp.stack([loss * weight, weight]), 0)
-        loss_sum, weight = collectives.psum(own, axes)
+        local_sums = jnp.where(weight > 0, jnp.stack([loss * weight, weight]), 0)
+        loss_sum, weight = collectives.psum(local_sums, axes)
         return LastCall(outcome, loss_sum, jnp.where(value is None, 0, weight), weight)
 
     def check_no_line_search(self) -> None:
-        """Refuses the usual line-search call, whose `grad=` is the raw gradient over again."""
+        """Raises for the usual line-search call, whose `grad=` is the raw gradient over again."""
         pairs = zip(jax.tree.leaves(self.extra_args.get("grad")), jax.tree.leaves(self.grads))
         if any(a is b for a, b in pairs):
             raise ValueError(

@@ -1,6 +1,17 @@
-"""The gate: what runs an inner optimizer on some calls, and leaves everything alone on the rest."""
+"""The gate: it runs an optimizer on some calls, and leaves everything alone on the rest.
+
+In effect it is `lax.cond(condition, update, do_nothing)`. But a conditional copies every array that
+passes through it, or on a GPU runs both branches. So the gate is a loop of zero or one iterations,
+in which each result overwrites an argument of the same type:
+
+| the call returns | which overwrite |
+| --- | --- |
+| new parameters | the old parameters |
+| updates | the gradient |
+"""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 
@@ -11,59 +22,80 @@ from optax_accum._util import trees
 from optax_accum._util.checks import is_traced
 from optax_accum._util.trees import Tree
 
-# (call, state) -> (the call's result, state)
-Step = Callable[[Call, Tree], tuple[Tree, Tree]]
 
+class Gated(NamedTuple):
+    """What comes out of the gate.
 
-def step_if(condition: jax.Array, step: Step, call: Call, state: Tree) -> tuple[Tree, Tree, Tree]:
-    """Runs `step` if `condition` holds, in place.
-
-    Returns:
-        What `step` gave, or else zeros for updates and the same parameters; the gradients' buffer,
-        which is intact if `condition` was false and is otherwise meaningless; and the state, with
-        the dtypes that it had.
+    Attributes:
+        result: The new parameters or the updates. If the gate was shut, the old ones or zeros.
+        buffer: The call's buffer. It is intact if the gate was shut, and otherwise meaningless.
+        state: The new state, with the dtypes of the old one. If the gate was shut, the old state.
     """
-    grads, params = call.buffer, call.params
 
-    def conforming(grads: Tree, state: Tree, moving: Tree) -> tuple[Tree, Tree]:
-        given = call.with_buffer(grads)._replace(params=moving if call.applies else call.params)
-        result, new_state = step(given, state)
-        result = jax.tree.map(match_type, result, moving) if call.applies else result
+    result: Tree
+    buffer: Tree
+    state: Tree
+
+
+def update_if(
+    condition: jax.Array,
+    update: Callable[[Call, Tree], tuple[Tree, Tree]],
+    call: Call,
+    state: Tree,
+    zeroes_updates: bool = True,
+) -> Gated:
+    """Runs `update(call, state)`, which returns a result and a new state, if `condition` holds.
+
+    Without `zeroes_updates`, the updates are meaningless if the gate was shut. That saves a pass
+    over them, for a caller that is going to mask them anyway.
+    """
+    buffer, params = call.buffer, call.params
+
+    def update_keeping_types(buffer: Tree, state: Tree, carried_params: Tree) -> tuple[Tree, Tree]:
+        given = call._replace(buffer=buffer, params=carried_params if call.applies else call.params)
+        result, new_state = update(given, state)
+        if call.applies:
+            result = jax.tree.map(match_type, result, carried_params)
         return result, jax.tree.map(match_type, new_state, state)
 
     if not is_traced(condition) and condition:
-        result, state = conforming(grads, state, params)
-        return result, grads, state
+        result, state = update_keeping_types(buffer, state, params)
+        return Gated(result, buffer, state)
 
-    traced = jax.jit(conforming)  # Its cache lets one trace serve both `eval_shape` and the gate.
-    types = traced.eval_shape(grads, state, params if call.applies else None)
-    state = jax.tree.map(match_type, state, types[1])
+    jitted = jax.jit(update_keeping_types)  # Its cache lets one trace serve `eval_shape` too.
+    result_types, state_types = jitted.eval_shape(buffer, state, params if call.applies else None)
+    state = jax.tree.map(match_type, state, state_types)
     if call.applies:
-        params = jax.tree.map(match_type, params, types[0])
-        _, (params, state) = run_if(condition, lambda c: traced(grads, c[1], c[0]), (params, state))
-        return params, grads, state
-    if trees.same_structure(types[0], grads):
-        # Each update overwrites a gradient of its type. The zeros fuse into `optax.apply_updates`.
-        def overwritten(tree: Tree, others: Tree) -> Tree:
-            return jax.tree.map(lambda fits, x, y: x if fits else y, fitting, tree, others)
+        start = jax.tree.map(match_type, params, result_types), state
+        _, (params, state) = run_if(condition, lambda old: jitted(buffer, old[1], old[0]), start)
+        return Gated(params, buffer, state)
+    if not trees.same_structure(result_types, buffer):
+        # Updates of another structure, such as lookahead's, need a buffer of their own.
+        start = zeros_of_type(result_types), state
+        _, (updates, state) = run_if(condition, lambda old: jitted(buffer, old[1], None), start)
+        return Gated(updates, buffer, state)
 
-        fitting = jax.tree.map(_same_type, types[0], grads)
-        condition, (updates, state) = run_if(
-            condition,
-            lambda c: traced(overwritten(c[0], grads), c[1], None),
-            (overwritten(grads, zeros_of_type(types[0])), state),
-        )
-        masked = updates if call.is_masked_later else trees.zeros_unless(condition, updates)
-        return masked, overwritten(updates, grads), state
-    # Updates of another structure, such as lookahead's, need a buffer of their own.
-    _, (updates, state) = run_if(
-        condition, lambda c: traced(grads, c[1], None), (zeros_of_type(types[0]), state)
+    is_shared = jax.tree.map(_same_type, result_types, buffer)
+
+    def where_shared(tree: Tree, others: Tree) -> Tree:
+        """Takes a leaf from `tree` if an update overwrites a gradient there, else from `others`."""
+        return jax.tree.map(lambda shared, x, y: x if shared else y, is_shared, tree, others)
+
+    condition, (updates, state) = run_if(
+        condition,
+        lambda old: jitted(where_shared(old[0], buffer), old[1], None),
+        (where_shared(buffer, zeros_of_type(result_types)), state),
     )
-    return updates, grads, state
+    # These zeros fuse into `optax.apply_updates`.
+    masked = trees.zeros_unless(condition, updates) if zeroes_updates else updates
+    return Gated(masked, where_shared(updates, buffer), state)
 
 
 def _same_type(a: object, b: object) -> bool:
-    x, y = (
-        (t.shape, t.dtype, t.sharding.spec, t.manual_axis_type) for t in map(jax.typeof, (a, b))
-    )
-    return x == y
+    """Whether two arrays, or types of arrays, have one shape, dtype and placement on devices."""
+
+    def describe(x: object) -> tuple[object, ...]:
+        kind = jax.typeof(x)
+        return kind.shape, kind.dtype, kind.sharding.spec, kind.manual_axis_type
+
+    return describe(a) == describe(b)

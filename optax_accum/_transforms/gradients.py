@@ -59,12 +59,14 @@ def scale_loss(loss: ArrayLike, state: optax.OptState) -> jax.Array:
 
 
 def multiply_loss(loss: jax.Array, scale: jax.Array) -> jax.Array:
+    """Returns `loss * scale` in at least the dtype of `scale`, and warns of a float16 loss."""
     warn_of_float16(loss)
     loss = trees.widen(loss, scale.dtype)
     return loss * scale.astype(loss.dtype)
 
 
 def warn_of_float16(loss: jax.Array) -> None:
+    """Warns if `loss` is float16, since its gradient then overflows at the usual scales."""
     if loss.dtype == jnp.float16:
         warnings.warn(
             "The loss is float16, so its gradient overflows at any scale from 65536 up. Cast the "
@@ -134,17 +136,17 @@ def value_and_grad(
             array_types.check_loss_is_local(loss, axes)
             return loss, out
 
-        loss, pull, out = jax.vjp(scaled, array_types.mark_varying(floats, axes), has_aux=True)
+        loss, pullback, out = jax.vjp(scaled, array_types.mark_varying(floats, axes), has_aux=True)
         checks.as_scalar("loss", loss, "Reduce it over the microbatch.")
-        backward = Backward.from_vjp(pull, loss)
+        backward = Backward.from_vjp(pullback, loss)
         if jax.tree.leaves(floats) and backward.is_zero:
             warnings.warn(NO_GRADIENT, stacklevel=2)
         crosses = backward.crosses(axes)
         if crosses and weight is not None:
             _check_whole(floats, state, axes)
-            own = weight(out[1] if has_aux else out) if callable(weight) else weight
-            own = checks.as_weight(own)
-            factor = own if reduction == "mean" else own > 0
+            local_weight = weight(out[1] if has_aux else out) if callable(weight) else weight
+            local_weight = checks.as_weight(local_weight)
+            factor = local_weight if reduction == "mean" else local_weight > 0
             return out, _weighable_gradient(backward, loss, factor, axes)
         if crosses:
             raise ValueError(
@@ -160,7 +162,11 @@ def value_and_grad(
 def _weighable_gradient(
     backward: Backward, loss: jax.Array, factor: jax.Array, axes: array_types.Axes
 ) -> Tree:
-    """Gradients whose sum over the devices is exact once each is multiplied by its `factor`."""
+    """Runs a backward pass that crosses devices, with each loss weighted by `factor`.
+
+    `accumulate` multiplies each device's gradient by its factor again. So the result is divided by
+    that, and the weighted sum over the devices is exact.
+    """
     share, _ = split_factor(factor.astype(loss.dtype), axes)
     share = array_types.mark_varying(share, axes)
     grads = trees.widen(backward_without(share == 0, backward, match_type(share, loss), axes))
@@ -178,6 +184,7 @@ def _weighable_gradient(
 
 
 def _check_whole(floats: Tree, state: optax.OptState, axes: array_types.Axes) -> None:
+    """Raises `ValueError` if the devices along `axes` hold shards of the parameters `floats`."""
     scalar = States(state).accumulators[0].window.total_weight
     if any(array_types.split_axes(floats, scalar, axes)):
         raise ValueError(
@@ -187,7 +194,10 @@ def _check_whole(floats: Tree, state: optax.OptState, axes: array_types.Axes) ->
 
 
 def compute_dtype_of(state: optax.OptState, dtype: DTypeLike | None = None) -> DTypeLike | None:
-    """The scaler's, or without a scaler `dtype`."""
+    """Returns the `compute_dtype` of the scaler in `state`, or without a scaler `dtype`.
+
+    It raises `ValueError` if both are given and differ.
+    """
     if not (scaler := only(States(state).scalers, "dynamic_loss_scale")):
         return dtype
     if dtype is not None and dtype != scaler.compute_dtype.dtype:
@@ -199,13 +209,20 @@ def compute_dtype_of(state: optax.OptState, dtype: DTypeLike | None = None) -> D
 
 
 def cast_parameters(params: Tree, dtype: DTypeLike | None, keep_float32: Mask) -> Tree:
-    """Casts a model as training would. Of an NNX module, only the float32 parameters are cast."""
+    """Returns the model `params` cast to `dtype` as in training, or as it is for `None`.
+
+    Of an NNX module, only the float32 parameters are cast.
+    """
     if dtype is None:
         return params
     return parameters.merge(params, cast_floats(parameters.castable(params), dtype, keep_float32))
 
 
 def cast_floats(floats: Tree, dtype: DTypeLike | None, keep_float32: Mask) -> Tree:
+    """Casts the real leaves to `dtype` unless it is `None`, or `keep_float32` selects them.
+
+    FP8 state is not cast.
+    """
     if dtype is None:
         return floats
     flags = boxes.per_leaf_values("keep_float32", keep_float32, floats)
@@ -219,7 +236,7 @@ def cast_floats(floats: Tree, dtype: DTypeLike | None, keep_float32: Mask) -> Tr
 
 
 def _current_scale(state: optax.OptState) -> jax.Array:
-    """The product of the scales that `state` removes on the way to the optimizer."""
+    """Returns the loss scale that the wrappers in `state` will remove, or 1 without any."""
     if state is None or isinstance(state, optax.GradientTransformation):
         raise TypeError(
             f"The scale is in the state from `tx.init`, but got {type(state).__name__}."

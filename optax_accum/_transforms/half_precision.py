@@ -1,4 +1,8 @@
-"""Half-precision parameters: which parts of an optimizer's state are float32 all the same."""
+"""Half-precision parameters: the dtypes of their optimizer's state, and checks for lost updates.
+
+In bfloat16, 1 - 0.001 is 1. So an optimizer's state is float32 unless it is inside
+`stochastic_rounding`, and a parameter that is not rounded stochastically gets a warning.
+"""
 
 import warnings
 from collections.abc import Callable
@@ -23,7 +27,10 @@ from optax_accum._util.trees import Tree
 def initial_state(
     tx: optax.GradientTransformation, params: Tree, dtype: DTypeLike = np.float32
 ) -> optax.OptState:
-    """The state for parameters of at least `dtype`, except inside `stochastic_rounding`."""
+    """Returns the state of `tx` as it is for parameters cast up to at least `dtype`.
+
+    Whatever is inside `stochastic_rounding` keeps the state for the bfloat16 parameters themselves.
+    """
     if not (any(map(trees.is_half, jax.tree.leaves(params))) and _rounds(tx, params)):
         return optimizer.initial_state(tx, trees.widen(params, dtype))
     params = widened_but_bfloat16(params)
@@ -33,10 +40,12 @@ def initial_state(
 
 
 def widened_but_bfloat16(params: Tree) -> Tree:
+    """Returns `params` in at least float32, but for the bfloat16 leaves."""
     return jax.tree.map(lambda x: x if bfloat16.is_bfloat16(x) else trees.widen(x), params)
 
 
 def _rounds(tx: optax.GradientTransformation, params: Tree) -> bool:
+    """Whether `tx` has a `stochastic_rounding` in it."""
     with warnings.catch_warnings(action="ignore"):  # The real `init` gives them.
         return bool(States(jax.eval_shape(lambda: tx.init(params))).roundings)
 
@@ -47,19 +56,22 @@ def as_if_wide(
     state: optax.OptState,
     chosen: Callable[[KeyPath, jax.Array], bool],
 ) -> optax.OptState:
-    """`state`, with its `chosen` bfloat16 leaves as they would be for float32 parameters.
+    """Returns `state`, with some bfloat16 leaves as `tx.init` makes them for float32 parameters.
 
-    A cast would come too late: `optax.inject_hyperparams` has stored Adam's 0.999 as 1.
+    Those are the ones for which `chosen(path, leaf)` is true. A cast would come too late:
+    `optax.inject_hyperparams` has stored Adam's 0.999 as 1.
     """
     pairs = jax.tree.leaves_with_path(state)
-    places = [i for i, (path, x) in enumerate(pairs) if bfloat16.is_bfloat16(x) and chosen(path, x)]
-    if not places:
+    indices = [
+        i for i, (path, x) in enumerate(pairs) if bfloat16.is_bfloat16(x) and chosen(path, x)
+    ]
+    if not indices:
         return state
 
     @jax.jit  # What is not returned is never computed.
     def wide(params: Tree) -> dict[int, jax.Array]:
         leaves = jax.tree.leaves(optimizer.initial_state(tx, bfloat16.widened(params)))
-        return {i: leaves[i] for i in places}
+        return {i: leaves[i] for i in indices}
 
     leaves = jax.tree.leaves(state)
     for i, x in wide(params).items():
@@ -76,17 +88,20 @@ _MEASURE_DISTANCE = (
 
 
 def warn_of_parameters(params: Tree, state: optax.OptState) -> None:
-    """Only a warning: plain Optax makes the same update, and the parameter may be frozen."""
+    """Warns of a half-precision parameter that no `stochastic_rounding` covers.
+
+    It is only a warning, since plain Optax makes the same update, and the parameter may be frozen.
+    """
     roundings = States(state).roundings
-    safe = {name for x in roundings for name, _ in getattr(x.shapes, "content", [()])[0]}
+    rounded_names = {name for x in roundings for name, _ in getattr(x.shapes, "content", [()])[0]}
     for name, leaf in zip(bfloat16.leaf_names(params), jax.tree.leaves(params)):
-        if trees.is_half(leaf) and name not in safe:
-            found = f"The parameter {name!r} is {leaf.dtype}"
+        if trees.is_half(leaf) and name not in rounded_names:
+            fact = f"The parameter {name!r} is {leaf.dtype}"
             warnings.warn(
-                f"{found}, and `stochastic_rounding` does not cover it, so any small updates will "
+                f"{fact}, and `stochastic_rounding` does not cover it, so any small updates will "
                 f"round away. {order.WHOLE_OPTIMIZER} Cast the parameters before you call `init`."
                 if roundings
-                else f"{found}, so small updates will round away: in bfloat16, 1 - 0.001 is 1. To "
+                else f"{fact}, so small updates will round away: in bfloat16, 1 - 0.001 is 1. To "
                 "train bfloat16 parameters, wrap the whole optimizer, with its learning rate, in "
                 "optax_accum.stochastic_rounding. Or keep them in float32, and let "
                 "make_step(compute_dtype=...) or the scaler cast them for the model. Keep frozen "
@@ -97,7 +112,7 @@ def warn_of_parameters(params: Tree, state: optax.OptState) -> None:
 
 
 def check_no_own_casts(new_state: optax.OptState) -> None:
-    """For the state that an optimizer returned when all that it got was float32."""
+    """Raises `ValueError` if an optimizer that got only float32 returned bfloat16 state."""
     for path, leaf in jax.tree.leaves_with_path(new_state):
         if bfloat16.is_bfloat16(leaf):
             raise ValueError(
@@ -108,7 +123,11 @@ def check_no_own_casts(new_state: optax.OptState) -> None:
 
 
 def check_optimizer(tx: optax.GradientTransformation, params: Tree, state: optax.OptState) -> None:
-    """Refuses an optimizer that would not move these parameters as it does in float32."""
+    """Raises `ValueError` if `tx` would act differently inside `stochastic_rounding`.
+
+    That is so if it measures how far the parameters move, or has a mask that depends on their
+    dtypes.
+    """
     if not any(map(bfloat16.is_bfloat16, jax.tree.leaves(params))):
         return
     if outermost(state, _MEASURE_DISTANCE):
@@ -129,11 +148,14 @@ def check_optimizer(tx: optax.GradientTransformation, params: Tree, state: optax
 
 
 def _masks(tx: optax.GradientTransformation, params: Tree) -> Any:
-    """What shows of them: the leaves of the state, and which updates read their parameters."""
+    """Returns two things that change if a mask or a partition of `tx` selects other parameters.
+
+    They are the names of the state's leaves, and what each update depends on, or `None` if unknown.
+    """
     state = jax.eval_shape(tx.init, params)
 
     def update(grads: Tree, params: Tree, state: optax.OptState) -> Tree:
-        return Optimizer(tx).update(Call(grads, params, {"value": 0.0}), state)[0]
+        return Optimizer(tx).plain_update(Call(grads, params, {"value": 0.0}), state)[0]
 
     try:
         traced = Traced.from_function(update, params, params, state)

@@ -1,4 +1,13 @@
-"""How the loss scale moves."""
+"""Dynamic loss scaling.
+
+Small gradients round to zero in float16, so the loss is multiplied by a large scale first. The
+scale should be as large as it can be without an overflow. So it is halved when a gradient
+overflows, and doubled after many that do not. With a `growth_interval` of 2:
+
+    gradient finite?   yes   no    yes   yes
+    update applied?    yes   no    yes   yes
+    scale afterwards   8     4     4     8
+"""
 
 import dataclasses
 
@@ -21,7 +30,7 @@ from optax_accum._state.states import (
 )
 from optax_accum._transforms import half_precision
 from optax_accum._transforms.call import Call
-from optax_accum._transforms.pipeline import Record, Stage, Verdict
+from optax_accum._transforms.pipeline import Decision, Frozen, Ruling, Stage
 from optax_accum._util import arithmetic, checks, parameters, trees
 from optax_accum._util.trees import Tree
 
@@ -54,6 +63,7 @@ class LossScaleConfig:
     hysteresis: int = 1
 
     def __post_init__(self) -> None:
+        """Fills in the default bounds, and raises `ValueError` for a value out of range."""
         checks.check_scale("init_scale", self.init_scale)
         low = min(1.0, self.init_scale) if self.min_scale is None else self.min_scale
         high = max(2.0**24, self.init_scale) if self.max_scale is None else self.max_scale
@@ -85,6 +95,11 @@ class LossScaleConfig:
 def adjust_scale(
     state: LossScaleState, skipped: jax.Array, dropped: jax.Array | bool, config: LossScaleConfig
 ) -> LossScaleState:
+    """Returns `state` with its scale and its streaks moved on by one step.
+
+    `skipped` says whether that step's gradient overflowed. `dropped` says whether `accumulate`
+    dropped an overflowed microbatch from it. Both count towards backing off.
+    """
     scale, overflow = state.current_scale, skipped | dropped
     good_streak = jnp.where(overflow, 0, increment(state.good_streak))
     overflow_streak = jnp.where(overflow, increment(state.overflow_streak), 0)
@@ -140,13 +155,17 @@ def dynamic_loss_scale(
         -3.0 4.0
     """
     if not isinstance(config, LossScaleConfig):
-        raise TypeError(f"config={config!r} is refused. Pass a LossScaleConfig(init_scale=...).")
+        raise TypeError(
+            f"config={config!r} is not supported. Pass a LossScaleConfig(init_scale=...)."
+        )
     compute = DType(checks.as_dtype("compute_dtype", compute_dtype, checks.FLOATS))
     return _Scaler(inner, config, compute, array_types.as_axes(axis_name)).as_transformation()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Scaler(Stage):
+    """`dynamic_loss_scale` as a stage of a `Pipeline`, with the arguments of that function."""
+
     name, state_type, skips_nonfinite = "dynamic_loss_scale", LossScaleState, True
 
     config: LossScaleConfig
@@ -154,6 +173,7 @@ class _Scaler(Stage):
     axes: Axes
 
     def init(self, params: Tree) -> LossScaleState:
+        """Returns the first state, with the scale at `init_scale` and the state of `inner`."""
         if arithmetic.has_fp8(params) and self.config.min_scale != self.config.max_scale:
             raise ValueError(
                 "FP8 layers scale their own gradients, and clip where float16 would overflow. Each "
@@ -180,40 +200,42 @@ class _Scaler(Stage):
         )
 
     @jax.named_scope("dynamic_loss_scale")
-    def judge(self, call: Call, state: LossScaleState) -> tuple[Call, Verdict, Record]:
-        scale, inside = state.current_scale, States(state.inner_state)
-        if not call.is_mean:
+    def decide(self, call: Call, state: LossScaleState, frozen: Frozen) -> Ruling:
+        """Unscales the gradient, and lets the optimizer run if that is finite and has weight."""
+        scale, inner = state.current_scale, States(state.inner_state)
+        if not call.is_unscaled:
             call.check_no_line_search()
-            call = call._replace(
-                grads=arithmetic.multiply(trees.widen(call.grads, scale.dtype), 1 / scale)
+            call = call.with_grads(
+                arithmetic.multiply(trees.widen(call.grads, scale.dtype), 1 / scale)
             )
-        # Devices that share a window must take the same branch, or its all-reduce would hang.
-        sharing = tuple(dict.fromkeys(self.axes + inside.axes))
-        agreeing = tuple(dict.fromkeys(sharing + array_types.shard_axes(call.grads, scale)))
-
+        grads = call.grads
+        is_finite = trees.all_finite(trees.leaves_outside(frozen, grads))
         # The NaNs of padding, of a bad weight or of a bare flush say nothing about the scale.
-        matters = call.weight(scale.dtype) > 0
-        finite = trees.all_finite(trees.leaves_outside(call.frozen, call.grads))
-        flags = matters, matters & ~finite, checks.as_flag(call.extra_args.get("flush", False))
-        counts, overflow, flush = collectives.any_device(flags, agreeing)
-        skip = first_outcome((overflow, Outcome.NONFINITE), otherwise=Outcome.EMPTY)
+        has_weight = call.weight(scale.dtype) > 0
+        flush = checks.as_flag(call.extra_args.get("flush", False))
+
+        # Devices that share a window must take the same branch, or its all-reduce would hang.
+        data_axes = tuple(dict.fromkeys(self.axes + inner.axes))
+        all_axes = tuple(dict.fromkeys(data_axes + array_types.shard_axes(grads, scale)))
+        flags = has_weight, has_weight & ~is_finite, flush
+        has_weight, overflow, flush = collectives.any_device(flags, all_axes)
+        skip_outcome = first_outcome((overflow, Outcome.NONFINITE), otherwise=Outcome.EMPTY)
 
         def record(state: LossScaleState, outcome: jax.Array) -> LossScaleState:
-            adjusted = adjust_scale(state, overflow, call.dropped, self.config)
-            return optax.tree.where(counts, adjusted, state)._replace(
+            adjusted = adjust_scale(state, overflow, call.dropped_microbatch, self.config)
+            return optax.tree.where(has_weight, adjusted, state)._replace(
                 skipped=overflow,
                 total_skipped=increment(state.total_skipped, overflow),
-                last_call=call.describe(outcome, scale.dtype, sharing),
+                last_call=call.as_record(outcome, scale.dtype, data_axes),
             )
 
-        onward = call._replace(is_mean=False, dropped=False)
-        if inside.accumulators:  # A window also counts its empty microbatches, and any flush.
-            onward = onward._replace(usable=finite, present=call.present & ~overflow)
-            return onward, Verdict(~overflow | flush, skip), record
+        onward = call._replace(is_unscaled=False, dropped_microbatch=False)
+        # In these cases the gate may open for NaNs: on a flush, or on a device with only padding.
+        if inner.accumulators or (data_axes and "weight" in call.extra_args):
+            onward = onward.with_grads(trees.zeros_unless(is_finite, grads))
+        if inner.accumulators:  # A window also counts its empty microbatches, and any flush.
+            onward = onward._replace(is_microbatch=call.is_microbatch & ~overflow)
+            return Ruling(onward, Decision(~overflow | flush, skip_outcome), record)
         if call.params is not None:
-            parameters.check_gradients(
-                call.grads, parameters.select_differentiated(call.params, call.grads)
-            )
-        if sharing and "weight" in call.extra_args:  # One device may have only padding.
-            onward = onward._replace(usable=finite)
-        return onward, Verdict(counts & ~overflow, skip), record
+            parameters.check_gradients(grads, parameters.select_differentiated(call.params, grads))
+        return Ruling(onward, Decision(has_weight & ~overflow, skip_outcome), record)

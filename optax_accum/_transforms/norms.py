@@ -13,7 +13,7 @@ from optax_accum._state.counters import increment, new_counter
 from optax_accum._state.states import LastCall, OptimizationStep, Outcome, Static, TrackNormsState
 from optax_accum._transforms import optimizer
 from optax_accum._transforms.call import Call
-from optax_accum._transforms.pipeline import Record, Stage, Verdict
+from optax_accum._transforms.pipeline import ALWAYS_UPDATE, Frozen, Ruling, Stage
 from optax_accum._util import arithmetic, boxes, checks, parameters, trees
 from optax_accum._util.private import is_placeholder
 from optax_accum._util.trees import Tree
@@ -62,13 +62,15 @@ def track_norms(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Tracker(Stage):
+    """`track_norms` as a stage of a `Pipeline`, with the arguments of that function."""
+
     name, state_type, measures = "track_norms", TrackNormsState, True
 
     groups: Tree
     learning_rates: Rates
 
-    def _label(self, tree: Tree) -> tuple[list[Hashable], list[Hashable]]:
-        """Each leaf's group, and the sorted groups."""
+    def _groups_of(self, tree: Tree) -> tuple[list[Hashable], list[Hashable]]:
+        """Returns the group of each leaf of `tree`, and the sorted list of distinct groups."""
         labels = boxes.per_leaf_values("groups", self.groups, tree)
         try:
             return labels, sorted(set(labels))
@@ -76,6 +78,7 @@ class _Tracker(Stage):
             raise ValueError("`groups` must hold labels that sort, such as strings.") from None
 
     def init(self, params: Tree) -> TrackNormsState:
+        """Returns the first state, with a record of zeros and the state of `inner`."""
         inner_state = optimizer.initial_state(self.inner, params)
         self.check_sees_real_gradients(inner_state)
         names: Any
@@ -85,52 +88,62 @@ class _Tracker(Stage):
                 Static((self.groups,)) if isinstance(self.groups, str) else new_counter(),
             )
         else:
-            order = self._label(parameters.trained(params))[1]
-            _check_rates(self.learning_rates, order)
-            size, names = len(order), Static(tuple(map(str, order)))
+            groups = self._groups_of(parameters.trained(params))[1]
+            _check_rates(self.learning_rates, groups)
+            size, names = len(groups), Static(tuple(map(str, groups)))
         rates, grads, weights, updates = (jnp.zeros(size, jnp.float32) for _ in range(4))
         record = OptimizationStep(new_counter(), rates, grads, weights, updates, jnp.float32(0))
         return TrackNormsState(names, record, LastCall.empty(jnp.float32), inner_state)
 
-    def judge(self, call: Call, state: TrackNormsState) -> tuple[Call, Verdict, Record]:
-        def record(state: TrackNormsState, outcome: jax.Array) -> TrackNormsState:
-            return state._replace(last_call=call.describe(outcome, jnp.float32))
+    def decide(self, call: Call, state: TrackNormsState, frozen: Frozen) -> Ruling:
+        """Always lets the optimizer run, and records the call's outcome, loss and weight."""
 
-        return call, Verdict(), record
+        def record(state: TrackNormsState, outcome: jax.Array) -> TrackNormsState:
+            return state._replace(last_call=call.as_record(outcome, jnp.float32))
+
+        return Ruling(call, ALWAYS_UPDATE, record)
 
     def measure(
-        self, call: Call, state: TrackNormsState, result: tuple[Tree, Tree, jax.Array]
+        self,
+        call: Call,
+        state: TrackNormsState,
+        updates: Tree,
+        inner_state: Tree,
+        outcome: jax.Array,
     ) -> tuple[Tree, TrackNormsState]:
-        (updates, inner_state, outcome), grads = result, call.grads
-        order = self._label(grads)[1]
-        if call.recipe:  # Or XLA keeps in float32 what it would need to compute them again.
+        """Returns the same `updates`, and `state` with this update's norms if it is applied."""
+        grads = call.grads
+        groups = self._groups_of(grads)[1]
+        if call.is_lazy:  # Or XLA keeps in float32 what it would need to compute them again.
             updates = jax.tree.map(jax.lax.optimization_barrier, updates)
-        of_params, of_updates = _squares(call.params, grads), _squares(updates, grads)
+        param_squares, update_squares = _squares(call.params, grads), _squares(updates, grads)
         if call.applies and trees.same_structure(updates, grads):
-            leaves = map(_after, jax.tree.leaves(updates), of_params, of_updates)
+            leaves = map(_ordered_after, jax.tree.leaves(updates), param_squares, update_squares)
             updates = trees.unflatten_like(updates, leaves)
         rates = [
-            _rate(self.learning_rates, group, state.record.step, inner_state) for group in order
+            _rate(self.learning_rates, group, state.record.step, inner_state) for group in groups
         ]
         record = OptimizationStep(
             step=increment(state.record.step),
             learning_rates=jnp.array(rates, jnp.float32),
             gradient_norms=self._norms(_squares(grads, grads), grads),
-            parameter_norms=self._norms(of_params, grads),
-            update_norms=self._norms(of_updates, grads),
-            loss=call.describe(outcome, jnp.float32).mean_loss(),
+            parameter_norms=self._norms(param_squares, grads),
+            update_norms=self._norms(update_squares, grads),
+            loss=call.as_record(outcome, jnp.float32).mean_loss(),
         )
         record = optax.tree.where(outcome == Outcome.APPLIED, record, state.record)
         return updates, state._replace(record=record)
 
     def note_spike(self, call: Call) -> Callable[[TrackNormsState], TrackNormsState]:
-        norms = self._norms(_squares(call.grads, call.grads), call.grads)
+        """Returns a function that writes the norms of this gradient into a state."""
+        grads = call.grads
+        norms = self._norms(_squares(grads, grads), grads)
         return lambda state: state._replace(record=state.record._replace(gradient_norms=norms))
 
     def _norms(self, squares: list[jax.Array], grads: Tree) -> jax.Array:
-        """Each group's norm, from the squared norm of each leaf of a tree like `grads`."""
-        labels, order = self._label(grads)
-        members: dict[Hashable, list[jax.Array]] = {group: [] for group in order}
+        """Returns `[groups]` norms, from the squared norm of each leaf of a tree like `grads`."""
+        labels, groups = self._groups_of(grads)
+        members: dict[Hashable, list[jax.Array]] = {group: [] for group in groups}
         for group, square in zip(labels, squares):
             members[group].append(square)
         return jnp.sqrt(jnp.array([jnp.array(part).sum() for part in members.values()]))
@@ -169,31 +182,41 @@ def by_path(params: Tree, depth: int | None = None) -> Tree:
     )
 
 
-def _after(update: jax.Array, parameter_square: jax.Array, update_square: jax.Array) -> jax.Array:
-    """`update`, once its norms are known. Else XLA copies the parameter to take them later."""
+def _ordered_after(
+    update: jax.Array, parameter_square: jax.Array, update_square: jax.Array
+) -> jax.Array:
+    """Returns `update` unchanged, but makes the compiler compute the two squared norms first.
+
+    It would otherwise copy the parameter, to take its norm after the update has overwritten it.
+    """
     never = (parameter_square < 0) | (update_square < 0)
     return jnp.where(never, never.astype(jnp.result_type(update)), update)
 
 
-def _check_rates(rates: Rates, order: list[Hashable]) -> None:
-    by_group = rates if isinstance(rates, Mapping) else dict.fromkeys(order, rates)
+def _check_rates(rates: Rates, groups: list[Hashable]) -> None:
+    """Raises unless each of the `learning_rates` is valid and belongs to a known group."""
+    by_group = rates if isinstance(rates, Mapping) else dict.fromkeys(groups, rates)
     for group, rate in by_group.items():
-        if group not in order:
-            raise ValueError(f"learning_rates names the group {group!r}. Use one of {order}.")
+        if group not in groups:
+            raise ValueError(f"learning_rates names the group {group!r}. Use one of {groups}.")
         if rate is not None and not callable(rate):
             checks.as_scalar("learning_rates", rate, "Pass a number, a schedule or a dict of them.")
 
 
 def _rate(rates: Rates, group: Hashable, step: jax.Array, inner_state: optax.OptState) -> jax.Array:
+    """Returns the learning rate of `group` at `step`: the given one, an injected one, or NaN."""
     rate = rates.get(group) if isinstance(rates, Mapping) else rates
     if rate is None:
-        found = list(_injected_rates(inner_state, group))
-        rate = found[0] if len(found) == 1 and jnp.ndim(found[0]) == 0 else jnp.nan
+        injected = list(_injected_rates(inner_state, group))
+        rate = injected[0] if len(injected) == 1 and jnp.ndim(injected[0]) == 0 else jnp.nan
     return jnp.asarray(rate(step) if callable(rate) else rate).astype(jnp.float32)
 
 
 def _injected_rates(state: optax.OptState, group: Hashable) -> Iterator[jax.typing.ArrayLike]:
-    """The injected rates that may apply to `group`; NaN for each whose reach is not known."""
+    """Yields each injected learning rate in `state` that may apply to `group`.
+
+    One behind a mask or an unknown partition yields NaN, since its reach is not known.
+    """
     for node in reader.outermost(state, (*_INJECTED, optax.PartitionState, optax.MaskedState)):
         if isinstance(node, _INJECTED):
             if "learning_rate" in node.hyperparams:

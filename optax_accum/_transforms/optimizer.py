@@ -1,8 +1,9 @@
-"""The end of a pipeline: any transformation that is not ours."""
+"""The end of a pipeline: the user's optimizer, or any other transformation that is not ours."""
 
+import copy
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from optax_accum._state import order, outcomes
 from optax_accum._state.reader import SCALING, States, map_outermost
 from optax_accum._state.states import Outcome
 from optax_accum._transforms import schedule
-from optax_accum._transforms.call import HANDOVER, OURS, Call, Handover, Keywords
+from optax_accum._transforms.call import HANDOVER, OUR_KEYWORDS, Call, Handover, Keywords
 from optax_accum._transforms.streaming import streamed
 from optax_accum._util import arithmetic, bfloat16, parameters, trees
 from optax_accum._util.checks import is_traced
@@ -24,23 +25,78 @@ from optax_accum._util.trees import Tree
 
 
 class Optimizer:
-    """It takes our keywords, whatever the transformation knows of them."""
+    """Adapts any Optax transformation to a `Call`, whichever of our keywords it knows."""
 
     def __init__(self, tx: optax.GradientTransformation) -> None:
+        """Reads from the signature of `tx.update` which keywords it can be given."""
         self._tx = tx
         self._update = optax.with_extra_args_support(tx).update
         accepted = inspect.signature(self._update).parameters
         takes_any = any(p.kind is p.VAR_KEYWORD for p in accepted.values())
         # SAM, for one, raises on a keyword that it does not know.
-        self._unwanted = set() if takes_any else {*OURS, HANDOVER} - set(accepted)
+        self._unwanted = set() if takes_any else {*OUR_KEYWORDS, HANDOVER} - set(accepted)
+        self._guarded: frozenset[int] | None = None
 
-    def update(self, call: Call, state: Tree) -> tuple[Tree, Tree]:
+    def guarding(self, state_leaves: frozenset[int]) -> Self:
+        """Returns a copy that skips an update unless it and these `state_leaves` are finite."""
+        guarded = copy.copy(self)
+        guarded._guarded = state_leaves
+        return guarded
+
+    @jax.named_scope("optimizer")
+    def update(self, call: Call, state: Tree) -> tuple[Tree, Tree, jax.Array]:
+        """Returns the updates or the new parameters, the new state, and the outcome.
+
+        Leaves of `state` that are in host memory visit the device for it, and go back.
+        """
+        params = host_memory.on_device(parameters.select_updated(call.params, call.buffer))
+        call = call._replace(params=params)
+        on_host = [x for x in jax.tree.leaves(state) if host_memory.is_on_host(x)]
+        if not any(map(is_traced, on_host)):
+            result, new_state, outcome = self._update_on_device(call, host_memory.on_device(state))
+            return result, host_memory.back_on_host(new_state, state), outcome
+
+        def overwrite(carry: Tree) -> Tree:
+            old_result, old_state, _ = carry
+            given = call._replace(params=old_result if call.applies else params)
+            result, new_state, outcome = self._update_on_device(given, old_state)
+            return result, jax.tree.map(match_type, new_state, old_state), outcome
+
+        old_result = params
+        if not call.applies:
+            traced = Traced.from_function(
+                lambda state: self._update_on_device(call, host_memory.on_device(state)), state
+            )
+            old_result = zeros_of_type(traced.result_types[0])
+        return streamed(overwrite, (old_result, state, jnp.int32(Outcome.EMPTY)))
+
+    def _update_on_device(self, call: Call, state: Tree) -> tuple[Tree, Tree, jax.Array]:
+        """As `update`, for parameters and a state that are all in device memory."""
+        # An `accumulate` further in handles the FP8 state itself.
+        has_window = bool(States(state).accumulators)
+        grads = call.grads if has_window else arithmetic.without_fp8(call.grads)
+        updates, new_state = self.plain_update(call.with_grads(grads), state)
+        updates, new_state, outcome = outcomes.settle(updates, new_state, state, self._guarded)
+
+        def in_dtype_of_param(update: jax.Array, param: jax.Array) -> jax.Array:
+            # An 8-bit parameter cannot take a float32 update. For a bfloat16 one beside a lazy
+            # gradient, that would be the only float32 array of its size.
+            casts = trees.is_quantized(param) or (call.is_lazy and bfloat16.is_bfloat16(param))
+            return jnp.asarray(update).astype(param.dtype) if casts else update
+
+        if call.params is not None and trees.same_structure(updates, call.params):
+            updates = jax.tree.map(in_dtype_of_param, updates, call.params)
+        call = call.with_grads(None) if has_window else call
+        return call.result(updates, outcome), new_state, outcome
+
+    def plain_update(self, call: Call, state: Tree) -> tuple[Tree, Tree]:
+        """Returns the updates and the state of `tx.update`, after checking that `tx` is sound."""
         keywords = self._keywords(call, state)
 
         def update(grads: Tree, state: Tree) -> tuple[Tree, Tree]:
             return self._update(grads, state, call.params, **keywords)
 
-        schedule.check_factor_has_effect(self._tx, call.grads, state)
+        schedule.check_factor_has_effect(self._tx, call.buffer, state)
         try:
             _check_paths(update, call, state)
             return update(call.grads, state)
@@ -53,8 +109,9 @@ class Optimizer:
             raise
 
     def gradient_use(self, call: Call, state: Tree) -> GradientUse:
-        """The leaves that the optimizer ignores or filters. `call.grads` may be abstract."""
-        leaves = jax.tree.leaves(call.grads)
+        """Returns which leaves of the gradient `tx` ignores or filters. They may be abstract."""
+        given_grads = call.grads
+        leaves = jax.tree.leaves(given_grads)
         is_eager = not any(is_traced(x) or isinstance(x, jax.ShapeDtypeStruct) for x in leaves)
         if is_eager and not is_traced(finite := trees.all_finite(leaves)) and finite:
             return GradientUse()  # It makes no difference, and a trace for each call is slow.
@@ -66,93 +123,55 @@ class Optimizer:
             return self._update(trees.widen(grads), state, params, **keywords)
 
         try:
-            traced = Traced.from_function(update, call.grads, state)
+            traced = Traced.from_function(update, given_grads, state)
         except Exception:  # The real call raises it too, unless that runs eagerly.
             return GradientUse()
         keeps_structure = trees.same_structure(traced.result_types[1], state)
         return gradient_use(traced) if keeps_structure else GradientUse()
 
     def _keywords(self, call: Call, state: Tree) -> Keywords:
+        """Returns the keywords for `tx.update`, with a `Handover` if a wrapper in it needs one."""
         keywords = {name: x for name, x in call.extra_args.items() if name not in self._unwanted}
-        inside = States(state)
-        hidden: Keywords = {}
+        inner = States(state)
+        tells_window = call.is_microbatch is not True and bool(inner.accumulators)
+        tells_scaler = call.dropped_microbatch is not False and bool(inner.scalers)
         if HANDOVER in self._unwanted:
-            if call.present is not True and inside.accumulators:
+            if tells_window:
                 raise TypeError(
                     "A wrapper around `accumulate` takes only some keywords. Give its `update` "
                     "**extra_args, and forward them all."
                 )
             return keywords
+        hidden: Keywords = {}
         if order.has_transformation_after_window(state):
             hidden = {name: keywords.pop(name) for name in ("weight", "value") if name in keywords}
-        absent = call.present is not True and inside.accumulators
-        if hidden or absent or (call.dropped is not False and inside.scalers):
-            keywords[HANDOVER] = Handover(call.present, call.dropped, hidden)
+        if hidden or tells_window or tells_scaler:
+            keywords[HANDOVER] = Handover(call.is_microbatch, call.dropped_microbatch, hidden)
         return keywords
-
-    @jax.named_scope("optimizer")
-    def run(self, call: Call, state: Tree) -> tuple[Tree, Tree, jax.Array]:
-        """Returns the call's result, the new state and the outcome."""
-        params = host_memory.on_device(parameters.select_updated(call.params, call.grads))
-        call = call._replace(params=params)
-        on_host = [x for x in jax.tree.leaves(state) if host_memory.is_on_host(x)]
-        if not any(map(is_traced, on_host)):
-            result, new_state, outcome = self._run_on_device(call, host_memory.on_device(state))
-            return result, host_memory.back_on_host(new_state, state), outcome
-
-        def update(carry: Tree) -> Tree:
-            # `with_buffer` computes a lazy gradient anew, so that it is never stored.
-            given = call.with_buffer(call.buffer)._replace(
-                params=carry[0] if call.applies else params
-            )
-            result, new_state, outcome = self._run_on_device(given, carry[1])
-            return result, jax.tree.map(match_type, new_state, carry[1]), outcome
-
-        old_result = params
-        if not call.applies:
-            fetching = Traced.from_function(
-                lambda x: update((None, host_memory.on_device(x))), state
-            )
-            old_result = zeros_of_type(fetching.result_types[0])
-        return streamed(update, (old_result, state, jnp.int32(Outcome.EMPTY)))
-
-    def _run_on_device(self, call: Call, state: Tree) -> tuple[Tree, Tree, jax.Array]:
-        """`run` for parameters and a state that are all in device memory."""
-        params = call.params
-        # A window further in takes the FP8 state itself.
-        passes_on = bool(States(state).accumulators)
-        seen = call.grads if passes_on else arithmetic.without_fp8(call.grads)
-        updates, new_state = self.update(call._replace(grads=seen), state)
-        updates, new_state, outcome = outcomes.settle(updates, new_state, state, call.guarded)
-        if params is not None and trees.same_structure(updates, params):
-
-            def like(update: jax.Array, param: jax.Array) -> jax.Array:
-                narrow = trees.is_quantized(param) or (call.recipe and bfloat16.is_bfloat16(param))
-                return jnp.asarray(update).astype(param.dtype) if narrow else update
-
-            updates = jax.tree.map(like, updates, params)
-        call = call._replace(grads=None if passes_on else call.grads)
-        return call.result(updates, outcome), new_state, outcome
 
 
 def _check_paths(update: Callable[..., tuple[Tree, Tree]], call: Call, state: Tree) -> None:
-    """Follows the gradients through a trace, where only that tells frozen leaves from others."""
+    """Raises `ValueError` if a gradient reaches an update that it should not.
+
+    That is one which bypasses `accumulate` or the scaler, or one for an 8-bit parameter. Both are
+    fine if the parameter is frozen, and only a trace of `update(grads, state)` shows that.
+    """
     params = dict(jax.tree.leaves_with_path(call.params))
-    eight_bits = {
+    quantized_paths = {
         path for path, x in params.items() if trees.is_inexact(x) and trees.is_quantized(x)
     }
-    if not (is_partial := order.covers_a_part(state)) and not eight_bits:
+    if not (is_partial := order.covers_a_part(state)) and not quantized_paths:
         return
 
-    def updates(grads: Tree, ours: list[Any]) -> Tree:
-        given = iter(ours)
-        return update(grads, map_outermost(lambda _: next(given), SCALING, state))[0]
+    def updates(grads: Tree, scaling_states: list[Any]) -> Tree:
+        remaining = iter(scaling_states)
+        return update(grads, map_outermost(lambda _: next(remaining), SCALING, state))[0]
 
     traced = Traced.from_function(updates, call.grads, States(state).scaling)
     for path, sources in jax.tree.leaves_with_path(traced.dependencies("grads", "ours")):
         if "grads" in sources and is_partial and "ours" not in sources:
             raise ValueError(f"params{jax.tree_util.keystr(path)}: {order.NOT_COVERED}")
-        if "grads" in sources and path in eight_bits:
+        if "grads" in sources and path in quantized_paths:
             raise ValueError(
                 f"params{jax.tree_util.keystr(path)} is {params[path].dtype}, in which nearly all "
                 "updates round away. Train it in float32 or bfloat16, or freeze it."
@@ -160,6 +179,7 @@ def _check_paths(update: Callable[..., tuple[Tree, Tree]], call: Call, state: Tr
 
 
 def initial_state(tx: optax.GradientTransformation, params: Tree) -> optax.OptState:
+    """Returns `tx.init(params)` without weak types, after checking any weight schedule in `tx`."""
     state = tx.init(host_memory.on_device(params))
     schedule.check_factor_has_effect(tx, params, state)
     # A weakly typed leaf would come back strong, and cost a second trace.

@@ -1,14 +1,19 @@
-"""Wrappers of ours that nest directly, joined into one `update`.
+"""Our wrappers, where they nest directly, joined into one `update`.
 
-Each stage looks at the gradient and gives a verdict. One gate then runs the end of the pipeline, if
-all verdicts allow it, and each stage records what happened. The states stay nested as the wrappers
-were written.
+Written naively, `dynamic_loss_scale(skip_spikes(adam))` would put one conditional inside another,
+and each costs a GPU a wait for its host. So each wrapper is a `Stage`, which only decides:
+
+    decision = scaler.decide(grads) and guard.decide(grads)
+    updates, adam_state = adam.update(grads, adam_state) if decision else (zeros, adam_state)
+    guard_state, scaler_state = each stage's record of what happened
+
+The middle line is the one gate. The states stay nested as the wrappers were written.
 """
 
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -22,36 +27,70 @@ from optax_accum._state import reader, sums
 from optax_accum._state.reader import States
 from optax_accum._state.states import Outcome
 from optax_accum._transforms.call import Call
-from optax_accum._transforms.gate import step_if
+from optax_accum._transforms.gate import update_if
 from optax_accum._transforms.optimizer import Optimizer
-from optax_accum._util import parameters, trees
+from optax_accum._util import parameters
 from optax_accum._util.trees import Tree
 
-
-class Verdict(NamedTuple):
-    """Whether a gradient goes on, and the outcome if it does not."""
-
-    passes: jax.Array | bool = True
-    otherwise: jax.Array | int = Outcome.EMPTY
-
-    def then(self, later: "Verdict") -> "Verdict":
-        if self.passes is True or later.passes is True:
-            return later if self.passes is True else self
-        return Verdict(self.passes & later.passes, self.outcome(later.otherwise))
-
-    def outcome(self, if_passed: jax.Array | int) -> jax.Array:
-        return jnp.where(self.passes, jnp.int32(if_passed), jnp.int32(self.otherwise))
-
-
-# A stage's new state, from its old one and the call's outcome.
-Record = Callable[[Any, jax.Array], Any]
-_PASSES = Verdict()
+# The paths of the gradient's leaves that the optimizer ignores, which need not be finite.
+Frozen: TypeAlias = frozenset[jax.tree_util.KeyPath]
+# The attribute under which an `update` function of ours keeps its `Pipeline`.
 _ATTRIBUTE = "_optax_accum_pipeline"
+
+
+class Decision(NamedTuple):
+    """Whether the optimizer should run on a gradient.
+
+    Attributes:
+        should_update: A boolean scalar, or Python's `True` if no gate is needed.
+        skip_outcome: The `Outcome` to report if it should not.
+    """
+
+    should_update: jax.Array | bool = True
+    skip_outcome: jax.Array | int = Outcome.EMPTY
+
+    def and_then(self, later: "Decision") -> "Decision":
+        """Returns the decision to update only if both agree. The first skip gives the outcome."""
+        if self.should_update is True:
+            return later
+        if later.should_update is True:
+            return self
+        return Decision(self.should_update & later.should_update, self.outcome(later.skip_outcome))
+
+    def outcome(self, if_updated: jax.Array | int) -> jax.Array:
+        """Returns `if_updated` if the optimizer should run, and else `skip_outcome`."""
+        return jnp.where(self.should_update, jnp.int32(if_updated), jnp.int32(self.skip_outcome))
+
+
+ALWAYS_UPDATE = Decision()
+
+
+class Ruling(NamedTuple):
+    """What one stage makes of a call.
+
+    Attributes:
+        call: The call as the next stage gets it.
+        decision: Whether this stage lets the optimizer run.
+        record: `record(state, outcome)` returns the stage's new state, once the outcome is known.
+    """
+
+    call: Call
+    decision: Decision
+    record: Callable[[Any, jax.Array], Any]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Stage(abc.ABC):
-    """A wrapper that sees one gradient at a time. Its state has the field `inner_state`."""
+    """A wrapper that sees one gradient at a time. Its state has the field `inner_state`.
+
+    Attributes:
+        name: The public function that makes it, for error messages.
+        state_type: The class of its state.
+        measures: Whether it needs the optimizer's updates, and so implements `measure`.
+        skips_nonfinite: Whether it skips a gradient that is not finite.
+        skips_spikes: Whether it may give the outcome `SPIKE`.
+        inner: The transformation that it wraps.
+    """
 
     name: ClassVar[str]
     state_type: ClassVar[type]
@@ -62,25 +101,30 @@ class Stage(abc.ABC):
     inner: optax.GradientTransformation
 
     @abc.abstractmethod
-    def init(self, params: Tree) -> optax.OptState: ...
+    def init(self, params: Tree) -> optax.OptState:
+        """Returns the wrapper's first state, with that of `inner` in it."""
 
     @abc.abstractmethod
-    def judge(self, call: Call, state: Any) -> tuple[Call, Verdict, Record]:
-        """The call as the next stage gets it, the verdict, and how to record the outcome."""
+    def decide(self, call: Call, state: Any, frozen: Frozen) -> Ruling:
+        """Looks at the gradient of `call`, outside the gate, and decides whether to apply it."""
 
-    def measure(self, call: Call, state: Any, result: tuple[Tree, Tree, jax.Array]) -> Any:
-        """If it `measures`: the updates and its state, from the optimizer's result."""
+    def measure(
+        self, call: Call, state: Any, updates: Tree, inner_state: Tree, outcome: jax.Array
+    ) -> tuple[Tree, Any]:
+        """Inside the gate, looks at what the optimizer returned. Returns `updates` and `state`."""
         raise NotImplementedError
 
     def note_spike(self, call: Call) -> Callable[[Any], Any] | None:
-        """How its state changes, if at all, when `skip_spikes` skips this call's gradient."""
+        """Returns how its state changes if `skip_spikes` skips this gradient, or `None`."""
         return None
 
     def as_transformation(self) -> optax.GradientTransformationExtraArgs:
+        """Returns the wrapper as Optax's pair of functions, joined with any of ours in `inner`."""
         rest = Pipeline.from_transformation(self.inner)
         return Pipeline((self, *rest.stages), rest.end).as_transformation(self.init)
 
     def check_sees_real_gradients(self, inner_state: optax.OptState) -> None:
+        """Raises `ValueError` if this wrapper is around `accumulate` or `dynamic_loss_scale`."""
         if States(inner_state).scaling:
             raise ValueError(
                 f"`{self.name}` around `accumulate` or `dynamic_loss_scale` would see partial or "
@@ -90,29 +134,31 @@ class Stage(abc.ABC):
 
 
 class End(Protocol):
-    """The optimizer, or a window with a pipeline of its own."""
+    """What the stages wrap: the user's `Optimizer`, or an `Accumulator` with another pipeline."""
 
-    def run(self, call: Call, state: Any) -> tuple[Tree, Any, jax.Array]:
-        """Returns the call's result, the new state and the outcome."""
+    def update(self, call: Call, state: Any) -> tuple[Tree, Any, jax.Array]:
+        """Returns the updates or the new parameters, the new state, and the outcome."""
 
     def gradient_use(self, call: Call, state: Any) -> GradientUse:
-        """The leaves of the gradient that the user's optimizer ignores or filters."""
+        """Returns which leaves of the gradient the user's optimizer ignores or filters."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Pipeline:
-    """What the `update` of each of our transformations runs."""
+    """What the `update` of each of our transformations runs: `stages` around an `end`."""
 
     stages: tuple[Stage, ...]
     end: End
 
     @staticmethod
     def behind(update: object) -> "Pipeline | None":
+        """Returns the pipeline that an `update` function runs, or `None` if it is not ours."""
         # A decorator copies the attribute, but may do something that the pipeline does not.
         return None if hasattr(update, "__wrapped__") else getattr(update, _ATTRIBUTE, None)
 
     @classmethod
     def from_transformation(cls, tx: optax.GradientTransformation) -> "Pipeline":
+        """Returns the pipeline of `tx` if it is ours, and else one of no stages that ends in it."""
         if not (hasattr(tx, "init") and hasattr(tx, "update")):
             raise TypeError(
                 f"{tx!r} is not a gradient transformation. "
@@ -121,91 +167,124 @@ class Pipeline:
         return cls.behind(tx.update) or cls((), Optimizer(tx))
 
     def as_transformation(self, init: Any) -> optax.GradientTransformationExtraArgs:
+        """Returns Optax's pair of `init` and an `update` that runs this pipeline."""
+
         def update(
             updates: optax.Updates,
             state: optax.OptState,
             params: optax.Params | None = None,
             **extra_args: Any,
         ) -> tuple[optax.Updates, optax.OptState]:
-            call = Call.from_arguments(complete(updates, state, params), params, extra_args)
-            return self.enter(call, state)
+            grads = complete_gradients(updates, state, params)
+            return self.enter(Call.from_arguments(grads, params, extra_args), state)
 
         setattr(update, _ATTRIBUTE, self)
         return optax.GradientTransformationExtraArgs(init, update)
 
     @property
     def skips_nonfinite(self) -> bool:
+        """Whether some stage skips a gradient that is not finite."""
         return any(stage.skips_nonfinite for stage in self.stages)
 
     def gradient_use(self, call: Call, state: Any) -> GradientUse:
-        """As `End.gradient_use`."""
+        """Returns which leaves of the gradient the user's optimizer ignores or filters."""
         for stage in self.stages:
             check_state(stage.name, state, stage.state_type)
             state = state.inner_state
         return self.end.gradient_use(call, state)
 
     def enter(self, call: Call, state: Any) -> tuple[Tree, Any]:
-        """Returns the result and the new state of a call from outside, which `run` then handles."""
-        result, new_state, _ = self.run(call, reader.records_on_device(state))
+        """Runs `update` for a call from the user. Returns the result and the new state.
+
+        Any leaf of the state that came in host memory goes back there.
+        """
+        result, new_state, _ = self.update(call, reader.records_on_device(state))
         return result, host_memory.back_on_host(new_state, state)
 
-    def run(self, call: Call, state: Any, so_far: Verdict = _PASSES) -> tuple[Tree, Any, jax.Array]:
-        """As `End.run`. A stage that the gradient does not reach is left as it is."""
-        if self.skips_nonfinite:
-            call = call._replace(frozen=self.gradient_use(call, state).frozen)
-        first, olds, rulings = so_far, [], []
+    def update(
+        self,
+        call: Call,
+        state: Any,
+        outer_decision: Decision = ALWAYS_UPDATE,
+        zeroes_updates: bool = True,
+    ) -> tuple[Tree, Any, jax.Array]:
+        """Lets each stage decide, runs the end if all agree, and lets each record the outcome.
+
+        Args:
+            call: The gradient and the other arguments.
+            state: The state of the first stage, with all others nested in it.
+            outer_decision: What a caller has decided already. It shares the gate.
+            zeroes_updates: As in `update_if`.
+
+        Returns:
+            The updates or the new parameters, the new state, and the outcome.
+        """
+        frozen = self.gradient_use(call, state).frozen if self.skips_nonfinite else frozenset()
+        decision, inner_state = outer_decision, state
+        old_states, rulings, were_reached = [], [], []
         for stage in self.stages:
-            check_state(stage.name, state, stage.state_type)
-            call, verdict, record = stage.judge(call, state)
-            olds.append(state._replace(inner_state=None))
-            rulings.append((so_far.passes, verdict, record))
-            state, so_far = state.inner_state, so_far.then(verdict)
+            check_state(stage.name, inner_state, stage.state_type)
+            ruling = stage.decide(call, inner_state, frozen)
+            old_states.append(inner_state._replace(inner_state=None))
+            rulings.append(ruling)
+            were_reached.append(decision.should_update)
+            call, decision = ruling.call, decision.and_then(ruling.decision)
+            inner_state = inner_state.inner_state
 
         # The gate overwrites the gradient, so a spike is measured before it.
-        is_spike = so_far.outcome(Outcome.APPLIED) == Outcome.SPIKE
         has_guard = any(stage.skips_spikes for stage in self.stages)
-        on_spikes = [stage.note_spike(call) if has_guard else None for stage in self.stages]
+        is_spike = has_guard and decision.outcome(Outcome.APPLIED) == Outcome.SPIKE
+        spike_notes = [stage.note_spike(call) if has_guard else None for stage in self.stages]
 
-        carried = state, jnp.int32(Outcome.EMPTY), olds
-        if so_far.passes is True:
-            result, (state, outcome, news) = self._finish(call, carried)
+        carry = inner_state, jnp.int32(Outcome.EMPTY), old_states
+        if decision.should_update is True:
+            result, carry = self._update_end(call, carry)
         else:
-            passes: Any = so_far.passes
-            result, _, (state, outcome, news) = step_if(passes, self._finish, call, carried)
+            condition: Any = decision.should_update
+            result, _, carry = update_if(condition, self._update_end, call, carry, zeroes_updates)
+        state, outcome, measured_states = carry
 
-        for old, new, ruling, on_spike in reversed([*zip(olds, news, rulings, on_spikes)]):
-            reached, verdict, record = ruling
-            outcome = verdict.outcome(outcome)
-            new = record(new, outcome)
-            new = new if reached is True else optax.tree.where(reached, new, old)
-            new = optax.tree.where(is_spike, on_spike(new), new) if on_spike else new
-            state = new._replace(inner_state=state)
-        return result, state, first.outcome(outcome)
+        for index in reversed(range(len(self.stages))):
+            outcome = rulings[index].decision.outcome(outcome)
+            new_state = rulings[index].record(measured_states[index], outcome)
+            if were_reached[index] is not True:  # An earlier skip leaves this stage as it was.
+                new_state = optax.tree.where(were_reached[index], new_state, old_states[index])
+            if note_spike := spike_notes[index]:
+                new_state = optax.tree.where(is_spike, note_spike(new_state), new_state)
+            state = new_state._replace(inner_state=state)
+        return result, state, outer_decision.outcome(outcome)
 
-    def _finish(self, call: Call, carried: Tree) -> tuple[Tree, Tree]:
-        state, _, owns = carried
-        if call.usable is not True:
-            call = call._replace(grads=trees.zeros_unless(call.usable, call.grads), usable=True)
+    def _update_end(self, call: Call, carry: Tree) -> tuple[Tree, Tree]:
+        """The inside of the gate: runs the end, and the stages that measure its updates.
+
+        `carry` has the end's state, the outcome, and the stages' own states. The call's result and
+        the new carry are returned.
+        """
+        state, _, stage_states = carry
         if not any(stage.measures for stage in self.stages):
-            result, state, outcome = self.end.run(call, state)
-            return result, (state, outcome, owns)
-        call, owns = call._replace(params=host_memory.on_device(call.params)), list(owns)
-        updates, state, outcome = self.end.run(call._replace(applies=False), state)
+            result, state, outcome = self.end.update(call, state)
+            return result, (state, outcome, stage_states)
+        call, stage_states = call._replace(params=on_device(call.params)), list(stage_states)
+        updates, state, outcome = self.end.update(call._replace(applies=False), state)
         for index, stage in enumerate(self.stages):
             if stage.measures:
-                updates, owns[index] = stage.measure(call, owns[index], (updates, state, outcome))
-        return call.result(updates, outcome), (state, outcome, owns)
+                updates, stage_states[index] = stage.measure(
+                    call, stage_states[index], updates, state, outcome
+                )
+        return call.result(updates, outcome), (state, outcome, stage_states)
 
 
-def complete(grads: Tree, state: optax.OptState, params: Tree) -> Tree:
-    """`grads` as floats, with zeros for the integer parameters that `state` has a buffer for."""
+def complete_gradients(grads: Tree, state: optax.OptState, params: Tree) -> Tree:
+    """Returns `grads` as floats, with zeros for any integer parameters that `state` sums over."""
     grads = _as_floats(grads)
-    for node in States(state).accumulators:
-        grads = parameters.with_integer_zeros(grads, sums.layout_of(node).shapes(params), params)
+    for accumulator in States(state).accumulators:
+        shapes = sums.layout_of(accumulator).shapes(params)
+        grads = parameters.with_integer_zeros(grads, shapes, params)
     return grads
 
 
 def check_state(name: str, state: object, kind: type) -> None:
+    """Raises `TypeError` unless the transformation `name` was given a state of its own `kind`."""
     if not isinstance(state, kind):
         raise TypeError(
             f"`{name}` got a {type(state).__name__} for its state. Pass the state that this very "
@@ -214,7 +293,7 @@ def check_state(name: str, state: object, kind: type) -> None:
 
 
 def _as_floats(grads: Tree) -> Tree:
-    """Gives integer leaves, such as frozen int8 weights, a gradient that arithmetic accepts."""
+    """Returns `grads` on the device, with float32 in place of integer and `float0` leaves."""
 
     def convert(path: jax.tree_util.KeyPath, x: Any) -> Any:
         kind = jax.typeof(x) if isinstance(x, jax.Array) else None

@@ -53,7 +53,7 @@ def stochastic_rounding(
         1.0000
         0.9990
     """
-    Pipeline.from_transformation(inner)  # Refuses what is no transformation.
+    Pipeline.from_transformation(inner)  # It raises if `inner` is no transformation.
     checks.check_count("seed", seed, minimum=0)
     wrapper = _Rounding(inner, seed)
     return optax.GradientTransformationExtraArgs(wrapper.init, wrapper.update)
@@ -61,10 +61,13 @@ def stochastic_rounding(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Rounding:
+    """The `init` and `update` of `stochastic_rounding`, with the arguments of that function."""
+
     inner: optax.GradientTransformation
     seed: int
 
     def init(self, params: Tree) -> RoundingState:
+        """Returns the first state, after checking that `inner` can be rounded soundly."""
         if is_placeholder(params):
             return RoundingState(new_counter(), new_counter(), self.inner.init(params))  # type: ignore[arg-type]
         _check_no_float16(params)
@@ -91,35 +94,47 @@ class _Rounding:
     def update(
         self, updates: Tree, state: RoundingState, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, RoundingState]:
+        """Runs `inner` in float32, and rounds its new state and the updated parameters."""
         check_state("stochastic_rounding", state, RoundingState)
         given_state, state = state, host_memory.on_device(state)
-        grads, old, (of_params, of_state) = updates, state.inner_state, state.shapes.content
-        if params is None and of_params:
+        grads, old_inner, (param_shapes, state_shapes) = (
+            updates,
+            state.inner_state,
+            state.shapes.content,
+        )
+        if params is None and param_shapes:
             raise ValueError(
                 "`stochastic_rounding` rounds the new parameters, so it needs the old ones. Pass "
                 "them, as in tx.update(grads, state, params) or flush(tx, state, params)."
             )
         call = Call(trees.widen(grads), bfloat16.widened(params), extra_args)
-        updates, new = optimizer.Optimizer(self.inner).update(call, bfloat16.widened(old))
-        half_precision.check_no_own_casts(new)
+        updates, new_inner = optimizer.Optimizer(self.inner).plain_update(
+            call, bfloat16.widened(old_inner)
+        )
+        half_precision.check_no_own_casts(new_inner)
 
-        def bits(part: int, tree: Tree, shapes: Shapes) -> list[Stream]:
+        def streams_for(part: int, tree: Tree, shapes: Shapes) -> list[Stream]:
             seed = bfloat16.combine_seeds(self.seed, state.draws, part)
             return bfloat16.random_streams(
                 bfloat16.leaf_names(tree), seed, _blocks(tree, shapes, state.draws)
             )
 
-        new = bfloat16.rounded(new, old, bits(0, old, of_state))
+        new_inner = bfloat16.rounded(new_inner, old_inner, streams_for(0, old_inner, state_shapes))
         if params is not None:
             params = host_memory.on_device(parameters.select_updated(params, updates))
-            updates = bfloat16.rounded_updates(updates, params, bits(1, params, of_params))
+            updates = bfloat16.rounded_updates(
+                updates, params, streams_for(1, params, param_shapes)
+            )
             updates = _typed_like(grads, updates)
-        new_state = RoundingState(state.shapes, increment(state.draws), new)
+        new_state = RoundingState(state.shapes, increment(state.draws), new_inner)
         return updates, host_memory.back_on_host(new_state, given_state)
 
 
 def _typed_like(grads: Tree, updates: Tree) -> Tree:
-    """A wrapper such as `optax.apply_if_finite` needs updates of the gradients' dtypes."""
+    """Returns `updates`, with bfloat16 ones cast to their gradient's dtype if that is wider.
+
+    A wrapper such as `optax.apply_if_finite` needs updates of the gradients' dtypes.
+    """
     if not trees.same_structure(grads, updates):
         return updates
 
@@ -133,6 +148,7 @@ def _typed_like(grads: Tree, updates: Tree) -> Tree:
 
 
 def _check_no_float16(params: Tree) -> None:
+    """Raises `ValueError` if a parameter is float16."""
     for path, leaf in jax.tree.leaves_with_path(boxes.unbox(params)):
         if getattr(leaf, "dtype", None) == jnp.float16:
             raise ValueError(
@@ -142,12 +158,16 @@ def _check_no_float16(params: Tree) -> None:
 
 
 def _shapes(tree: Tree) -> Shapes:
+    """Returns `(name, shape)` for each bfloat16 leaf of `tree`."""
     named = zip(bfloat16.leaf_names(tree), jax.tree.leaves(tree))
     return tuple((name, x.shape) for name, x in named if bfloat16.is_bfloat16(x))
 
 
 def _blocks(tree: Tree, shapes: Shapes, scalar: jax.Array) -> dict[str, Block]:
-    """Where this device's shards lie, of the leaves that a `shard_map` has split."""
+    """Returns, by name, where this device's shard lies of each leaf that a `shard_map` has split.
+
+    `shapes` has the whole shapes, and `scalar` is any scalar of the state.
+    """
     wholes, blocks = dict(shapes), {}
     for name, x in zip(bfloat16.leaf_names(tree), jax.tree.leaves(tree)):
         if name in wholes and x.ndim and (axes := array_types.shard_axes(x, scalar)):
@@ -156,9 +176,11 @@ def _blocks(tree: Tree, shapes: Shapes, scalar: jax.Array) -> dict[str, Block]:
 
 
 def _block(shape: tuple[int, ...], whole: tuple[int, ...], axes: array_types.Axes) -> Block:
-    """The spec cannot be read in here, so this is the first that gives such a shard.
+    """Returns where a shard of `shape` lies in an array of the shape `whole`, split over `axes`.
 
-    If it is not the true one, as when two axes have one size, each shard still has bits of its own.
+    The spec cannot be read inside `shard_map`, so the first that gives such a shard is assumed. If
+    that is not the true one, as when two axes have one size, each shard still has random bits of
+    its own.
     """
     axes = tuple(axis for axis in jax.sharding.get_abstract_mesh().axis_names if axis in axes)
     specs = [

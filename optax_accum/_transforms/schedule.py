@@ -1,4 +1,12 @@
-"""A schedule whose clock is the weight trained on."""
+"""A schedule whose clock is the weight trained on, and a check that it has an effect.
+
+Adam, Lion and Adafactor divide by the size of their input, so a factor before them has no effect.
+Nothing in a state shows that. So `check_factor_has_effect` lets the optimizer take a few steps on
+stand-ins with one entry for each parameter, while the schedule gives factors that we choose.
+
+A clip after the schedule also ignores a large factor, and yet is correct. It is told apart in two
+ways: it passes a tiny factor on, and while it clips, it ignores a sudden change too.
+"""
 
 import concurrent.futures
 import functools
@@ -20,7 +28,7 @@ from optax_accum._util.trees import Tree
 
 
 class FixedFactor(NamedTuple):
-    """Takes the place of the state while `schedule_probe.py` tries an optimizer."""
+    """Takes the place of the schedule's state during the check, and dictates its `factor`."""
 
     factor: jax.Array
 
@@ -124,6 +132,10 @@ def check_factor_has_effect(tx: optax.GradientTransformation, grads: Tree, state
 
 @functools.lru_cache(maxsize=16)
 def _undoes_factor(tx: optax.GradientTransformation, structure: Any, ranks: tuple[int]) -> bool:
+    """Whether `tx` cancels the schedule's factor, for parameters of this tree structure and ranks.
+
+    It is false if the optimizer cannot be tried on stand-ins.
+    """
     stand_ins = structure.unflatten(np.ones((1,) * rank, np.float32) for rank in ranks)
     # JAX's traces and meshes belong to a thread, so a new one computes real values in any context.
     with concurrent.futures.ThreadPoolExecutor(1) as thread:

@@ -10,11 +10,11 @@ from optax_accum._state.counters import increment, new_counter
 from optax_accum._state.states import LastCall, Outcome, SkipSpikesState, first_outcome
 from optax_accum._transforms import optimizer
 from optax_accum._transforms.call import Call
-from optax_accum._transforms.pipeline import Record, Stage, Verdict
+from optax_accum._transforms.pipeline import Decision, Frozen, Ruling, Stage
 from optax_accum._util import arithmetic, checks, trees
 from optax_accum._util.trees import Tree
 
-# Of the mean. Without it, steady norms would make the slightest rise a spike.
+# The least deviation, as a share of the mean. Steady norms would make any rise a spike without it.
 _MIN_DEVIATION = 0.1
 
 
@@ -66,6 +66,8 @@ def skip_spikes(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Guard(Stage):
+    """`skip_spikes` as a stage of a `Pipeline`, with the arguments of that function."""
+
     name, state_type = "skip_spikes", SkipSpikesState
     skips_nonfinite = skips_spikes = True
 
@@ -76,6 +78,7 @@ class _Guard(Stage):
     patience: int
 
     def init(self, params: Tree) -> SkipSpikesState:
+        """Returns the first state, with no statistics yet and the state of `inner`."""
         inner_state = optimizer.initial_state(self.inner, params)
         self.check_sees_real_gradients(inner_state)
         return SkipSpikesState(
@@ -89,44 +92,47 @@ class _Guard(Stage):
         )
 
     @jax.named_scope("skip_spikes")
-    def judge(self, call: Call, state: SkipSpikesState) -> tuple[Call, Verdict, Record]:
-        square = trees.squared_norm(
-            arithmetic.without_fp8(arithmetic.zero_nonfinite_at(call.frozen, call.grads))
-        )
-        norm = jnp.sqrt(jnp.where(call.usable, square, 0))
-        finite = jnp.isfinite(norm)
-        allowed = finite if self.max_norm is None else norm <= self.max_norm
+    def decide(self, call: Call, state: SkipSpikesState, frozen: Frozen) -> Ruling:
+        """Lets the optimizer run if the gradient's norm is finite, and not far above the mean."""
+        grads = arithmetic.without_fp8(arithmetic.zero_nonfinite_at(frozen, call.grads))
+        norm = jnp.sqrt(trees.squared_norm(grads))
+        is_finite = jnp.isfinite(norm)
+        is_below_cap = is_finite if self.max_norm is None else norm <= self.max_norm
         deviation = jnp.maximum(state.norm_deviation, _MIN_DEVIATION * state.norm_mean)
-        high = (state.norms_seen >= self.warmup_steps) & (
+        is_spike = (state.norms_seen >= self.warmup_steps) & (
             norm > state.norm_mean + self.threshold * deviation
         )
-        accepted = allowed & (~high | (state.spike_streak >= self.patience))
+        is_accepted = is_below_cap & (~is_spike | (state.spike_streak >= self.patience))
 
         statistics = optax.tree.where(
-            high, _relevel(state, norm), _average_in(state, norm, self.decay)
+            is_spike, _relevel(state, norm), _average_in(state, norm, self.decay)
         )
         mean, deviation = optax.tree.where(
-            accepted, statistics, (state.norm_mean, state.norm_deviation)
+            is_accepted, statistics, (state.norm_mean, state.norm_deviation)
         )
 
         def record(state: SkipSpikesState, outcome: jax.Array) -> SkipSpikesState:
             return state._replace(
                 norm_mean=mean,
                 norm_deviation=deviation,
-                norms_seen=increment(state.norms_seen, accepted),
-                spike_streak=jnp.where(accepted, 0, increment(state.spike_streak, allowed)),
-                total_spikes=increment(state.total_spikes, finite & ~accepted),
-                last_call=call.describe(outcome, jnp.float32),
+                norms_seen=increment(state.norms_seen, is_accepted),
+                spike_streak=jnp.where(is_accepted, 0, increment(state.spike_streak, is_below_cap)),
+                total_spikes=increment(state.total_spikes, is_finite & ~is_accepted),
+                last_call=call.as_record(outcome, jnp.float32),
             )
 
-        skip = first_outcome((finite, Outcome.SPIKE), otherwise=Outcome.NONFINITE)
-        return call, Verdict(accepted, skip), record
+        skip_outcome = first_outcome((is_finite, Outcome.SPIKE), otherwise=Outcome.NONFINITE)
+        return Ruling(call, Decision(is_accepted, skip_outcome), record)
 
 
 def _average_in(
     state: SkipSpikesState, norm: jax.Array, decay: float
 ) -> tuple[jax.Array, jax.Array]:
-    """The mean and deviation with one more norm: plain ones at first, then moving ones."""
+    """Returns the mean and the standard deviation of the norms, with one more `norm`.
+
+    They are plain statistics at first, and moving ones once `1 - decay` exceeds the new norm's
+    share.
+    """
     share = jnp.maximum(jnp.float32(1 - decay), 1 / (state.norms_seen.astype(jnp.float32) + 1))
     gap = norm - state.norm_mean
     deviation = jnp.sqrt(1 - share) * jnp.hypot(state.norm_deviation, jnp.sqrt(share) * gap)
@@ -134,5 +140,5 @@ def _average_in(
 
 
 def _relevel(state: SkipSpikesState, norm: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The mean and deviation at a new level, with the relative spread of the old one."""
+    """Returns a mean at `norm`, and a deviation that is the same share of it as before."""
     return norm, norm * (state.norm_deviation / jnp.where(state.norm_mean > 0, state.norm_mean, 1))

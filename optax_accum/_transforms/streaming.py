@@ -32,7 +32,12 @@ _Leaves: TypeAlias = dict[int, jax.Array]
 
 
 class _Part(NamedTuple):
-    """The numbers of some leaves in host memory, and of all leaves that are computed from them."""
+    """One step of the stream, as two sets of indices among the leaves of the carry.
+
+    Attributes:
+        fetched: The leaves in host memory that are on the device together.
+        computed: All leaves that are computed from those, themselves included.
+    """
 
     fetched: frozenset[int]
     computed: frozenset[int]
@@ -82,7 +87,11 @@ def streamed(update: Callable[[Tree], Tree], carry: Tree) -> Tree:
 
 
 def _one_after_the_other(waiting: _Leaves, finished: _Leaves) -> tuple[_Leaves, _Leaves]:
-    """Returns the same arrays, but nothing reads those `waiting` until the others are written."""
+    """Returns `(waiting, finished)` unchanged, with a barrier between them.
+
+    Both map a leaf's index to its array. Nothing reads those `waiting` until all others are
+    written.
+    """
     leaves = waiting | finished
     # Inside `shard_map`, one barrier for all would make them all vary over the same axes.
     for axes in dict.fromkeys(map(array_types.varying_axes, leaves.values())):
@@ -92,7 +101,11 @@ def _one_after_the_other(waiting: _Leaves, finished: _Leaves) -> tuple[_Leaves, 
 
 
 def _parts(update: Traced, host_bytes: dict[int, int]) -> list[_Part]:
-    """Splits the work of `update`, given the number and the size of each leaf in host memory."""
+    """Groups the leaves in host memory into parts that can be fetched and updated one at a time.
+
+    Leaves that meet in a result of `update` stay together. Small groups are joined, up to a quarter
+    of all bytes. `host_bytes` maps the index of each such leaf to its size.
+    """
     dependencies = update.dependencies(*range(len(update.argument_types)))
     inseparable: list[_Part] = []
     for number, sources in enumerate(dependencies):

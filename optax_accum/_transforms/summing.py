@@ -1,4 +1,10 @@
-"""Adding weighted gradients to a sum, and counting them. `accumulate` and the step share this."""
+"""Adding weighted gradients to a sum, and counting them. `accumulate` and the step share this.
+
+    total += where(accepted and weight > 0, weight * grads, 0)
+
+A `Weighting` gives the factor, and `Counts` has the scalars that add up beside the gradient. A sum
+in bfloat16 is rounded stochastically after each addition.
+"""
 
 import dataclasses
 import enum
@@ -47,6 +53,7 @@ class Weighting(NamedTuple):
 
     @property
     def is_needed(self) -> jax.Array:
+        """Whether the gradient enters the sum at all, as a boolean scalar."""
         return (self.factor > 0) & jnp.logical_not(self.is_empty)
 
     def applied_to(self, grads: Tree) -> Tree:
@@ -77,7 +84,14 @@ class Sums(NamedTuple):
 
 
 class Counts(NamedTuple):
-    """Of some microbatches. One spans the devices, so only its `sums` are added over them."""
+    """The scalars that describe some microbatches.
+
+    Attributes:
+        sums: What adds up over the microbatches and also over the devices.
+        microbatches: How many were accepted. A microbatch spans all devices, so each has this
+            number.
+        dropped: How many of those `drop_nonfinite` left out.
+    """
 
     sums: Sums
     microbatches: jax.Array
@@ -85,6 +99,7 @@ class Counts(NamedTuple):
 
     @classmethod
     def none(cls, dtype: DTypeLike) -> "Counts":
+        """Returns the counts of no microbatch: zeros, with `dtype` for the floats."""
         number = jnp.zeros((), dtype)
         sums = Sums(
             number, Digits.from_weights(new_counter(), dtype), number, number, number, new_counter()
@@ -97,7 +112,7 @@ class _Occasion(enum.IntEnum):
 
     MICROBATCH = 0
     OTHER = 1
-    EXCHANGE = 2
+    ALL_REDUCE = 2
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -119,29 +134,35 @@ class Summing:
 
     @property
     def dtype(self) -> np.dtype:
-        """That of the arithmetic."""
+        """The dtype of the arithmetic: that of the sum, but at least float32."""
         return trees.at_least_float32(self.sum_dtype)
 
     @property
     def rounds(self) -> bool:
+        """Whether the sum is stored in bfloat16, and so rounded stochastically."""
         return self.sum_dtype != self.dtype
 
     def weighting(self, weight: ArrayLike | None, loss: ArrayLike | None) -> Weighting:
-        """For a loss that is one mean, or one sum."""
+        """Returns how a microbatch with this `weight` and `loss` enters the sum.
+
+        The loss is one mean or one sum, as `reduction` says. It may be `None`.
+        """
         weight = checks.as_weight(weight if self.weighted else 1)
         factor = self.factor(weight)
         loss_sum = None if loss is None else checks.as_loss(loss, self.dtype) * factor
         return Weighting(weight, factor, loss_sum, is_empty=~(weight > 0))
 
     def factor(self, weight: jax.Array) -> jax.Array:
-        """What turns the caller's loss into a sum over the microbatch."""
+        """Returns what turns the user's loss into a sum: `weight` for a mean, and 1 for a sum."""
         # With any arithmetic here, a GPU's compiler leaves the all-reduce inside the loop.
         return jnp.asarray(weight if self.reduction == "mean" else 1).astype(self.dtype)
 
     def zeros(self, like: Tree) -> Tree:
+        """Returns an empty sum for gradients shaped `like` this tree."""
         return cast_to_sum_dtype(optax.tree.zeros_like(like), self.sum_dtype)
 
     def widened(self, grads: Tree) -> Tree:
+        """Returns `grads` cast to the dtype of the arithmetic."""
         return trees.cast(grads, self.dtype)
 
     @jax.named_scope("accumulate")
@@ -157,7 +178,21 @@ class Summing:
         axes: Axes,
         drop_together: bool = True,
     ) -> tuple[Tree, Counts]:
-        """This device's new sum and its counts of one microbatch, if that is `accepted`."""
+        """Adds one microbatch's weighted gradient to this device's sum.
+
+        Args:
+            total: The sum so far.
+            grads: The scaled gradient.
+            weighting: Its weight and factor.
+            accepted: If false, nothing is added or counted.
+            loss_scale: The scale of `grads`, which `track_noise` has to remove.
+            number: The microbatch's number in the run.
+            axes: The axes of the devices that share the window.
+            drop_together: Whether `drop_nonfinite` drops it on all devices if it overflows on one.
+
+        Returns:
+            The new sum, and this device's counts of that one microbatch.
+        """
         weight, needed = weighting.weight.astype(self.dtype), weighting.is_needed
         grads = weighting.applied_to(self.widened(grads))
         dropped = jnp.array(False)
@@ -176,7 +211,7 @@ class Summing:
 
     @property
     def adds_in_place(self) -> bool:
-        """The other options need a microbatch's whole gradient."""
+        """Whether `add_in_place` may be used. Two options need the whole gradient."""
         return not (self.drop_nonfinite or self.track_noise)
 
     def add_in_place(
@@ -190,7 +225,11 @@ class Summing:
         number: ArrayLike,
         axes: Axes,
     ) -> tuple[Tree, Counts]:
-        """As `add` of `backward(cotangents)`, without building what can be added in pieces."""
+        """Like `add` for the gradient `backward(cotangents)`, but with less memory.
+
+        The gradient of each scanned layer and of each lookup goes straight into its part of the
+        sum.
+        """
         adds, is_local = accepted & weighting.is_needed, array_types.is_local(total)
 
         @jax.named_scope("accumulate")
@@ -208,7 +247,7 @@ class Summing:
         def sink(path: jax.tree_util.KeyPath, bits: Stream | None) -> in_place.Sink:
             if arithmetic.is_overwritten(path):
                 return in_place.Sink(largest, None, False)
-            # If the compiler splits anything, it would exchange a table for each lookup into it.
+            # If the compiler splits anything, it would all_reduce a table for each lookup into it.
             add = functools.partial(plus, bits)
             return in_place.Sink(add, None if bits else weighted, is_local and not bits)
 
@@ -222,25 +261,33 @@ class Summing:
         return trees.unflatten_like(total, leaves), counts
 
     def add_weighted(self, total: Tree, grads: Tree, number: ArrayLike, axes: Axes = ()) -> Tree:
-        """Adds a gradient that is weighted and counted already."""
+        """Returns `total + grads`, for a gradient that is weighted and counted already."""
         return self._plus(total, self.widened(grads), _Occasion.OTHER, number, axes)
 
-    def exchanged(
+    def reduce_over_devices(
         self, total: Tree, combine: Callable[[Tree, list[int]], Tree], number: ArrayLike
     ) -> Tree:
-        """The sum over the devices, which `combine(part, places)` gives for some leaves."""
+        """Returns the all-reduced `total`, in the dtype of the sum.
+
+        `combine(part, indices)` does the all-reduce, in float32, for a tree with only the leaves at
+        these indices. A bfloat16 sum goes a part at a time, so that it is never whole in float32.
+        """
         if not self.rounds:
             return combine(total, list(range(len(jax.tree.leaves(total)))))
-        names, seed = bfloat16.leaf_names(total), _seed(_Occasion.EXCHANGE, number, ())
+        names, seed = bfloat16.leaf_names(total), _seed(_Occasion.ALL_REDUCE, number, ())
 
-        def exchange(part: Tree, places: list[int]) -> Tree:
-            return self._rounded(combine(part, places), [names[i] for i in places], seed)
+        def all_reduce(part: Tree, indices: list[int]) -> Tree:
+            return self._rounded(combine(part, indices), [names[i] for i in indices], seed)
 
-        return _part_by_part(exchange, total)
+        return _part_by_part(all_reduce, total)
 
     def _counts(
         self, weighting: Weighting, accepted: jax.Array, dropped: jax.Array, square: jax.Array
     ) -> Counts:
+        """Returns the counts of one microbatch, whose sums are 0 unless it enters the total.
+
+        `square` is its gradient's squared norm times its weight, for the noise scale.
+        """
         weight = weighting.weight.astype(self.dtype)
         exact = Digits.from_weights(
             weighting.weight if weighting.parts is None else weighting.parts, self.dtype
@@ -257,12 +304,14 @@ class Summing:
     def _plus(
         self, total: Tree, grads: Tree, occasion: _Occasion, number: ArrayLike, axes: Axes
     ) -> Tree:
+        """Returns `total + grads` in the dtype of the sum. The rest seed its rounding."""
         total = grads if total is None else arithmetic.add(bfloat16.widened(total), grads)
         if not self.rounds:
             return total
         return self._rounded(total, bfloat16.leaf_names(total), _seed(occasion, number, axes))
 
     def _rounded(self, total: Tree, names: list[str], seed: jax.Array) -> Tree:
+        """Rounds a float32 `total`, whose leaves have these `names`, to a bfloat16 sum."""
         like = jax.eval_shape(lambda: cast_to_sum_dtype(total, self.sum_dtype))
         return bfloat16.rounded(total, like, bfloat16.random_streams(names, seed))
 
@@ -280,19 +329,21 @@ def split_factor(factor: jax.Array, axes: Axes) -> tuple[jax.Array, jax.Array]:
 
 
 def _only_if(condition: jax.Array, x: jax.Array) -> jax.Array:
-    # Not `keep_if`: an all-reduce is lifted out of a loop only past a constant zero. This one is
-    # negative so that it is not shared with the model's.
+    """Returns `x` if `condition` holds and else zeros, in a form that keeps all-reduces movable."""
+    # Not `zeros_unless`: an all-reduce is lifted out of a loop only past a constant zero. This one
+    # is negative so that it is not shared with the model's.
     return jnp.where(condition, x, jnp.full_like(x, -0.0))
 
 
 def _seed(occasion: _Occasion, number: ArrayLike, axes: Axes) -> jax.Array:
+    """Returns the seed for rounding the sum on this `occasion`, microbatch `number` and device."""
     return bfloat16.combine_seeds(
         occasion, number, collectives.index_and_count(axes)[0] if axes else 0
     )
 
 
 def _computed_once(flag: jax.Array) -> jax.Array:
-    """For a flag that comes from all leaves and goes to all.
+    """Returns a boolean `flag` that comes from all leaves and goes to all, computed once.
 
     XLA's CPU compiler would repeat its computation in the kernel of each leaf, and so make the
     program quadratic. It keeps this conditional, which a GPU's compiler removes at no cost.
@@ -303,9 +354,10 @@ def _computed_once(flag: jax.Array) -> jax.Array:
 
 
 def _part_by_part(function: Callable[[Tree, list[int]], Tree], tree: Tree, parts: int = 4) -> Tree:
-    """`function(part, places)` for parts of about equal size, each after the last has finished.
+    """Maps `function(part, indices)` over parts of `tree`, each after the last has finished.
 
-    So their temporaries never exist together. A part has `None` for the leaves not at its `places`.
+    So their temporaries never exist together. The parts have about equal sizes. Each is `tree` with
+    `None` for all leaves but those at its `indices`.
     """
     leaves = jax.tree.leaves(tree)
     starts = np.cumsum([0, *(x.size for x in leaves)])

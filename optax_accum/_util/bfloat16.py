@@ -16,6 +16,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from optax_accum._util import boxes, checks, randomness, trees
+from optax_accum._util.barriers import materialize
 from optax_accum._util.randomness import Block, Stream
 from optax_accum._util.trees import Tree
 
@@ -27,25 +28,26 @@ _LARGEST = np.float32(jnp.finfo(BFLOAT16).max)
 
 
 def is_bfloat16(leaf: object) -> bool:
+    """Whether `leaf` is an array of bfloat16."""
     return getattr(leaf, "dtype", None) == BFLOAT16
 
 
 def widened(tree: Tree) -> Tree:
-    """With float32 in place of bfloat16."""
+    """Returns `tree` with its bfloat16 leaves cast to float32. Float16 is left as it is."""
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.float32) if is_bfloat16(x) else x, tree)
 
 
 def leaf_names(tree: Tree) -> list[str]:
-    """A name of its own for each leaf, which is the same with or without the boxes of NNX."""
-    found, seen = [], collections.Counter[str]()
+    """Returns a distinct name for each leaf, from its path without the boxes of NNX."""
+    names, seen = [], collections.Counter[str]()
     for path, _ in jax.tree.leaves_with_path(boxes.unbox(tree)):
         seen[name := trees.path_name(path)] += 1  # A key may hold the separator.
-        found.append(name if seen[name] == 1 else f"{name} (number {seen[name]})")
-    return found
+        names.append(name if seen[name] == 1 else f"{name} (number {seen[name]})")
+    return names
 
 
 def combine_seeds(*numbers: ArrayLike) -> jax.Array:
-    """One word that depends on all of these integers, and on their order."""
+    """Hashes integer scalars into one uint32, which depends on their order too."""
     word = jnp.uint32(0)
     for number in numbers:
         word = randomness.mix(word + randomness.GOLDEN + jnp.asarray(number).astype(jnp.uint32))
@@ -53,40 +55,38 @@ def combine_seeds(*numbers: ArrayLike) -> jax.Array:
 
 
 def random_streams(
-    paths: list[str], seed: jax.Array, blocks: Mapping[str, Block] | None = None
+    names: list[str], seed: jax.Array, blocks: Mapping[str, Block] | None = None
 ) -> list[Stream]:
-    """One for each leaf of these names. `blocks` says where those lie that are shards."""
-    seed, factors = _hidden(seed, [np.uint32(zlib.crc32(name.encode()) | 1) for name in paths])
-    return [Stream(seed, x, (blocks or {}).get(name)) for name, x in zip(paths, factors)]
+    """Returns a `Stream` of random bits for each of these leaf names.
 
-
-def _hidden(seed: jax.Array, factors: list[Any]) -> tuple[jax.Array, list[Any]]:
-    """The same numbers, which the compiler now has to pass to each kernel as arguments.
-
-    As constants they would make the kernels of equal leaves differ, and each would be compiled.
+    `seed` is a uint32 for the occasion. `blocks` gives, by name, the place of each leaf that is a
+    shard.
     """
-
-    def on_a_cpu() -> Tree:  # Its compiler drops a barrier too early, but keeps a conditional.
-        others = [np.uint32(0)] * len(factors)
-        return lax.cond(seed | 1 == 0, lambda: (~seed, others), lambda: (seed, factors))
-
-    def elsewhere() -> Tree:
-        return lax.optimization_barrier(seed), lax.optimization_barrier(factors)
-
-    if not checks.is_traced(seed):
-        return seed, factors
-    return lax.platform_dependent(cpu=on_a_cpu, default=elsewhere)
+    factors: list[Any] = [np.uint32(zlib.crc32(name.encode()) | 1) for name in names]
+    if checks.is_traced(seed):
+        # As constants, the factors would make the kernels of equal leaves differ, and each would be
+        # compiled. Two barriers, since one would make the factors vary by device as the seed may.
+        counter = (seed >> 1).astype(jnp.int32)
+        seed, factors = materialize(seed, counter), materialize(factors, counter)
+    return [Stream(seed, x, (blocks or {}).get(name)) for name, x in zip(names, factors)]
 
 
 def rounded(tree: Tree, like: Tree, bits: list[Stream]) -> Tree:
-    """`tree`, rounded where `like` is bfloat16."""
+    """Rounds each leaf of `tree` stochastically to bfloat16, if that leaf of `like` is bfloat16.
+
+    `bits` has a `Stream` for each leaf.
+    """
     leaves = zip(*map(jax.tree.leaves, (tree, like)), bits, strict=True)
     results = (_rounded(x, stream) if is_bfloat16(target) else x for x, target, stream in leaves)
     return trees.unflatten_like(tree, results)
 
 
 def rounded_updates(updates: Tree, params: Tree, bits: list[Stream]) -> Tree:
-    """Updates that take each bfloat16 parameter to its rounded new value."""
+    """Returns updates that take each bfloat16 parameter to a stochastically rounded value.
+
+    That is the rounding of `param + update`. Other updates are unchanged. `bits` has a `Stream` for
+    each leaf.
+    """
     leaves = zip(*map(jax.tree.leaves, (updates, params)), bits, strict=True)
     results = (_rounded_update(x, p, stream) if is_bfloat16(p) else x for x, p, stream in leaves)
     return trees.unflatten_like(updates, results)
@@ -94,8 +94,9 @@ def rounded_updates(updates: Tree, params: Tree, bits: list[Stream]) -> Tree:
 
 @jax.jit  # So that leaves of one shape are traced once.
 def _rounded(x: jax.Array, stream: Stream) -> jax.Array:
+    """Rounds `x` up or down to bfloat16, with odds that make the expected value equal `x`."""
     x = x.astype(jnp.float32)
-    # Adding to its bits could make an infinity of a finite number. Cutting could, of a NaN.
+    # Adding to the bits could turn a finite number into an infinity, and truncating could a NaN.
     added = jnp.where(abs(x) <= _LARGEST, randomness.dither(x, stream), np.uint32(0))
     return _in_place_of(x, jnp.where(jnp.isnan(x), x, _truncate(x, added))).astype(BFLOAT16)
 
@@ -123,14 +124,18 @@ def _rounded_update(update: jax.Array, param: jax.Array, stream: Stream) -> jax.
 
 
 def _truncate(x: jax.Array, added: Any) -> jax.Array:
-    """Adds to the bits of `x`, and drops the lower half. With 0 that rounds towards zero."""
+    """Adds `added` to the bits of a float32 array, and clears their lower half.
+
+    The result is a float32 that a bfloat16 can hold. Adding 0 rounds towards zero, and adding
+    0xFFFF rounds away from it.
+    """
     bits = lax.bitcast_convert_type(x, jnp.uint32)
     return lax.bitcast_convert_type((bits + added) & _UPPER, jnp.float32)
 
 
 @jax.custom_jvp
 def _in_place_of(exact: jax.Array, result: jax.Array) -> jax.Array:
-    """`result`, with the derivative of its expected value. That of the bits would be zero."""
+    """Returns `result`, a rounding of `exact`, but with the derivative of `exact`."""
     return result
 
 

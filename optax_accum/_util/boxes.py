@@ -16,11 +16,12 @@ _DEVICES = ()
 
 
 def is_nnx(node: object, kind: str) -> bool:
-    """Whether `node` is of that class of NNX's. If the user has not imported NNX, nothing is."""
+    """Whether `node` is an instance of the NNX class named `kind`, without importing NNX."""
     return isinstance(node, getattr(sys.modules.get("flax.nnx"), kind, ()))
 
 
 def is_variable(node: object) -> bool:
+    """Whether `node` is an `nnx.Variable`."""
     return is_nnx(node, "Variable")
 
 
@@ -32,7 +33,7 @@ def unbox(tree: Tree) -> Tree:
 
 
 def rebox(tree: Tree, like: Tree) -> Tree:
-    """Undoes `unbox`."""
+    """Returns the arrays of `tree` inside the NNX variables of `like`. This undoes `unbox`."""
     return unflatten_like(like, jax.tree.leaves(tree))
 
 
@@ -60,7 +61,14 @@ def call_on_copies(
 
 
 def per_leaf_values(name: str, spec: Tree | Callable[[Tree], Tree], tree: Tree) -> list[Any]:
-    """One value for each leaf of `tree`, from a tree, a prefix or a function of `tree`."""
+    """Returns one value for each leaf of `tree`, from an argument such as `keep_float32`.
+
+    Args:
+        name: The name of that argument, for the error if it does not fit.
+        spec: A tree of values like `tree`, a prefix of one, or a function of `tree` that returns
+            one.
+        tree: The tree that it describes.
+    """
     tree = unbox(tree)
     # An Equinox module of labels is callable too, but its leaves are not.
     if callable(spec) and all(map(callable, jax.tree.leaves(spec))):
@@ -75,22 +83,27 @@ def per_leaf_values(name: str, spec: Tree | Callable[[Tree], Tree], tree: Tree) 
 
 
 def add_device_axis_name(tree: Tree) -> Tree:
-    """`tree` with annotations that allow for the leading axis of per-device sums."""
+    """Returns `tree` with one more leading axis in Flax's sharding annotations.
+
+    That axis is the one along which each device has its own gradient sum. No array changes.
+    """
     return _rename(_with_device_axis, tree)
 
 
 def remove_device_axis_name(tree: Tree) -> Tree:
-    """Undoes `annotated`."""
+    """Removes from Flax's sharding annotations what `add_device_axis_name` added."""
     return _rename(_without_device_axis, tree)
 
 
 def _with_device_axis(names: Names) -> Names:
+    """Returns one sharding annotation with an unsplit axis in front."""
     if isinstance(names, jax.NamedSharding):
         return names.update(spec=_with_device_axis(names.spec))
     return jax.P(None, *names) if isinstance(names, jax.P) else type(names)((_DEVICES, *names))
 
 
 def _without_device_axis(names: Names) -> Names:
+    """Returns one sharding annotation without the leading axis of devices."""
     if isinstance(names, jax.NamedSharding):
         return names.update(spec=_without_device_axis(names.spec))
     if isinstance(names, jax.P):
@@ -99,6 +112,8 @@ def _without_device_axis(names: Names) -> Names:
 
 
 def _rename(change: Callable[[Names], Names], tree: Tree) -> Tree:
+    """Returns `tree` with `change` applied to the sharding annotation of each Flax box."""
+
     def rename(node: Any) -> Any:
         if isinstance(node, meta.Partitioned):
             return node.replace(names=change(node.names))

@@ -21,16 +21,18 @@ FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
 def is_traced(value: object) -> bool:
+    """Whether `value` is a JAX tracer, whose value is not known yet."""
     return isinstance(value, jax.core.Tracer)
 
 
 def _is_scalar_of(value: Any, *kinds: type) -> bool:
+    """Whether `value` has the shape `()` and a dtype of one of these abstract `kinds`."""
     dtype = getattr(value, "dtype", type(value))
     return np.shape(value) == () and any(jnp.issubdtype(dtype, kind) for kind in kinds)
 
 
 def check_count(name: str, value: Any, minimum: int = 1) -> None:
-    """Requires an integer that an int32 counter can reach."""
+    """Raises `ValueError` unless the argument `name` is an int from `minimum` to 2**31 - 1."""
     if is_traced(value):
         return
     if not (_is_scalar_of(value, jnp.integer) and minimum <= int(value) <= INT32_MAX):
@@ -40,7 +42,7 @@ def check_count(name: str, value: Any, minimum: int = 1) -> None:
 
 
 def check_number(name: str, value: Any, above: float = 0.0, below: float = math.inf) -> None:
-    """Requires a real number strictly between `above` and `below`."""
+    """Raises `ValueError` unless the argument `name` is strictly between two bounds."""
     if is_traced(value):
         return
     if not (_is_scalar_of(value, jnp.integer, jnp.floating) and above < float(value) < below):
@@ -51,7 +53,7 @@ def check_number(name: str, value: Any, above: float = 0.0, below: float = math.
 
 
 def check_scale(name: str, value: Any) -> None:
-    """Requires a loss scale that float32 can divide by."""
+    """Raises `ValueError` unless the argument `name` is a loss scale that float32 can undo."""
     check_number(name, value)
     if not is_traced(value) and not 2.0**-126 <= float(value) <= 2.0**126:
         raise ValueError(
@@ -61,12 +63,16 @@ def check_scale(name: str, value: Any) -> None:
 
 
 def check_reduction(reduction: str) -> None:
+    """Raises `ValueError` unless `reduction` is "mean" or "sum"."""
     if reduction not in ("mean", "sum"):
         raise ValueError(f"reduction={reduction!r} is unknown. Pass 'mean' or 'sum'.")
 
 
 def check_spelling(given: Collection[str], known: Collection[str]) -> None:
-    """Optax ignores a keyword that nothing reads, so a slip in one of ours would go unnoticed."""
+    """Raises `TypeError` if a `given` keyword looks like a misspelling of a `known` one.
+
+    Optax ignores a keyword that nothing reads, so such a slip would go unnoticed.
+    """
     for name in set(given) - set(known):
         for meant in difflib.get_close_matches(name, set(known) - set(given), 1, cutoff=0.8):
             raise TypeError(
@@ -76,7 +82,7 @@ def check_spelling(given: Collection[str], known: Collection[str]) -> None:
 
 
 def as_dtype(name: str, value: Any, allowed: tuple[str, ...]) -> np.dtype:
-    """Returns `value` as one of the `allowed` dtypes."""
+    """Returns the argument `name` as a dtype, or raises unless its name is `allowed`."""
     # `optax.inject_hyperparams` calls `jnp.float16` as a schedule and hands over the result.
     value = value.dtype if isinstance(value, jax.Array) else value
     try:
@@ -85,7 +91,9 @@ def as_dtype(name: str, value: Any, allowed: tuple[str, ...]) -> np.dtype:
         dtype = None
     if value is None or dtype is None or dtype.name not in allowed:
         choices = " or ".join(f"jnp.{choice}" for choice in allowed)
-        raise ValueError(f"{name}={getattr(value, '__name__', value)} is refused. Pass {choices}.")
+        raise ValueError(
+            f"{name}={getattr(value, '__name__', value)} is not supported. Pass {choices}."
+        )
     if jax.dtypes.canonicalize_dtype(dtype) != dtype:
         raise ValueError(
             f"{name}={dtype} needs 64-bit mode. Call jax.config.update('jax_enable_x64', True) "
@@ -95,23 +103,31 @@ def as_dtype(name: str, value: Any, allowed: tuple[str, ...]) -> np.dtype:
 
 
 def as_scalar(name: str, value: Any, fix: str) -> jax.Array:
-    """Returns `value` as a real array of shape `()`."""
+    """Returns the argument `name` as a real array of shape `()`, or raises.
+
+    The error ends with the advice `fix`.
+    """
     if not _is_scalar_of(value, jnp.integer, jnp.floating, jnp.bool_):
-        found = f"has shape {np.shape(value)}" if np.shape(value) else f"is {value!r}"
-        raise ValueError(f"`{name}` must be a real scalar, but {found}. {fix}")
+        problem = f"has shape {np.shape(value)}" if np.shape(value) else f"is {value!r}"
+        raise ValueError(f"`{name}` must be a real scalar, but {problem}. {fix}")
     return jnp.asarray(value)
 
 
 def as_flag(flush: ArrayLike) -> jax.Array:
+    """Returns the keyword `flush` of `update` as a boolean scalar, or raises."""
     return as_scalar("flush", flush, "Pass one boolean.").astype(bool)
 
 
 def as_loss(value: ArrayLike, dtype: DTypeLike) -> jax.Array:
+    """Returns the keyword `value` of `update` as a scalar of `dtype`, or raises."""
     return as_scalar("value", value, "Pass the unscaled loss.").astype(dtype)
 
 
 def as_weight(weight: Any, name: str = "weight") -> jax.Array:
-    """Returns a microbatch's weight as an array. Integers stay integers, and so stay exact."""
+    """Returns a microbatch's weight as a scalar array, or raises if it is plainly invalid.
+
+    Integers stay integers, and so stay exact. The value of a traced weight is not checked.
+    """
     if isinstance(weight, int | np.integer) and abs(int(weight)) > INT32_MAX:
         weight = float(weight)
     array = as_scalar(name, weight, "Pass the microbatch's total, such as mask.sum().")
@@ -129,4 +145,5 @@ def as_weight(weight: Any, name: str = "weight") -> jax.Array:
 
 
 def is_valid_weight(weight: jax.Array) -> jax.Array:
+    """Returns for each entry of `weight` whether it is finite and not negative."""
     return jnp.isfinite(weight) & (weight >= 0)

@@ -26,6 +26,7 @@ class FloatPartition:
 
     @classmethod
     def split(cls, model: Tree) -> Self:
+        """Finds the floating-point leaves of `model`, which are differentiated."""
         variables = jax.tree.leaves(model, is_variable) if is_nnx(model, "Module") else []
         if not all(is_nnx(x, "Param") for x in variables):
             raise TypeError(
@@ -42,18 +43,21 @@ class FloatPartition:
         return cls(model, jax.tree.map(keep, model))
 
     def merge(self, floats: Tree) -> Tree:
-        """The model with other values for `floats`."""
+        """Returns the model with other values for its floating-point leaves."""
         return merge(self.model, floats)
 
     def select(self, model: Tree) -> Tree:
-        """The `floats` of another value of the model."""
+        """Returns another value of the model with `None` wherever `floats` has it."""
         return jax.tree.map(
             lambda _, x, new: None if x is None else new, self.model, self.floats, model
         )
 
 
 def castable(model: Tree) -> Tree:
-    """`Partition.floats`, but of an NNX module its float32 parameters, whatever else it holds."""
+    """Returns the leaves that `compute_dtype` may cast, with `None` for all others.
+
+    Those are the floating-point leaves, or of an NNX module only the float32 parameters.
+    """
     if not is_nnx(model, "Module"):
         return FloatPartition.split(model).floats
 
@@ -65,22 +69,25 @@ def castable(model: Tree) -> Tree:
 
 
 def merge(model: Tree, part: Tree) -> Tree:
-    """`model` with the leaves of `part` that are not `None`."""
+    """Returns `model`, with each leaf replaced by that of `part` unless that is `None`."""
     return jax.tree.map(lambda old, new: old if new is None else new, model, part)
 
 
 def trained(params: Tree) -> Tree:
-    """The part of `params` that gradients are shaped like."""
+    """Returns `params`, or under `optax.lookahead` the fast weights, which the gradient is for."""
     return params.fast if isinstance(params, optax.LookaheadParams) else params
 
 
 def with_trained(params: Tree, part: Tree) -> Tree:
-    """`params` with another `trained` part."""
+    """Returns `params` with `part` in place of what `trained(params)` returns."""
     return params._replace(fast=part) if isinstance(params, optax.LookaheadParams) else part
 
 
 def select_differentiated(params: Tree, grads: Tree) -> Tree:
-    """`params` without the leaves whose gradient is `None`, such as Equinox's functions."""
+    """Returns `trained(params)` with `None` wherever `grads` has it.
+
+    Equinox's functions, for example, have the gradient `None`.
+    """
     params = trained(params)
     absent = {
         path
@@ -91,7 +98,10 @@ def select_differentiated(params: Tree, grads: Tree) -> Tree:
 
 
 def select_updated(params: Tree, grads: Tree) -> Tree:
-    """The part of `params` that an optimizer moves, which includes lookahead's slow weights."""
+    """Returns the parameters that an optimizer moves, with `None` for the others.
+
+    Under `optax.lookahead` that is all of `params`, the slow weights included.
+    """
     return (
         params
         if isinstance(params, optax.LookaheadParams)
@@ -100,6 +110,7 @@ def select_updated(params: Tree, grads: Tree) -> Tree:
 
 
 def check_not_reduced(params: Tree) -> None:
+    """Raises `ValueError` if a parameter's sharding has a `reduced` spec."""
     for path, x in jax.tree.leaves_with_path(params):
         if isinstance(x, jax.Array) and jax.typeof(x).sharding.spec.reduced:
             raise ValueError(
@@ -110,7 +121,10 @@ def check_not_reduced(params: Tree) -> None:
 
 
 def with_integer_zeros(grads: Tree, like: Tree, params: Tree) -> Tree:
-    """`grads` with zeros for the integer leaves of `params` that have a place in `like`."""
+    """Returns `grads` with zeros in place of `None` for integer parameters.
+
+    Only those are filled in that have a leaf in `like`, which gives the shapes and dtypes.
+    """
     shapes = dict(jax.tree.leaves_with_path(like))
     leaves = jax.tree.leaves_with_path(trained(params))
     missing = {path for path, leaf in leaves if path in shapes and not is_inexact(leaf)}

@@ -1,7 +1,7 @@
-"""Random bits that depend on an element's place in its array, and on nothing else.
+"""Random keys, and cheap random bits that depend on an element's index and on a seed alone.
 
-They are a few integer operations on an index, so the compiler fuses them into whatever reads them,
-and each device computes those of its own shard.
+The bits are a few integer operations on an index. So the compiler fuses them into whatever reads
+them, and each device computes those of its own shard.
 """
 
 import math
@@ -19,18 +19,29 @@ from jax.typing import ArrayLike
 GOLDEN = np.uint32(0x9E3779B9)
 
 # An array of up to this many entries is its own sketch.
-_OWN_SKETCH = 4096
+_LARGEST_UNSKETCHED = 4096
 
 
 class Block(struct.PyTreeNode):
-    """Where a part of an array lies: one layer of it, or a shard under `shard_map`."""
+    """The place of a part of an array, such as one layer of it or a shard under `shard_map`.
+
+    Attributes:
+        whole: The shape of the whole array.
+        start: The index in it of the part's first element.
+    """
 
     whole: tuple[int, ...] = struct.field(pytree_node=False)
     start: tuple[ArrayLike, ...]
 
 
 class Stream(NamedTuple):
-    """Which bits an array gets: a random word for the occasion, and an odd one for the array."""
+    """Chooses the random bits of one array on one occasion.
+
+    Attributes:
+        offset: A random uint32 for the occasion, such as one update.
+        factor: An odd uint32 that comes from the array's name.
+        block: Where the array lies if it is part of a larger one, whose bits it then gets.
+    """
 
     offset: jax.Array
     factor: jax.Array
@@ -43,9 +54,10 @@ def flat_indices(
     sharding: jax.NamedSharding | None = None,
     block: Block | None = None,
 ) -> jax.Array:
-    """Each element's index in the flat array, times `factor`, modulo 2**32.
+    """Returns a uint32 array of `shape`: each element's row-major index times `factor`.
 
-    The factor comes first, since a CPU would store an index that several arrays share.
+    With a `block`, the index is that in the whole array. The product wraps around at 2**32. The
+    factor is applied to the strides, since a CPU would store an index that several arrays share.
     """
     index, start, whole = jnp.uint32(0), jnp.uint32(0), block.whole if block else shape
     for axis in range(len(shape)):
@@ -57,23 +69,24 @@ def flat_indices(
 
 
 def mix(words: ArrayLike) -> jax.Array:
-    """A permutation of all 32-bit words, in which each bit of the result depends on every bit."""
+    """Hashes each uint32. This is a permutation, in which each new bit depends on every old one."""
     x = _mix_upper(jnp.asarray(words, jnp.uint32))
     return x ^ (x >> 16)
 
 
 def _mix_upper(x: jax.Array) -> jax.Array:
+    """`mix` without its last step, which leaves the upper 16 bits of each word well mixed."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)  # The constants are MurmurHash3's.
     return (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
 
 
 def random_words(shape: Sequence[int], seed: ArrayLike) -> jax.Array:
-    """A random word for each element."""
+    """Returns a uint32 array of `shape` with pseudo-random entries, for a scalar `seed`."""
     return mix(flat_indices(shape, GOLDEN) + mix(seed))
 
 
 def dither(like: jax.Array, stream: Stream) -> jax.Array:
-    """16 random bits for each element of `like`.
+    """Returns a uint32 array with the shape of `like`, each entry uniform from 0 to 2**16 - 1.
 
     Each step permutes the words, so with a random offset every element's bits are exactly uniform.
     """
@@ -87,7 +100,7 @@ def sketch(x: jax.Array, seed: ArrayLike) -> jax.Array:
 
     The entries are added up with random signs, along all axes but the longest.
     """
-    if x.size <= _OWN_SKETCH or x.ndim == 1:
+    if x.size <= _LARGEST_UNSKETCHED or x.ndim == 1:
         return x
     others = [axis for axis in range(x.ndim) if axis != np.argmax(x.shape)]
     return jnp.where(random_words(x.shape, seed) >> 31 == 1, x, -x).sum(others)
@@ -101,4 +114,5 @@ def fold_in(key: jax.Array, number: ArrayLike) -> jax.Array:
 
 
 def is_key(x: jax.Array) -> bool:
+    """Whether `x` is an array of typed random keys."""
     return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
