@@ -1,4 +1,4 @@
-"""A checkpointer that knows about windows."""
+"""The public `Checkpointer`, which chooses the step to save or restore and waits for saves."""
 
 import os
 import warnings
@@ -10,10 +10,9 @@ from jax.typing import ArrayLike
 
 from optax_accum._util import checks
 from optax_accum._util.trees import Tree
-from optax_accum.checkpoint import _manifest, _processes, _reading, _saving, _writing
-from optax_accum.checkpoint._damage import Damage
-from optax_accum.checkpoint._directory import Directory
-from optax_accum.checkpoint._policies import Policies
+from optax_accum.checkpoint import _manifest, _processes, _reading, _writing
+from optax_accum.checkpoint._directory import Directory, Policies
+from optax_accum.checkpoint._manifest import Damage
 
 
 class Checkpointer:
@@ -28,7 +27,7 @@ class Checkpointer:
         directory: Where the steps are kept. It is created if need be. Other files in it are left
             alone.
         keep_last: If given, all but this many of the directory's newest steps are deleted, once a
-            new one is whole. Without it or a `preservation_policy`, nothing is deleted.
+            new one is complete. Without it or a `preservation_policy`, nothing is deleted.
         save_decision_policy: One of Orbax's `v1.training.save_decision_policies`, which says what
             steps `save` writes. By default it writes every one.
         preservation_policy: One of Orbax's `v1.training.preservation_policies`, which says what
@@ -51,18 +50,23 @@ class Checkpointer:
         save_decision_policy: Any = None,
         preservation_policy: Any = None,
     ) -> None:
+        """Opens `directory`. The class's docstring describes the arguments."""
         self._directory = Directory(directory)
         self._policies = Policies(
             self._directory, keep_last, save_decision_policy, preservation_policy
         )
-        self._save: _saving.Save | None = None
-        self._will_be_closed = False
+        self._last_save: _writing.AsyncSave | None = None
+        self._is_in_with_block = False
 
     @property
     def latest_step(self) -> int | None:
         """The newest step, one that this object is writing included; `None` if there is none."""
-        writing = self._writing()  # Read first, or a save that ends just now would be missed.
-        return max(self._directory.steps() + ([] if writing is None else [writing]), default=None)
+        # This is read before the listing, or a save that ends just now would be in neither.
+        in_progress = self._step_in_progress()
+        steps = self._directory.steps()
+        if in_progress is not None:
+            steps = [*steps, in_progress]
+        return max(steps, default=None)
 
     def save(
         self,
@@ -88,19 +92,21 @@ class Checkpointer:
         """
         checks.check_count("step", step, minimum=0)
         step = int(step)
-        if not (force or self._policies.should_save(step, self._writing())):
+        if not (force or self._policies.should_save(step, self._step_in_progress())):
             return
         self.wait()
-        with _processes.together():
-            numbers = _as_numbers(metrics)
-            self._directory.check_free(step)
+        with _processes.fail_together():
+            float_metrics = _as_floats(metrics)
+            self._directory.check_can_save(step)
             if jax.process_index() == 0:
-                self._directory.sweep(step)
+                self._directory.remove_leftovers(step)
         entries, arrays = _writing.flatten(tree)
-        manifest = _manifest.seal(entries, numbers)
-        self._save = _saving.Save(self._directory, step, arrays, manifest, self._policies.prune)
-        self._policies.note_save(step, numbers)
-        if not self._will_be_closed:  # Nothing else would be sure to see its error.
+        manifest = _manifest.build(entries, float_metrics)
+        self._last_save = _writing.AsyncSave(
+            self._directory, step, arrays, manifest, after_commit=self._policies.prune
+        )
+        self._policies.record_save(step, float_metrics)
+        if not self._is_in_with_block:  # No later call would be sure to raise the save's error.
             self.wait()
 
     def restore(
@@ -119,9 +125,10 @@ class Checkpointer:
             step: By default, the latest.
             partial: Whether the checkpoint may have leaves that `target` lacks, and values of
                 processes that this run lacks. They are not read.
-            skip_damaged: Whether to fall back on the newest sound step, with a warning. The damaged
-                steps are renamed to `STEP.damaged`, so that the run can save them again. Nothing is
-                renamed with `partial`, if no step is sound, or in a read-only directory.
+            skip_damaged: Whether to fall back on the newest intact step, with a warning. The
+                damaged steps are renamed to `STEP.damaged`, so that the run can save them again.
+                Nothing is renamed with `partial`, if no step is intact, or in a read-only
+                directory.
 
         Raises:
             FileNotFoundError: If there is no such step.
@@ -131,109 +138,139 @@ class Checkpointer:
         self.wait()
         damaged: dict[int, Damage] = {}
         while True:
-            chosen = self._choose(step, damaged)
+            chosen = self._step_before(damaged) if damaged else self._resolve_step(step)
             try:
                 tree = _reading.restore(self._directory[chosen], target, partial)
                 break
             except Damage as damage:
-                if not all(_processes.gather(chosen in self._directory.steps())):
-                    continue  # The run that writes here has pruned it while we read.
+                still_exists = chosen in self._directory.steps()
+                if not all(_processes.gather(still_exists)):
+                    continue  # The run that writes here has pruned the step while we read it.
                 damaged[chosen] = damage
                 if not skip_damaged:
                     raise ValueError(
-                        f"{self._describe(damaged)} Pass skip_damaged=True to go on from the "
-                        "newest sound step before it."
+                        f"{self._describe_damage(damaged)} Pass skip_damaged=True to go on from "
+                        "the newest intact step before it."
                     ) from damage
         if damaged:
-            where = "" if partial else self._set_aside(list(damaged))
-            warnings.warn(f"{self._describe(damaged)} Restored step {chosen}.{where}", stacklevel=2)
+            message = f"{self._describe_damage(damaged)} Restored step {chosen}."
+            if not partial:
+                message += f" {self._rename_damaged(list(damaged))}"
+            warnings.warn(message, stacklevel=2)
         return tree
 
     def discard_after(self, step: int) -> None:
         """Deletes the steps after `step`, so that a run which went back to it can save again.
 
-        Restore `step` first, so that you know it is sound. A later step whose manifest is damaged
+        Restore `step` first, so that you know it is intact. A later step whose manifest is damaged
         is renamed to `STEP.damaged`, and not deleted.
 
         Raises:
             FileNotFoundError: If there is no such step.
-            ValueError: If a later step is not this release's to read.
+            ValueError: If a later step was written by plain Orbax or in a newer format.
         """
         self.wait()
-        sound, damaged = [], []
         checks.check_count("step", step, minimum=0)
-        step = self._choose(step, {})
-        with _processes.together():
+        step = self._resolve_step(step)
+        # All manifests are read before anything is deleted, so that an error changes nothing.
+        intact, damaged = [], []
+        with _processes.fail_together():
             _manifest.read(self._directory[step])
-            for later in [x for x in reversed(self._directory.steps()) if x > step]:
+            later_steps = [x for x in self._directory.steps() if x > step]
+            for later in reversed(later_steps):
                 try:
                     _manifest.read(self._directory[later])
-                    sound.append(later)
+                    intact.append(later)
                 except Damage:
                     damaged.append(later)
-        self._policies.forget()
-        with _processes.together():
+        self._policies.clear_cache()
+        with _processes.fail_together():
             if jax.process_index() == 0:
                 for later in damaged:
-                    self._directory.set_aside(later)
-                for later in sound:
+                    self._directory.rename_as_damaged(later)
+                for later in intact:
                     self._directory.delete(later)
 
     def wait(self) -> None:
         """Blocks until the last save is on disk, and raises its error if it had one."""
-        _saving.wait_for_others(self._directory)
-        if save := self._save:
-            error, self._save = save.future.exception(), None
-            if error is not None:
-                error.add_note(save.describe_failure())
-                raise error
+        _writing.wait_for_saves(self._directory)
+        save = self._last_save
+        if save is None:
+            return
+        error = save.future.exception()
+        self._last_save = None
+        if error is not None:
+            error.add_note(save.describe_failure())
+            raise error
 
     def close(self) -> None:
         """Waits for the last save. Leaving the `with` block does the same."""
         self.wait()
 
     def __enter__(self) -> Self:
-        self._will_be_closed = True
+        """Returns this object, whose saves run in the background until the block ends."""
+        self._is_in_with_block = True
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._will_be_closed = False
+        """Waits for the last save, and raises its error if it had one."""
+        self._is_in_with_block = False
         self.close()
 
-    def _writing(self) -> int | None:
-        return self._save.step if self._save and not self._save.future.done() else None
+    def _step_in_progress(self) -> int | None:
+        """Returns the step that this object is still writing, or `None`."""
+        save = self._last_save
+        return save.step if save and not save.future.done() else None
 
-    def _choose(self, step: int | None, damaged: dict[int, Damage]) -> int:
-        """The step to read next, which is the same in all processes."""
-        steps = _processes.gather(self._directory.steps())[0]
-        if damaged:
-            steps = [x for x in steps if x < min(damaged)]
-            if not steps:
-                raise ValueError(f"{self._describe(damaged)} No step is left to fall back on.")
-        elif not steps or step not in (None, *steps):
-            raise FileNotFoundError(
-                f"There is no {'checkpoint' if step is None else f'step {step}'} in "
-                f"{self._directory.path}; its steps are {steps}. Check `latest_step` first."
-            )
-        return steps[-1] if damaged or step is None else int(step)
+    def _agreed_steps(self) -> list[int]:
+        """Returns the steps as process 0 lists them, so that all processes choose the same one."""
+        return _processes.gather(self._directory.steps())[0]
 
-    def _set_aside(self, steps: list[int]) -> str:
-        """Returns what became of the steps, in words. A reader may have no right to move them."""
-        self._policies.forget()
-        words = " A damaged step's folder is now called STEP.damaged."
-        try:
-            for step in steps if jax.process_index() == 0 else ():
-                self._directory.set_aside(step)
-        except OSError as error:
-            words = f" The damaged steps stay where they are ({error})."
-        return _processes.gather(words)[0]
+    def _resolve_step(self, step: int | None) -> int:
+        """Returns `step`, or the latest for `None`. A missing step raises `FileNotFoundError`."""
+        steps = self._agreed_steps()
+        if step is None and steps:
+            return steps[-1]
+        if step is not None and step in steps:
+            return int(step)
+        missing = "checkpoint" if step is None else f"step {step}"
+        raise FileNotFoundError(
+            f"There is no {missing} in {self._directory.path}; its steps are {steps}. Check "
+            "`latest_step` first."
+        )
 
-    def _describe(self, damaged: dict[int, Damage]) -> str:
-        path = self._directory.path
-        return " ".join(f"Step {n} in {path} is damaged ({why})." for n, why in damaged.items())
+    def _step_before(self, damaged: dict[int, Damage]) -> int:
+        """Returns the newest step before all `damaged` ones, or raises `ValueError` if none is."""
+        earlier = [step for step in self._agreed_steps() if step < min(damaged)]
+        if not earlier:
+            raise ValueError(f"{self._describe_damage(damaged)} No step is left to fall back on.")
+        return earlier[-1]
+
+    def _rename_damaged(self, steps: list[int]) -> str:
+        """Tries to rename the damaged `steps`, and returns a sentence that says what happened.
+
+        A failure is no error, since a reader may lack the permission to write.
+        """
+        self._policies.clear_cache()
+        outcome = "A damaged step's folder is now called STEP.damaged."
+        if jax.process_index() == 0:
+            try:
+                for step in steps:
+                    self._directory.rename_as_damaged(step)
+            except OSError as error:
+                outcome = f"The damaged steps stay where they are ({error})."
+        return _processes.gather(outcome)[0]
+
+    def _describe_damage(self, damaged: dict[int, Damage]) -> str:
+        """Returns one sentence for each `damaged` step, with the cause."""
+        return " ".join(
+            f"Step {step} in {self._directory.path} is damaged ({cause})."
+            for step, cause in damaged.items()
+        )
 
 
-def _as_numbers(metrics: Any) -> dict[str, float] | None:
+def _as_floats(metrics: Any) -> dict[str, float] | None:
+    """Returns `metrics` as Python floats by name, or raises `TypeError`. `None` stays `None`."""
     if metrics is None:
         return None
     try:

@@ -175,7 +175,7 @@ def test_two_errors_in_one_array_never_cancel(shape, dtype):
         byte, bit = (-1, 7) if trial % 2 else (rng.integers(array.itemsize), int(rng.integers(8)))
         data[rng.choice(array.size, 2, replace=False), byte] ^= 1 << bit
         harmed[trial] = data.view(dtype).reshape(shape)
-    assert _checksums.of({"sound": array})["sound"] not in _checksums.of(harmed).values()
+    assert _checksums.compute({"sound": array})["sound"] not in _checksums.compute(harmed).values()
 
 
 @pytest.mark.parametrize("explicit", [False, True])
@@ -184,7 +184,11 @@ def test_the_checksum_is_the_same_on_the_host_and_on_any_mesh(explicit):
     specs = {(9000,): ["data"], (8, 12): [None, "data"], (9000, 2): ["data"], (): []}
     host = {str(shape): rng.normal(size=shape).astype("f4") for shape in specs}
     placed = {name: place(x, mesh, *spec) for (name, x), spec in zip(host.items(), specs.values())}
-    assert _checksums.of(placed) == _checksums.of(host) == _checksums.of(jax.device_put(host))
+    assert (
+        _checksums.compute(placed)
+        == _checksums.compute(host)
+        == _checksums.compute(jax.device_put(host))
+    )
 
 
 def test_falling_back_needs_no_right_to_write(path, monkeypatch):
@@ -200,4 +204,6 @@ def test_falling_back_needs_no_right_to_write(path, monkeypatch):
 def test_hundreds_of_split_arrays_are_checked_without_a_hang():
     split = place(np.arange(2.0**16, dtype="f4").reshape(256, 256), make_mesh((8,)), "data")
     tree = {str(n): split for n in range(600)}
-    assert set(_checksums.of(tree).values()) == set(_checksums.of({"": np.asarray(split)}).values())
+    assert set(_checksums.compute(tree).values()) == set(
+        _checksums.compute({"": np.asarray(split)}).values()
+    )
