@@ -31,6 +31,8 @@ _LOST = (
 
 
 class _Step(Protocol):
+    """The type of the function that `make_step` returns."""
+
     def __call__(
         self,
         model: nnx.Module,
@@ -71,13 +73,13 @@ def make_step(
         loss_fn: `loss_fn(model, microbatch, *args)` returns `(loss, weight)`, or
             `(loss, weight, aux)`. It may have terms, or be a `whole_batch` of two such functions.
         microbatch_size: As in `optax_accum.make_step`.
-        buckets: As there.
-        has_aux: As there.
-        aux_reduction: As there.
-        keep_float32: As there, for the tree `nnx.state(model, optimizer.wrt)`.
-        max_replays: As there.
-        compute_dtype: As there. Only what is trained is cast.
-        data_axis: As there.
+        buckets: As in `optax_accum.make_step`.
+        has_aux: As in `optax_accum.make_step`.
+        aux_reduction: As in `optax_accum.make_step`.
+        keep_float32: As in `optax_accum.make_step`, for `nnx.state(model, optimizer.wrt)`.
+        max_replays: As in `optax_accum.make_step`.
+        compute_dtype: As in `optax_accum.make_step`. Only what is trained is cast.
+        data_axis: As in `optax_accum.make_step`.
 
     Example:
         >>> import jax.numpy as jnp, optax, optax_accum as oa, optax_accum.nnx
@@ -90,16 +92,7 @@ def make_step(
         >>> print(model.w[...], optimizer.step[...], m.weight)
         -3.0 1 3.0
     """
-    options = Options(
-        microbatch_size=microbatch_size,
-        buckets=buckets,
-        has_aux=has_aux,
-        aux_reduction=aux_reduction,
-        keep_float32=keep_float32,
-        max_replays=max_replays,
-        compute_dtype=compute_dtype,
-        data_axis=data_axis,
-    )
+    options = Options.from_arguments(locals())
     loss_fn = fitted(loss_fn, options)
 
     def step(
@@ -156,6 +149,7 @@ def flush(model: nnx.Module, optimizer: nnx.Optimizer, **extra_args: Any) -> Met
 
 
 def _check_optimizer(optimizer: object) -> None:
+    """Raises `TypeError` unless `optimizer` is an `nnx.Optimizer`."""
     if not isinstance(optimizer, nnx.Optimizer):
         raise TypeError(
             f"Expected the model and then an nnx.Optimizer, but got a {type(optimizer).__name__}. "
@@ -164,6 +158,7 @@ def _check_optimizer(optimizer: object) -> None:
 
 
 def _advance(optimizer: nnx.Optimizer, state: optax.OptState, m: Metrics) -> Metrics:
+    """Writes `state` into `optimizer`, counts the update if it was applied, and returns `m`."""
     nnx.update(optimizer.opt_state, nnx.state(state))
     optimizer.step[...] += (m.outcome == Outcome.APPLIED).astype(optimizer.step.dtype)
     return m

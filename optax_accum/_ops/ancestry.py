@@ -69,12 +69,13 @@ def visibility(queries: Ancestry, keys: Ancestry, window: int | None) -> jax.Arr
 
 
 def earlier_keys(row: Ancestry, is_real: jax.Array, block_size: int, count: int) -> jax.Array:
-    """Returns `[blocks, count]`: the columns before each block that its queries may see.
+    """Returns `[blocks, count]`: candidates for the columns before each block that it sees.
 
     Such a key is an ancestor of the block's first position too. In depth-first order, the ancestor
     at a given depth is the latest column with that depth. So each depth has a slot, and a running
     maximum over the blocks fills it. Depths of `count` or more wrap around, which keeps the nearest
-    ancestors for a sliding window. An unused slot holds the width of the row.
+    ancestors for a sliding window. An unused slot holds the width of the row. A slot may also hold
+    a column of another branch, which `visibility` masks later.
 
     Args:
         row: All positions of one packed row, whose width is a multiple of `block_size`.

@@ -173,7 +173,10 @@ def _attend_whole_rows(
     window: int | None,
     options: dict[str, Any],
 ) -> Tree:
-    """`attention` with a square mask."""
+    """Computes `attention` with one square mask for each row, for checked arguments.
+
+    `options` go to `jax.nn.dot_product_attention`, whose array or pair of arrays is returned.
+    """
     width = segment_ids.shape[1]
     multiple = 2 if options.get("implementation") == "cudnn" else 1
     query, key, value, segment_ids, prefix_ids = _pad_positions(
@@ -196,7 +199,11 @@ def _attend_in_blocks(
     window: int | None,
     options: dict[str, Any],
 ) -> Tree:
-    """`attention` in blocks of `block_size` queries, each with `earlier_count` earlier keys."""
+    """Computes `attention` in blocks of `block_size` queries, for checked arguments.
+
+    Each block sees its own keys and up to `earlier_count` earlier ones. `options` go to
+    `jax.nn.dot_product_attention`, whose array or pair of arrays is returned.
+    """
     rows, width = segment_ids.shape
     query, key, value, segment_ids, prefix_ids = _pad_positions(
         (query, key, value, segment_ids, prefix_ids), block_size
@@ -234,7 +241,7 @@ def _attend_in_blocks(
 def _square_mask(
     segment_ids: jax.Array, prefix_ids: jax.Array | None, window: int | None
 ) -> jax.Array:
-    """`attention_mask` for arguments that have been checked."""
+    """Returns the `[..., queries, keys]` mask of `attention_mask`, for checked arguments."""
     if prefix_ids is None and window is None:
         is_earlier = jnp.tri(segment_ids.shape[-1], dtype=bool)
         is_same = segment_ids[..., :, None] == segment_ids[..., None, :]
@@ -278,9 +285,10 @@ def _block_layout(
 def _with_auto_axes(
     function: Callable[..., Tree], output_specs: Callable[[jax.P], Tree], like: jax.Array
 ) -> Callable[..., Tree]:
-    """Leaves the shardings inside `function` to the compiler, if `like` is on an Explicit mesh.
+    """Returns `function`, wrapped so that the Explicit axes of `like` are Auto inside it.
 
-    `output_specs` gives the specs of the results from the spec of `like`.
+    Without such axes it is returned as it is. `output_specs(spec of like)` gives the specs of its
+    results.
     """
     sharding = jax.typeof(like).sharding
     if not sharding.mesh.explicit_axes:
@@ -302,6 +310,7 @@ def _pad_positions(arrays: Tree, multiple: int) -> Tree:
 
 
 def _round_up(count: int, multiple: int) -> int:
+    """Returns the least multiple of `multiple` that is at least `count`."""
     return count + -count % multiple
 
 
@@ -323,7 +332,11 @@ def _as_ids(
 def _check_shapes(
     query: jax.Array, key: jax.Array, value: jax.Array, segment_ids: jax.Array
 ) -> None:
-    """Raises unless the shapes are those in the docstring of `attention`."""
+    """Raises `ValueError` unless all three are `[rows, positions, heads, features]`.
+
+    `segment_ids` is `[rows, positions]`, and the heads of `key` and `value` divide those of
+    `query`.
+    """
     if query.ndim != 4 or key.ndim != 4 or key.shape != value.shape:
         fix = "Pass each of the three as [rows, positions, heads, features], and value like key."
     elif not query.shape[:2] == key.shape[:2] == segment_ids.shape:
@@ -352,7 +365,11 @@ def _check_static_count(name: str, count: int | None) -> None:
 
 
 def _without_masking(options: dict[str, Any]) -> dict[str, Any]:
-    """Returns the options to pass on, and raises for any that would mask keys in another way."""
+    """Returns the `options` for `jax.nn.dot_product_attention`, without those that mask.
+
+    `is_causal=True` and a value of `None` are dropped. A `bias`, a `mask`, sequence lengths, a
+    `local_window_size` or `is_causal=False` raises `ValueError`.
+    """
     if not options.get("is_causal", True):
         raise ValueError("is_causal=False cannot be met: `attention` is always causal.")
     for name in _BY_COLUMN:

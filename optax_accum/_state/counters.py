@@ -32,9 +32,11 @@ class Tally(NamedTuple):
     fraction: jax.Array
 
     def __int__(self) -> int:
+        """Returns the whole part, exactly."""
         return int(self.high) * _WORD + int(self.low)
 
     def __float__(self) -> float:
+        """Returns the sum with its fraction, rounded to a Python float."""
         return int(self) + float(self.fraction)
 
 

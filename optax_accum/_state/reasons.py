@@ -42,9 +42,11 @@ class Reason(enum.IntEnum):
     UNSHARED = 8
 
     def __str__(self) -> str:
+        """Returns a sentence with the cause and the fix."""
         return _SENTENCES[self]
 
     def __format__(self, spec: str) -> str:
+        """Formats that sentence, where an `IntEnum` would format its number."""
         return format(str(self), spec)
 
 

@@ -33,15 +33,18 @@ class DType(struct.PyTreeNode, eq=False):
     dtype: np.dtype = struct.field(pytree_node=False)
 
     def __eq__(self, other: Any) -> bool:
+        """Whether `other` names the same dtype, in any way that `jnp.dtype` accepts."""
         try:
             return other is not None and self.dtype == jnp.dtype(other)
         except (TypeError, ValueError):
             return False
 
     def __hash__(self) -> int:
+        """Returns the hash of the dtype, since the two compare equal."""
         return hash(self.dtype)
 
     def __repr__(self) -> str:
+        """Returns the name of the dtype, such as "float32"."""
         return self.dtype.name
 
 

@@ -22,19 +22,21 @@ from optax_accum._util.trees import Tree
 
 @dataclasses.dataclass(frozen=True)
 class DataAxis:
-    """The devices along the `axes` of a mesh."""
+    """The devices along the `axes` of a `mesh`, over which the rows of a batch are split."""
 
     mesh: AbstractMesh
     axes: Axes
 
     @classmethod
     def find(cls, options: Options, arguments: Arguments) -> Self | None:
-        """`None` without the option, and for one device along Auto axes, which needs no map."""
+        """Returns the data axis that `options` name, on the mesh of the `arguments`.
+
+        It returns `None` without the option, and for one device along Auto axes, which needs no
+        map.
+        """
         if not (axes := options.data_axis):
             return None
-        arrays = trees.arrays((arguments.params, arguments.batch))
-        meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)
-        mesh = next((mesh for mesh in meshes if not mesh.empty), None)
+        mesh = placement.current_mesh((arguments.params, arguments.batch))
         if mesh is None:
             raise ValueError(
                 f"data_axis={axes}, but no argument is on a mesh. Place the parameters with "
@@ -46,16 +48,17 @@ class DataAxis:
                 f"data_axis={axes} must be all Auto or all Explicit, but the mesh is {mesh}. "
                 "Under pmap or shard_map, pass axis_name and leave data_axis out."
             )
-        self = cls(mesh, axes)
-        if options.microbatch_size and options.microbatch_size % self.size:
+        data_axis = cls(mesh, axes)
+        if options.microbatch_size and options.microbatch_size % data_axis.size:
             raise ValueError(
-                f"microbatch_size={options.microbatch_size} counts the rows of all {self.size} "
-                f"devices of data_axis={axes}. Pass a multiple of {self.size}."
+                f"microbatch_size={options.microbatch_size} counts the rows of all {data_axis.size} "
+                f"devices of data_axis={axes}. Pass a multiple of {data_axis.size}."
             )
-        return self if self.size > 1 or self._is_explicit else None
+        return data_axis if data_axis.size > 1 or data_axis._is_explicit else None
 
     @property
     def size(self) -> int:
+        """The number of devices along the data axis."""
         return math.prod(self.mesh.shape[axis] for axis in self.axes)
 
     def map(
@@ -65,10 +68,11 @@ class DataAxis:
         arguments: Arguments,
         *shared: Tree,
     ) -> tuple[Tree, Tree]:
-        """Calls `function(options, arguments, *shared)` on each device, with its own rows.
+        """Calls `function(options, arguments, *shared)` on each device, with its rows.
 
-        All else is gathered whole. The function returns what is the device's own, which comes back
-        with a leading axis of devices, and what is the same on all of them.
+        All other arrays are gathered whole. The function returns a pair. The first part is local to
+        its device, and comes back with a leading axis of devices. The second is the same on all of
+        them.
         """
         batch = jax.tree.map(jnp.asarray, arguments.batch)
         spread = Spread(self.mesh, self.size, plan.count_rows(batch))
@@ -85,10 +89,12 @@ class DataAxis:
 
         def on_a_device(*local: Tree) -> tuple[Tree, Tree]:
             with _with_type(AxisType.Explicit, explicit):
-                own, common = call(*self._typed(local, jax.tree.map(self._inner_spec, given)))
-                result_specs.append(jax.tree.map(self._inner_spec, (own, common)))
-            own, common = self._typed((own, common), PartitionSpec())
-            return jax.tree.map(lambda x: x[None], own), common
+                per_device, common = call(
+                    *self._typed(local, jax.tree.map(self._inner_spec, given))
+                )
+                result_specs.append(jax.tree.map(self._inner_spec, (per_device, common)))
+            per_device, common = self._typed((per_device, common), PartitionSpec())
+            return jax.tree.map(lambda x: x[None], per_device), common
 
         # JAX would gather along any Explicit axis that the map leaves out. So at the map's borders
         # every axis is Auto.
@@ -104,17 +110,20 @@ class DataAxis:
                         out_specs=split,
                         axis_names=set(self.axes),
                         check_vma=False,
-                    )(jax.tree.map(self._dealt, batch), arrays)
-                own, common = result_specs.pop()
+                    )(jax.tree.map(self._evenly_divisible, batch), arrays)
+                per_device, common = result_specs.pop()
                 lead = self.axes if self._is_explicit else None
                 return self._typed(
-                    results, (jax.tree.map(lambda x: PartitionSpec(lead, *x), own), common)
+                    results, (jax.tree.map(lambda x: PartitionSpec(lead, *x), per_device), common)
                 )
 
         return mapped(given)
 
     def combined(self, sums: Tree, like: list[jax.Array]) -> Tree:
-        """The total of the devices' `sums` in at least float32, split `like` these parameters."""
+        """Adds up the devices' gradient sums, `[devices, ...]`, in at least float32.
+
+        The result is sharded `like` these parameters, one for each leaf.
+        """
         total = arithmetic.map_by_kind(
             trees.widen(sums), trained=lambda x: x.sum(0), overwritten=lambda x: x.max(0)
         )
@@ -124,9 +133,9 @@ class DataAxis:
         return jax.sharding.reshard(total, trees.unflatten_like(total, placed))
 
     def left_to_compiler(self, function: Callable[..., Tree], given: Tree, like: Tree) -> Tree:
-        """`function(*given)`, placed `like` these arrays, with no Explicit axis on the way.
+        """Returns `function(*given)`, run with Auto axes and sharded `like` that tree.
 
-        On such an axis, an optimizer that multiplies matrices would have to name each sharding.
+        On an Explicit axis, an optimizer that multiplies matrices would have to name each sharding.
         """
         if not self.mesh.explicit_axes:
             return function(*given)
@@ -138,27 +147,32 @@ class DataAxis:
 
     @property
     def _is_explicit(self) -> bool:
+        """Whether the data axis is an Explicit axis of the mesh."""
         return self.axes[0] in self.mesh.explicit_axes
 
     def _sharding_of(self, x: jax.Array) -> NamedSharding:
+        """Returns the sharding that the type of `x` names, on this mesh."""
         return NamedSharding(self.mesh, jax.typeof(x).sharding.spec)
 
-    def _dealt(self, x: jax.Array) -> jax.Array:
+    def _evenly_divisible(self, x: jax.Array) -> jax.Array:
+        """Returns the rows of `x`, padded and reordered so that they divide over the devices."""
         return x[leftover.dealt(len(x), self.size)] if len(x) % self.size else x
 
     def _inner_spec(self, x: jax.Array) -> PartitionSpec:
+        """Returns the spec of `x` without the data axis, as it is inside the map."""
         return placement.without_axes(jax.typeof(x).sharding.spec, self.axes)
 
     def _typed(self, tree: Tree, spec: Tree) -> Tree:
-        """With the axis types that are now in force."""
+        """Reshards `tree` to `spec` under the axis types now in force, if any is Explicit."""
         return jax.sharding.reshard(tree, spec) if self.mesh.explicit_axes else tree
 
 
 def _with_type(kind: AxisType, axes: Sequence[Hashable]) -> AbstractContextManager[None]:
+    """Returns a context in which these `axes` of the current mesh have the type `kind`."""
     mesh = jax.sharding.get_abstract_mesh()
     return use_abstract_mesh(mesh.update_axis_types(dict.fromkeys(axes, kind)))
 
 
 def once_cast(params: Tree) -> Tree:
-    """Without this barrier, the compiler may gather the parameters before their cast."""
+    """Returns the cast `params` behind a barrier, so that they are gathered only after the cast."""
     return trees.with_arrays(params, lax.optimization_barrier(trees.arrays(params)))

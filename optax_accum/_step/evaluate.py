@@ -29,7 +29,7 @@ from optax_accum._util.trees import Tree
 
 
 class EvalStep(Protocol):
-    """What `make_eval_step` returns."""
+    """The type of the function that `make_eval_step` returns."""
 
     def __call__(
         self,
@@ -71,7 +71,7 @@ def make_eval_step(
     Args:
         loss_fn: As in `make_step`.
         microbatch_size: The rows in a microbatch; under `pmap` or `shard_map`, on one device. By
-            default the batch is not cut.
+            default the batch is not split.
         buckets: As in `make_step`.
         has_aux: As in `make_step`.
         aux_reduction: As in `make_step`.
@@ -91,17 +91,7 @@ def make_eval_step(
         >>> print(result.loss, result.weight)
         4.0 4.0
     """
-    options = Options(
-        microbatch_size=microbatch_size,
-        buckets=buckets,
-        has_aux=has_aux,
-        aux_reduction=aux_reduction,
-        keep_float32=keep_float32,
-        compute_dtype=compute_dtype,
-        data_axis=data_axis,
-        reduction=reduction,
-        axes=array_types.as_axes(axis_name),
-    )
+    options = Options.from_arguments(locals(), axes=array_types.as_axes(axis_name))
     loss_fn = fitted(loss_fn, options)
 
     def evaluate(
@@ -113,7 +103,8 @@ def make_eval_step(
     ) -> Evaluation:
         out, reason = _forward(loss_fn, options, Arguments(params, batch, args, key, model_state))
         result = out.value, out.weight, untagged(out.aux), out.terms
-        loss, weight, aux, terms = result = reductions.spoilt_if(reasons.rejects(reason), result)
+        result = reductions.spoilt_if(reasons.rejects(reason), result)
+        loss, weight, aux, terms = result
         kinds = ["mean", "sum", *(x.kind for x in tagged_leaves(out.aux))]
         kinds += ["mean", "sum"] * len(out.terms or ())
         remainders = (
@@ -164,14 +155,7 @@ def make_map(
     """
     if isinstance(fn, WholeBatch):
         raise TypeError("make_map takes a function that returns only values, and no whole_batch.")
-    options = Options(
-        microbatch_size=microbatch_size,
-        buckets=buckets,
-        keep_float32=keep_float32,
-        compute_dtype=compute_dtype,
-        data_axis=data_axis,
-        has_only_values=True,
-    )
+    options = Options.from_arguments(locals(), has_only_values=True)
     function = fitted(fn, options)
 
     def mapped(params: Tree, batch: Tree, *args: Tree, key: jax.Array | None = None) -> Tree:
@@ -182,20 +166,20 @@ def make_map(
 
 
 def _forward(loss_fn: LossFn, options: Options, arguments: Arguments) -> tuple[Output, jax.Array]:
-    """The whole batch's output, and its `Reason`."""
+    """Runs all microbatches forward. Returns the whole batch's output, and its `Reason`."""
 
     def on_a_device(options: Options, arguments: Arguments, model: Tree) -> tuple[None, Tree]:
         loss = Loss(loss_fn, options, arguments._replace(params=model))
-        whole = loss.model.form is Form.WHOLE_BATCH
-        out, valid = features.evaluate(loss, arguments.params) if whole else _means(loss)
+        is_whole_batch = loss.model.form is Form.WHOLE_BATCH
+        out, valid = features.evaluate(loss, arguments.params) if is_whole_batch else _means(loss)
         invalid = reasons.reason_if(
             collectives.any_device(~valid, options.axes), Reason.INVALID_WEIGHT
         )
         return None, (out, reasons.first(invalid, loss.reason))
 
     if options.axes:  # As in training, so that a term of the parameters alone is a device's own.
-        own = array_types.mark_varying(parameters.castable(arguments.params), options.axes)
-        arguments = arguments._replace(params=parameters.merge(arguments.params, own))
+        local_params = array_types.mark_varying(parameters.castable(arguments.params), options.axes)
+        arguments = arguments._replace(params=parameters.merge(arguments.params, local_params))
     model = cast_parameters(arguments.params, options.compute_dtype, options.keep_float32)
     if data_axis := DataAxis.find(options, arguments):
         return data_axis.map(on_a_device, options, arguments, once_cast(model))[1]
@@ -203,7 +187,10 @@ def _forward(loss_fn: LossFn, options: Options, arguments: Arguments) -> tuple[O
 
 
 def _means(loss: Loss) -> tuple[Output, jax.Array]:
-    """As `features.evaluate`, for one mean or for terms."""
+    """Returns the whole batch's output for a loss that is one mean, or has terms.
+
+    The second result says whether the weights of this device's microbatches are all valid.
+    """
 
     def visit(_: None, microbatch: Microbatch, state: Tree) -> tuple[None, Output]:
         out = loss.model(microbatch, state).output
@@ -214,7 +201,8 @@ def _means(loss: Loss) -> tuple[Output, jax.Array]:
     def total_weight(terms: dict[str, Term]) -> jax.Array:
         return jnp.stack([term.weight for term in terms.values()]).sum()
 
-    axes, (_, out) = loss.model.options.axes, loss.loop(visit, None)
+    axes = loss.model.options.axes
+    _, out = loss.loop(visit, None)
     assert out.terms
     terms = reductions.reduce_terms(out.terms, out.weight, axes)
     aux = reductions.reduce_aux(out.aux, out.weight, axes)

@@ -24,7 +24,7 @@ class Evaluation(struct.PyTreeNode):
         terms: If the loss has terms, the `.loss` and `.weight` of each.
         remainders: For each leaf of those four, what rounding has taken from it so far.
         kinds: For each leaf, its reduction.
-        reason: 0, or why a batch was rejected, or not cut as asked, as a `Reason`.
+        reason: 0, or why a batch was rejected, or not split as asked, as a `Reason`.
     """
 
     loss: jax.Array
@@ -36,7 +36,7 @@ class Evaluation(struct.PyTreeNode):
     reason: jax.Array | int = 0
 
     def merge(self, other: "Evaluation") -> Self:
-        """The result of both batches together. `a + b` and `sum(results)` do the same."""
+        """Returns the result of both batches together. `a + b` and `sum(results)` do the same."""
         if self.weight.ndim:  # The results of `pmap`, which are the same on each device.
             return jax.vmap(type(self).merge)(self, other)
         ours, theirs = ((x.loss, x.weight, x.aux, x.terms) for x in (self, other))
@@ -53,15 +53,17 @@ class Evaluation(struct.PyTreeNode):
         return type(self)(loss, weight, aux, terms, remainders, self.kinds, reason)
 
     def _weights(self) -> Tree:
-        """The weight behind each leaf."""
+        """Returns the weight behind each leaf of `(loss, weight, aux, terms)`, in order."""
         terms = {name: (x.weight, x.weight) for name, x in (self.terms or {}).items()}
         return jax.tree.map(lambda _: self.weight, (self.loss, self.weight, self.aux)), terms
 
     def __add__(self, other: "Evaluation") -> Self:
+        """Returns `self.merge(other)`."""
         return self.merge(other) if isinstance(other, Evaluation) else NotImplemented
 
     def __radd__(self, other: int) -> Self:
-        return self if other == 0 else NotImplemented  # `sum` starts from 0.
+        """Returns this result for `0 + self`, so that Python's `sum` works."""
+        return self if other == 0 else NotImplemented
 
 
 def _merge(
@@ -73,7 +75,12 @@ def _merge(
     a_rest: jax.Array | None,
     b_rest: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array | None]:
-    if kind == "concat" and a.ndim == b.ndim:  # Zeros fill the narrower, as they do for buckets.
+    """Merges the leaves `a` and `b` of two results, by the reduction `kind`.
+
+    Each comes with its batch's weight, and with the rounding error that it has lost so far, or
+    `None`. The merged leaf and its rounding error are returned.
+    """
+    if kind == "concat" and a.ndim == b.ndim:  # Zeros pad the narrower, as they do for buckets.
         size = [max(pair) for pair in zip(a.shape[1:], b.shape[1:])]
         pads = ([(0, 0), *((0, n - m) for n, m in zip(size, x.shape[1:]))] for x in (a, b))
         return jnp.concatenate([*map(jnp.pad, (a, b), pads)]), None
@@ -97,7 +104,7 @@ def _merge(
 
 
 def _add(a: jax.Array, b: jax.Array, rest: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`a + b + rest`, and what rounding took from it. Over many batches, that would add up."""
+    """Returns `a + b + rest`, and the rounding error of that sum. This is compensated summation."""
     total = a + b
     from_b = total - a
     rest = jnp.where(jnp.isfinite(total), (a - (total - from_b)) + (b - from_b) + rest, 0)

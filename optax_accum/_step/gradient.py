@@ -1,4 +1,12 @@
-"""A batch's gradient, as one pure function. It knows no optimizer and no stored state."""
+"""A batch's gradient, as one pure function. It knows no optimizer and no stored state.
+
+total = start.total
+for microbatch in plan:
+    output, backward = model(microbatch)
+    weighting, cotangent = seed(output)       # This depends on the form of the loss.
+    total += weighting.factor * backward(loss_scale * cotangent)
+total = all_reduce(total)
+"""
 
 import functools
 from typing import NamedTuple
@@ -21,7 +29,7 @@ from optax_accum._step.data_axis import DataAxis, once_cast
 from optax_accum._step.loss import Loss
 from optax_accum._step.model import Arguments, Form, TracedModel
 from optax_accum._step.objectives import features, terms
-from optax_accum._step.objectives.objective import Accumulated, SeedFn, Window, one_mean
+from optax_accum._step.objectives.objective import Accumulated, RunningSum, SeedFn, one_mean
 from optax_accum._step.options import Options
 from optax_accum._step.results import Output
 from optax_accum._step.whole_batch import LossFn
@@ -32,7 +40,7 @@ from optax_accum._util.trees import Tree
 
 
 class Start(NamedTuple):
-    """What the gradient is added to.
+    """The sum that a batch's gradient is added to, and the loss scale to use.
 
     Attributes:
         loss_scale: What the loss is multiplied by.
@@ -52,8 +60,8 @@ class Summary(struct.PyTreeNode):
 
     Attributes:
         counts: Its weight, its loss and its microbatches. If it is rejected, only those count.
-        reason: Why it was rejected, or not cut as asked. After `OPEN_WINDOW` the sum is as it was
-            at the start, and after any other rejection it means nothing.
+        reason: Why it was rejected, or not split as asked. After `OPEN_WINDOW` the sum is as it
+            was at the start, and after any other rejection it means nothing.
         aux: The reduced auxiliary values.
         terms: Each term's loss and weight.
         model_state: The new values of the leaves that the loss changes, by their numbers.
@@ -86,15 +94,17 @@ def batch_gradient(
     floats = parameters.FloatPartition.split(arguments.params).floats
     cast = cast_floats(host_memory.on_device(floats), options.compute_dtype, options.keep_float32)
     params = jax.tree.leaves(parameters.trained(floats))
-    own_part = functools.partial(_own_gradient, loss_fn, summing)
+    local_gradient = functools.partial(_local_gradient, loss_fn, summing)
 
     if data_axis := DataAxis.find(options, arguments):
-        own, summary = data_axis.map(
-            own_part, options, arguments, once_cast(cast), start._replace(total=None)
+        local_sums, summary = data_axis.map(
+            local_gradient, options, arguments, once_cast(cast), start._replace(total=None)
         )
         number = start.number + summary.counts.microbatches
         total = summing.reduce_over_devices(
-            own, lambda part, places: data_axis.combined(part, [params[i] for i in places]), number
+            local_sums,
+            lambda part, indices: data_axis.combined(part, [params[i] for i in indices]),
+            number,
         )
         return (
             total if start.total is None else summing.add_weighted(start.total, total, number),
@@ -102,22 +112,22 @@ def batch_gradient(
             (),
         )
 
-    total, summary = own_part(options, arguments, cast, start)
+    total, summary = local_gradient(options, arguments, cast, start)
     if not (axes := options.axes):
         return total, summary, ()
     # Without a collective, parameters that differ by device can only be copies.
-    split = array_types.split_axes(params, start.loss_scale, axes if summary.crosses else ())
+    split_axes = array_types.split_axes(params, start.loss_scale, axes if summary.crosses else ())
     total = summing.reduce_over_devices(
         total,
-        lambda part, places: collectives.all_reduce_gradients(
-            part, axes, [split[i] for i in places]
+        lambda part, indices: collectives.all_reduce_gradients(
+            part, axes, [split_axes[i] for i in indices]
         ),
         start.number + summary.counts.microbatches,
     )
-    return total, summary, tuple(axis for axis in axes if any(axis in x for x in split))
+    return total, summary, tuple(axis for axis in axes if any(axis in x for x in split_axes))
 
 
-def _own_gradient(
+def _local_gradient(
     loss_fn: LossFn,
     summing: Summing,
     options: Options,
@@ -125,58 +135,66 @@ def _own_gradient(
     cast: Tree,
     start: Start,
 ) -> tuple[Tree, Summary]:
-    """The sum over this device's rows."""
+    """Returns the gradient sum over this device's rows, and the summary over all devices.
 
-    def own(floats: Tree) -> Tree:
+    `cast` has the floating-point parameters in the compute dtype.
+    """
+
+    def mark_local(floats: Tree) -> Tree:
         return parameters.with_trained(
             floats, array_types.mark_varying(parameters.trained(floats), axes)
         )
 
     axes = options.axes
-    loss = Loss(loss_fn, options, arguments, own(cast))
+    loss = Loss(loss_fn, options, arguments, mark_local(cast))
     model = loss.model
     _check_summing(model, summing)
-    blocked = jnp.asarray(model.form is not Form.MEAN and start.is_open)
+    is_blocked = jnp.asarray(model.form is not Form.MEAN and start.is_open)
 
     def add_all(seed: SeedFn, total: Tree, memory: Tree) -> Accumulated:
-        add = functools.partial(_add, model, seed, summing, start, blocked)
+        add = functools.partial(_add_microbatch, model, seed, summing, start, is_blocked)
         counts = array_types.mark_varying(Counts.none(summing.dtype), axes)
         (total, counts, memory), outputs = loss.loop(add, (total, counts, memory))
         return Accumulated(total, counts, outputs, memory)
 
     total = summing.zeros(parameters.trained(cast)) if start.total is None else start.total
-    window = Window(array_types.mark_varying(total, axes), blocked, start.loss_scale, start.number)
+    running = RunningSum(
+        array_types.mark_varying(total, axes), is_blocked, start.loss_scale, start.number
+    )
     match model.form:
         case Form.MEAN:
-            result = one_mean(model, summing, add_all, window)
+            result = one_mean(model, summing, add_all, running)
         case Form.TERMS:
-            result = terms.accumulate(loss, summing, add_all, window)
+            result = terms.accumulate(loss, summing, add_all, running)
         case _:
-            uncast = own(
+            uncast = mark_local(
                 host_memory.on_device(parameters.FloatPartition.split(arguments.params).floats)
             )
-            result = features.accumulate(loss, summing, add_all, window, uncast)
-    total, counts, out, _ = result.accumulated
+            result = features.accumulate(loss, summing, add_all, running, uncast)
+    total, counts, collected, _ = result.accumulated
 
     reason = reasons.first(
-        reasons.reason_if(blocked, Reason.OPEN_WINDOW),
+        reasons.reason_if(is_blocked, Reason.OPEN_WINDOW),
         reasons.reason_if(
-            ~blocked & collectives.any_device(out.value.any(), axes), Reason.INVALID_WEIGHT
+            ~is_blocked & collectives.any_device(collected.value.any(), axes), Reason.INVALID_WEIGHT
         ),
-        jnp.where(blocked, 0, loss.reason),
+        jnp.where(is_blocked, 0, loss.reason),
     )
-    rejected, (sums, microbatches, dropped) = reasons.rejects(reason), counts
+    rejected = reasons.rejects(reason)
+    sums, microbatches, dropped = counts
     microbatches, dropped = collectives.pmax((microbatches, dropped), axes)
     sums, dropped, weights = trees.zeros_unless(
-        ~rejected, (collectives.psum(sums, axes), dropped, out.weight)
+        ~rejected, (collectives.psum(sums, axes), dropped, collected.weight)
     )
-    aux = untagged(reductions.reduce_aux(out.aux, weights, axes))
+    aux = untagged(reductions.reduce_aux(collected.aux, weights, axes))
     return total, Summary(
         counts=Counts(sums, microbatches, dropped),
         reason=reason,
         aux=reductions.spoilt_if(rejected, aux if result.aux is None else result.aux),
-        terms=reductions.reduce_terms(out.terms, weights, axes) if out.terms else result.terms,
-        model_state=reductions.merge_model_state(out.model_state, weights, axes),
+        terms=reductions.reduce_terms(collected.terms, weights, axes)
+        if collected.terms
+        else result.terms,
+        model_state=reductions.merge_model_state(collected.model_state, weights, axes),
         assigned=model.assigned_parameters(),
         positions=collectives.psum(loss.plan.positions(), axes),
         form=model.form,
@@ -184,56 +202,64 @@ def _own_gradient(
     )
 
 
-def _add(
+def _add_microbatch(
     model: TracedModel,
     seed: SeedFn,
     summing: Summing,
     start: Start,
-    blocked: jax.Array,
+    is_blocked: jax.Array,
     carry: tuple[Tree, Counts, Tree],
     microbatch: Microbatch,
     state: Tree,
 ) -> tuple[tuple[Tree, Counts, Tree], Output]:
-    """Adds one microbatch. Its output has the weight that counted, and whether that was invalid."""
+    """Runs one microbatch forward and backward, and adds its gradient to the `carry`.
+
+    The carry has the sum, its counts, and the memory of `seed`. `state` is the model's, and nothing
+    is added if `is_blocked`. In the output that is returned, `weight` is the weight that counted,
+    and `value` says whether the microbatch's was invalid.
+    """
 
     def scaled(cotangent: jax.Array, value: jax.Array) -> jax.Array:
         cotangent = trees.widen(cotangent, start.loss_scale.dtype)
         return match_type(cotangent * start.loss_scale.astype(cotangent.dtype), value)
 
-    (total, counts, memory), axes = carry, model.options.axes
+    total, counts, memory = carry
+    axes = model.options.axes
     out, backward = model(microbatch, state)
     assert backward
-    memory, (weighting, cotangent, empty) = seed(memory, out, microbatch)
+    memory, (weighting, cotangent, is_empty) = seed(memory, out, microbatch)
     cotangent = jax.tree.map(scaled, cotangent, trees.only_floats(out.value))
     number = start.number + counts.microbatches + 1
     # The gradient of a single loss on one device is dropped whole, through its `weighting`.
-    if len(jax.tree.leaves(empty)) > 1 - model.crosses:
-        crossed, only_nans = axes if model.crosses else (), model.form is Form.WHOLE_BATCH
+    if len(jax.tree.leaves(is_empty)) > 1 - model.crosses:
+        crossed = axes if model.crosses else ()
+        only_nans = model.form is Form.WHOLE_BATCH
         masked = functools.partial(
-            backward_without, empty, backward, axes=crossed, only_nans=only_nans
+            backward_without, is_empty, backward, axes=crossed, only_nans=only_nans
         )
         backward = Backward.from_function(masked, cotangent)
     if summing.adds_in_place and in_place.may_help(backward):
-        total, new = summing.add_in_place(
-            total, backward, cotangent, weighting, accepted=~blocked, number=number, axes=axes
+        total, added = summing.add_in_place(
+            total, backward, cotangent, weighting, accepted=~is_blocked, number=number, axes=axes
         )
     else:
-        total, new = summing.add(
+        total, added = summing.add(
             total,
             backward(cotangent),
             weighting,
-            accepted=~blocked,
+            accepted=~is_blocked,
             loss_scale=start.loss_scale,
             number=number,
             axes=axes,
             drop_together=not model.options.spread,
         )
-    counts = optax.tree.add(counts, new._replace(microbatches=jnp.int32(1)))
+    counts = optax.tree.add(counts, added._replace(microbatches=jnp.int32(1)))
     invalid = ~out.is_valid & summing.weighted
-    return (total, counts, memory), out._replace(value=invalid, weight=new.sums.weight)
+    return (total, counts, memory), out._replace(value=invalid, weight=added.sums.weight)
 
 
 def _check_summing(model: TracedModel, summing: Summing) -> None:
+    """Raises `ValueError` if an option of `accumulate` does not work with this `model`."""
     if model.crosses and summing.track_noise:
         raise ValueError(
             "The model's collectives mix the devices' gradients, so they are not the "

@@ -31,7 +31,7 @@ from optax_accum._util.trees import Tree
 
 
 class Loss:
-    """One device's part of a call of a step.
+    """The user's function on one device's rows, with a checked plan of microbatches to loop over.
 
     Attributes:
         model: The user's function, traced for each shape of microbatch.
@@ -42,7 +42,10 @@ class Loss:
     def __init__(
         self, function: LossFn, options: Options, arguments: Arguments, floats: Tree = None
     ) -> None:
-        """`floats` are the parameters to differentiate, or `None` in evaluation."""
+        """Plans the microbatches, traces `function` on them, and checks any trimming or packing.
+
+        `floats` are the parameters to differentiate, or `None` in evaluation.
+        """
         with jax.named_scope("plan_microbatches"):
             plan = options.plan(arguments.batch)
         examples = plan.examples()
@@ -126,7 +129,7 @@ class Loss:
 
 
 def usage_of(model: TracedModel) -> Usage:
-    """Returns what a plan has to know of the model."""
+    """Returns what a plan has to know of the model, such as which arrays of the batch it reads."""
     options, results = model.options, tagged_leaves(model.traces[-1].types.output)
     is_tied = options.own_axes and any(x.is_tied_to_device(options.axes) for x in model.traces)
     reads = [any(flags) for flags in zip(*(trace.reads() for trace in model.traces))]
@@ -143,6 +146,10 @@ def usage_of(model: TracedModel) -> Usage:
 
 
 def _misfit_error(plan: Plan, options: Options, reads: list[bool] | None = None) -> ValueError:
+    """Returns the error for arrays of the batch whose shape cannot be trimmed or packed.
+
+    With `reads`, a flag for each leaf of the batch, it names only those that the model reads.
+    """
     assert options.buckets
     misfits = [x for number, x in plan.misfits.items() if reads is None or reads[number]]
     return misfit_error(options.buckets, misfits)

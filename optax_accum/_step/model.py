@@ -28,7 +28,7 @@ from optax_accum._util.trees import Tree
 
 
 class Form(enum.Enum):
-    """What the function returns. Unless it is one mean, its batch must be the whole window."""
+    """The kind of result of the user's function. Only a `MEAN` can join an open window."""
 
     MEAN = "one weighted mean"
     TERMS = "a loss with terms"
@@ -37,9 +37,16 @@ class Form(enum.Enum):
 
 
 class Arguments(NamedTuple):
-    """A step's arguments, but for the optimizer's. The loss gets `as_model(params)`.
+    """The arguments of one call of a step, but for those of the optimizer.
 
-    `frozen_parameters` has the numbers of the leaves of `model_state` that are an `nnx.Param`.
+    Attributes:
+        params: The parameters.
+        batch: The batch, or inside the map of `data_axis` this device's rows.
+        args: What follows the batch.
+        key: The step's `key=`.
+        model_state: The step's `model_state=`.
+        as_model: Turns `params` into what the loss gets, which under NNX has boxes.
+        frozen_parameters: The indices of the leaves of `model_state` that are an `nnx.Param`.
     """
 
     params: Tree
@@ -51,16 +58,17 @@ class Arguments(NamedTuple):
     frozen_parameters: frozenset[int] = frozenset()
 
     def model(self, floats: Tree) -> Tree:
-        """With other values for its floating-point arrays, unless `floats` is `None`."""
+        """Returns the loss's first argument, with these `floats` in it unless that is `None`."""
         return self.as_model(
             self.params if floats is None else parameters.merge(self.params, floats)
         )
 
     def state_leaves(self) -> dict[int, jax.Array]:
+        """Returns the leaves of the model's state, by their indices."""
         return dict(enumerate(map(jnp.asarray, jax.tree.leaves(self.model_state))))
 
     def state_with(self, changed: dict[int, jax.Array]) -> Tree:
-        """The model's whole state, with other values for the leaves that have these numbers."""
+        """Returns the model's state, with the `changed` leaves, by index, replaced."""
         return trees.unflatten_like(self.model_state, (self.state_leaves() | changed).values())
 
 
@@ -85,6 +93,7 @@ class TracedModel:
         floats: Tree,
         examples: list[Microbatch],
     ) -> None:
+        """Traces `function` on each of the `examples`, one for each shape of microbatch."""
         if arguments.key is not None and not hasattr(arguments.key, "dtype"):
             raise TypeError(
                 f"`key` is a {type(arguments.key).__name__}. Pass one key, and split it in loss_fn."
@@ -122,6 +131,10 @@ class TracedModel:
         return self.traces[0].sources(lambda out: out.exact_weight) <= {"params", "rows", "key"}
 
     def __call__(self, microbatch: Microbatch, state: Tree) -> Results:
+        """Runs the function forward. Returns its output, and in training its backward pass.
+
+        `state` has the leaves of the model's state that have changed so far, by their indices.
+        """
         inputs = self.inputs(microbatch, state)
         out, backward = self._trace(inputs).run(inputs)
         return Results(self._completed(out, microbatch), backward)
@@ -171,7 +184,10 @@ class TracedModel:
         return trees.unflatten_like(stored, new)
 
     def _completed(self, out: Output, microbatch: Microbatch) -> Output:
-        """Fills in the default weight, and keeps only the state that changes."""
+        """Returns `out` with its default weight, and only the state that changes.
+
+        A microbatch that is all padding gets the weight 0.
+        """
         if out.weight is None:
             out = out._replace(
                 weight=array_types.mark_varying(jnp.int32(microbatch.size), self.options.axes)
@@ -196,6 +212,11 @@ class TracedModel:
         return Inputs(self.floats, microbatch.rows, key, state)
 
     def _trace(self, inputs: Inputs, forward_only: bool = False) -> Trace:
+        """Returns the trace for inputs of these types, and makes it if it is the first.
+
+        With `forward_only`, a new trace gets no backward pass.
+        """
+
         def forward(inputs: Inputs, fixed: Arguments) -> Results:
             return Results(self.forward(inputs, fixed), None)
 
@@ -207,19 +228,24 @@ class TracedModel:
         return self._traces_by_types[types]
 
     def _forward_and_back(self, inputs: Inputs, fixed: Arguments) -> Results:
+        """Calls the user's function under `jax.vjp`. This is for tracing."""
+
         def forward(trained: Tree) -> tuple[Tree, Output]:
             floats = parameters.with_trained(inputs.params, trained)
             out = self.forward(inputs._replace(params=floats), fixed)
             refusals.check_axes(out.value, trained)
             return trees.only_floats(out.value), out
 
-        value, pull, out = jax.vjp(forward, parameters.trained(inputs.params), has_aux=True)
+        value, pullback, out = jax.vjp(forward, parameters.trained(inputs.params), has_aux=True)
         for loss in jax.tree.leaves(value):
             warn_of_float16(loss)
-        return Results(out, Backward.from_vjp(pull, value))
+        return Results(out, Backward.from_vjp(pullback, value))
 
     def forward(self, inputs: Inputs, fixed: Arguments) -> Output:
-        """Calls the user's function itself. This is for tracing."""
+        """Calls the user's function itself, and returns its checked output.
+
+        This is for tracing. `fixed` has the arguments that are the same for every microbatch.
+        """
         function = self.function
         keywords = {} if inputs.key is None else {"key": inputs.key}
         if isinstance(rows := inputs.rows, PackedRows):

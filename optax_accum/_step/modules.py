@@ -17,9 +17,17 @@ _Path: TypeAlias = tuple[Any, ...]
 
 
 class ModuleParts:
-    """A module's variables: the trained ones, the random streams, and all `others`."""
+    """An NNX module, split into the arrays that the step handles in different ways.
+
+    Attributes:
+        trained: The variables that the optimizer's `wrt` selects.
+        streams: The keys and counts of its random streams.
+        others: All other numeric variables, such as BatchNorm's statistics and frozen parameters.
+            They are the step's model state.
+    """
 
     def __init__(self, model: nnx.Module, wrt: nnx.filterlib.Filter) -> None:
+        """Splits `model`, and raises `ValueError` if `wrt` selects nothing in it."""
         self._model = model
         parts: Any = nnx.split(model, wrt, ...)
         self._graph, self.trained, rest = parts
@@ -37,7 +45,7 @@ class ModuleParts:
     def arguments(
         self, batch: Tree, args: tuple[Tree, ...], key: jax.Array | None, model_state: Tree
     ) -> Arguments:
-        """Those of the `functional` loss, from those that the user gave."""
+        """Returns the `Arguments` for the loss from `functional`, given the user's."""
         if model_state is not None:
             raise TypeError("An NNX module holds its own state. Leave model_state= out.")
         kinds = [isinstance(self._rest[path], nnx.Param) for path in self._others]
@@ -53,7 +61,10 @@ class ModuleParts:
         )
 
     def merge(self, params: Tree, streams: Tree, others: Tree, key: jax.Array) -> nnx.Module:
-        """The module for one microbatch, whose `key` differs from every other's."""
+        """Returns a module with these arrays, for one microbatch.
+
+        `key` is folded into its random streams, so that every microbatch draws other numbers.
+        """
         values = {path: boxes.unbox(x) for path, x in self._rest.items()}
         values |= dict(zip(self._paths(nnx.RngState), streams))
         for path in self._paths(nnx.RngKey):
@@ -65,18 +76,22 @@ class ModuleParts:
         return nnx.merge(self._graph, params, nnx.from_flat_state(rest))
 
     def changes(self, module: nnx.Module) -> Tree:
-        """The new `others`."""
+        """Returns the values that the variables in `others` now have in `module`."""
         values = {path: boxes.unbox(x) for path, x in nnx.to_flat_state(nnx.state(module))}
         return [values[path] for path in self._others]
 
     def has_new_state(self, module: nnx.Module, others: Tree) -> bool:
-        """Whether any of the `others`, frozen parameters aside, has been assigned to."""
+        """Whether `module` has assigned to any of `others`, frozen parameters aside."""
         changes = zip(self._others, self.changes(module), others)
         return any(
             _differ(*x) and not isinstance(self._rest[path], nnx.Param) for path, *x in changes
         )
 
     def write_back(self, params: Tree, others: Tree) -> None:
+        """Writes new `params` and `others` into the user's module, in place.
+
+        Each random stream's count goes up by one, so that the next step draws other numbers.
+        """
         changes = zip(self._others, others, self.others)
         values = {path: new for path, new, old in changes if _differ(new, old)}
         values |= {path: boxes.unbox(self._rest[path]) + 1 for path in self._paths(nnx.RngCount)}
@@ -84,14 +99,16 @@ class ModuleParts:
         nnx.update(self._model, nnx.from_flat_state(values))
 
     def _paths(self, kind: type) -> list[_Path]:
+        """Returns the paths of the variables of the class `kind` that are not trained."""
         return [path for path, x in self._rest.items() if isinstance(x, kind)]
 
 
 def functional(loss_fn: LossFn, parts: ModuleParts, has_aux: bool, keyed: bool) -> LossFn:
-    """`loss_fn` as a function of the trained arrays, with the others for its model state.
+    """Returns the NNX `loss_fn` as a function of the trained arrays, with a model state.
 
-    `fixed` has the streams and the others as the step got them. They come as an argument, since
-    under `data_axis` the loss cannot close over arrays.
+    Its first argument after the batch has the streams and the other variables as the step got them,
+    since under `data_axis` a loss cannot close over arrays. `keyed` says whether the user passed
+    `key=`.
     """
     whole = loss_fn if isinstance(loss_fn, WholeBatch) else None
 
@@ -125,14 +142,16 @@ def functional(loss_fn: LossFn, parts: ModuleParts, has_aux: bool, keyed: bool) 
 
 
 def _is_numeric(leaf: object) -> bool:
+    """Whether `leaf` is an array or a Python number."""
     return hasattr(leaf, "dtype") or isinstance(leaf, int | float | complex)
 
 
 def _differ(new: Tree, old: Tree) -> bool:
+    """Whether some leaf of `new` is another object than that leaf of `old`."""
     return any(a is not b for a, b in zip(jax.tree.leaves(new), jax.tree.leaves(old)))
 
 
 def _fold_in(keys: jax.Array, word: jax.Array | int) -> jax.Array:
-    """`jax.random.fold_in` for keys of any shape, as scanned layers have."""
+    """Returns `jax.random.fold_in(key, word)` for each of `keys`, which may have any shape."""
     words = jnp.broadcast_to(word, keys.shape)
     return jax.vmap(fold_in)(keys.reshape(-1), words.reshape(-1)).reshape(keys.shape)

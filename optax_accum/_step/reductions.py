@@ -21,7 +21,11 @@ _NAMES: dict[Hashable, str] = {
 
 
 def as_reductions(reductions: Tree, nested: bool = False) -> Tree:
-    """Turns `jnp.max` and the like into names. Only the whole tree may be another function."""
+    """Returns the argument `aux_reduction` with names, such as "max" in place of `jnp.max`.
+
+    It raises for anything unknown. The whole argument may be a function of `aux`, unless it is
+    `nested`, which is to say the result of such a function.
+    """
 
     def name(leaf: object) -> object:
         if isinstance(leaf, Hashable) and leaf in _NAMES:
@@ -37,7 +41,10 @@ def as_reductions(reductions: Tree, nested: bool = False) -> Tree:
 
 
 def tag(name: str, tree: Tree, kinds: Iterable[str]) -> Tree:
-    """Marks each leaf of `tree` with its reduction."""
+    """Returns `tree` with each leaf as a `Tagged`, which has its reduction from `kinds`.
+
+    Each is named for messages by `name` and its path, as in "aux['logits']".
+    """
     pairs = zip(jax.tree.leaves_with_path(tree), kinds)
     return trees.unflatten_like(
         tree,
@@ -46,6 +53,7 @@ def tag(name: str, tree: Tree, kinds: Iterable[str]) -> Tree:
 
 
 def tag_aux(aux: Tree, reductions: Tree) -> Tree:
+    """Returns `aux` with each leaf tagged by its reduction. The default is "mean", for floats only."""
     if reductions is None:
         reductions = "mean"
         for path, x in jax.tree.leaves_with_path(aux):
@@ -60,7 +68,11 @@ def tag_aux(aux: Tree, reductions: Tree) -> Tree:
 
 
 def reduce_aux(aux: Tree, weights: jax.Array, axes: array_types.Axes) -> Tree:
-    """Reduces over the microbatches and devices. But for "concat", padding takes no part."""
+    """Reduces the tagged `aux` of all microbatches, over those and over the devices on `axes`.
+
+    Its leaves are `[microbatches, ...]`, and one whose entry in `weights` is 0 takes no part. A
+    "concat" leaf has the batch's rows already, and is only joined over the devices.
+    """
 
     def reduce(x: Tagged) -> Tagged:
         if x.kind == "concat":
@@ -73,23 +85,32 @@ def reduce_aux(aux: Tree, weights: jax.Array, axes: array_types.Axes) -> Tree:
 def reduce_terms(
     terms: dict[str, Term], weights: jax.Array, axes: array_types.Axes
 ) -> dict[str, Term]:
-    """Each term over those microbatches, of all devices, that have weight."""
+    """Returns each term's weighted mean loss and total weight, over microbatches and devices.
+
+    The leaves of `terms` are `[microbatches]`. One whose entry in `weights` is 0 takes no part.
+    """
 
     def reduce(term: Term) -> Term:
-        own = trees.zeros_unless(weights > 0, term.weight).astype(weights.dtype)
-        return Term(_reduce(term.loss, own, "mean", axes), _reduce(own, own, "sum", axes))
+        term_weights = trees.zeros_unless(weights > 0, term.weight).astype(weights.dtype)
+        return Term(
+            _reduce(term.loss, term_weights, "mean", axes),
+            _reduce(term_weights, term_weights, "sum", axes),
+        )
 
     return {name: reduce(term) for name, term in terms.items()}
 
 
 def sum_of(terms: dict[str, Term]) -> jax.Array:
-    """The whole loss. A term without weight adds nothing, but if all are so the loss is NaN."""
+    """Returns the sum of the losses of the terms that have weight, or NaN if none has."""
     losses, weights = (jnp.stack(column) for column in zip(*terms.values()))
     return jnp.where((weights > 0).any(0), trees.zeros_unless(weights > 0, losses).sum(0), jnp.nan)
 
 
 def merge_model_state(model_state: Tree, weights: jax.Array, axes: array_types.Axes) -> Tree:
-    """One model state for all devices: the weighted mean of floats, and the largest of counters."""
+    """Returns one model state for all devices on `axes`, from each device's own.
+
+    Floats get the mean by the devices' total `weights`, integers the maximum, and keys the first's.
+    """
     if not axes:
         return model_state
     weight = weights.sum()
@@ -107,30 +128,34 @@ def merge_model_state(model_state: Tree, weights: jax.Array, axes: array_types.A
 
 
 def spoilt_if(rejected: jax.Array, tree: Tree) -> Tree:
-    """If so, NaN throughout, and the lowest of its type for an integer."""
+    """Returns `tree`, or if `rejected` NaN in each float and the lowest value in each integer."""
 
-    def spoilt(x: jax.Array) -> jax.Array:
+    def invalidate(x: jax.Array) -> jax.Array:
         if trees.is_inexact(x):
             return jnp.where(rejected, jnp.nan, x)
         return jnp.where(rejected, np.array(x.dtype != bool and jnp.iinfo(x.dtype).min, x.dtype), x)
 
-    return jax.tree.map(spoilt, tree)
+    return jax.tree.map(invalidate, tree)
 
 
 def _reduce(x: jax.Array, weights: jax.Array, kind: str, axes: array_types.Axes) -> jax.Array:
+    """Reduces `[microbatches, ...]` to `[...]` over all devices, by "mean", "sum", "max" or "min".
+
+    The mean is weighted by `weights`, and a microbatch of weight 0 never takes part.
+    """
     is_short = not trees.is_inexact(x) and x.dtype.itemsize < 4
     x = x.astype(jnp.int32) if x.dtype == bool or (is_short and kind == "sum") else trees.widen(x)
-    counts = (weights > 0).reshape(-1, *[1] * (x.ndim - 1))
+    has_weight = (weights > 0).reshape(-1, *[1] * (x.ndim - 1))
     if kind == "min":  # Both of these reverse the order, and neither can overflow.
         flip = jnp.negative if trees.is_inexact(x) else jnp.invert
         return flip(_reduce(flip(x), weights, "max", axes))
     if kind == "max":
         lowest = -jnp.inf if trees.is_inexact(x) else jnp.iinfo(x.dtype).min
-        return collectives.pmax(jnp.where(counts, x, jnp.array(lowest, x.dtype)).max(0), axes)
+        return collectives.pmax(jnp.where(has_weight, x, jnp.array(lowest, x.dtype)).max(0), axes)
     if kind == "sum":
 
         def total_of(x: jax.Array) -> jax.Array:
-            return collectives.psum(trees.zeros_unless(counts, x).sum(0), axes)
+            return collectives.psum(trees.zeros_unless(has_weight, x).sum(0), axes)
 
         if is_short or x.dtype.itemsize > 4 or trees.is_inexact(x):
             return total_of(x)
@@ -138,8 +163,8 @@ def _reduce(x: jax.Array, weights: jax.Array, kind: str, axes: array_types.Axes)
         high, low = (total_of(half).astype(weights.dtype) for half in (x >> 16, x & 0xFFFF))
         return high * 65536 + low
     x = x if trees.is_inexact(x) else x.astype(weights.dtype)
-    weights = weights.reshape(counts.shape).astype(x.dtype)
+    weights = weights.reshape(has_weight.shape).astype(x.dtype)
     total, weight = collectives.psum(
-        (trees.zeros_unless(counts, x * weights).sum(0), weights.sum()), axes
+        (trees.zeros_unless(has_weight, x * weights).sum(0), weights.sum()), axes
     )
     return total / weight

@@ -16,7 +16,10 @@ from optax_accum._util.trees import Tree
 
 
 def check_weights(trace: Trace, packs: bool) -> None:
-    """Refuses a weight that cannot count packed rows, and one that changed places with the loss."""
+    """Raises `ValueError` for a weight that cannot count packed rows, or is the loss.
+
+    It warns of any other loss that does not depend on the parameters.
+    """
 
     def weight(name: str, out: Output) -> jax.Array:
         return out.terms[name].weight if out.terms else out.weight
@@ -38,29 +41,41 @@ def check_weights(trace: Trace, packs: bool) -> None:
 def check_rows_stay_apart(
     inputs: Inputs, trace_of: Callable[[Inputs], Trace], has_one_microbatch: bool
 ) -> None:
-    """Refuses values for each row that would be mixed, or drawn again for other rows."""
+    """Raises `ValueError` if splitting the batch would mix up values of its rows.
+
+    That is so if a value for each row is averaged over microbatches, or if every microbatch would
+    draw the same random numbers for its rows.
+
+    Args:
+        inputs: Those of one microbatch.
+        trace_of: Traces the loss for given inputs. It is also tried on twice the rows.
+        has_one_microbatch: Whether the batch is not split at all, so that no sample can repeat.
+    """
 
     def with_rows(trace: Trace, count: int) -> set[str]:
         reduced = [x for x in tagged_leaves(trace.types.output) if x.kind != "concat"]
         return {x.name for x in reduced if x.value.shape[:1] == (count,)}
 
     trace, count = trace_of(inputs), len(jax.tree.leaves(inputs.rows)[0])
-    suspects, draws = with_rows(trace, count), [] if has_one_microbatch else trace.shared_draws
-    if not (suspects or draws):
+    per_row_names, samples = (
+        with_rows(trace, count),
+        [] if has_one_microbatch else trace.shared_draws,
+    )
+    if not (per_row_names or samples):
         return
     rows = jax.tree.map(lambda x: jnp.concatenate([x, x]), inputs.rows)
     try:  # A size may be a coincidence, so see whether it follows the rows.
         doubled = trace_of(inputs._replace(rows=rows))
     except (TypeError, ValueError):  # A loss may take one size only.
         doubled = None
-    if draws and (doubled is None or draws != doubled.shared_draws):
+    if samples and (doubled is None or samples != doubled.shared_draws):
         raise ValueError(
             "The loss draws random numbers for its rows from a key that every microbatch "
             "shares, so they would all get the same ones. Pass it to the step as key=, and "
             "take key= in the loss. Turn dropout off in a module that is only read, with "
             "model.eval() or nnx.view."
         )
-    for name in sorted(suspects & with_rows(doubled, 2 * count)) if doubled else ():
+    for name in sorted(per_row_names & with_rows(doubled, 2 * count)) if doubled else ():
         option = "aux_reduction" if name.startswith("aux") else "reduction"
         raise ValueError(
             f"{name} has one entry for each row, so its reduction mixes unrelated rows. Pass "
@@ -69,7 +84,10 @@ def check_rows_stay_apart(
 
 
 def check_axes(value: Tree, params: Tree) -> None:
-    """Refuses a loss that differs along an axis of devices over which nothing would sum it."""
+    """Raises `ValueError` if the loss `value` varies along a device axis that `params` do not.
+
+    Nothing would sum the gradient over that axis.
+    """
 
     def varying(tree: Tree) -> set[object]:
         return {axis for x in jax.tree.leaves(tree) for axis in array_types.varying_axes(x)}

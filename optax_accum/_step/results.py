@@ -41,14 +41,20 @@ class Output(NamedTuple):
 
     @property
     def exact_weight(self) -> jax.Array:
+        """The weight without rounding: a scalar, or a vector with that of each term."""
         return self.weight if self.counts is None else self.counts
 
     @property
     def is_valid(self) -> jax.Array:
+        """Whether every weight is finite and not negative."""
         return checks.is_valid_weight(self.exact_weight).all()
 
 
 def read(results: Tree, loss_fn: LossFn, options: Options, model_state: Tree) -> Output:
+    """Checks the `results` of one call of the user's function, and returns them as an `Output`.
+
+    `model_state` is the state that the function was given, or `None`.
+    """
     if options.has_only_values:
         values = reductions.tag("The result", results, itertools.repeat("concat"))
         return Output(jnp.zeros(()), None, values, {})
@@ -73,7 +79,11 @@ def read(results: Tree, loss_fn: LossFn, options: Options, model_state: Tree) ->
 
 
 def checked_results(results: Tree, loss_fn: LossFn, has_aux: bool, stateful: bool) -> Tree:
-    """Returns the results as a tuple. Features that come without a weight get `None` for it."""
+    """Returns the function's `results` as a tuple, or raises if it has the wrong length.
+
+    Features that come without a weight get `None` for it. `stateful` says whether a model state is
+    last.
+    """
     if isinstance(loss_fn, WholeBatch) and not isinstance(results, tuple | list):
         results = results, None
     count = len(results) - stateful if isinstance(results, tuple | list) else 0
@@ -89,13 +99,13 @@ def checked_results(results: Tree, loss_fn: LossFn, has_aux: bool, stateful: boo
         isinstance(results[0], Mapping) or trees.is_inexact(results[0])
     ):
         wanted = "loss, weight" + ", aux" * has_aux + state
-        found = "The first value is no float, so see that the loss comes before the weight."
+        problem = "The first value is no float, so see that the loss comes before the weight."
         if count != 2 + has_aux:
-            found = f"It returned {max(count + stateful, 1)} value{'s' * (count + stateful > 1)}."
-            found += " To return aux, pass has_aux=True." * (count == 3)
+            problem = f"It returned {max(count + stateful, 1)} value{'s' * (count + stateful > 1)}."
+            problem += " To return aux, pass has_aux=True." * (count == 3)
         raise TypeError(
             f"{'With has_aux=True, ' * has_aux}loss_fn must return ({wanted}), where the weight is "
-            f"the count that the loss is a mean over. {found} "
+            f"the count that the loss is a mean over. {problem} "
             "For several terms, the loss and the weight are two dicts with the same keys. A loss "
             "that is written for the whole batch needs no weight: pass it to whole_batch."
         )
@@ -103,12 +113,14 @@ def checked_results(results: Tree, loss_fn: LossFn, has_aux: bool, stateful: boo
 
 
 def as_term(loss: jax.Array, weight: jax.Array, reduction: str) -> Term:
+    """Returns a mean loss with its weight, from a `loss` that is a mean or a sum by `reduction`."""
     loss = trees.widen(loss)
     weight = weight.astype(loss.dtype)
     return Term(loss if reduction == "mean" else loss / jnp.where(weight > 0, weight, 1), weight)
 
 
 def as_losses(losses: Mapping[str, Tree]) -> dict[str, jax.Array]:
+    """Returns the terms of a loss as float scalars, sorted by name, or raises if they are not."""
     if not losses or not all(isinstance(name, str) for name in losses):
         raise ValueError(f"The terms are {list(losses)}. Return one or more, named by strings.")
     for name, loss in losses.items():
@@ -119,19 +131,22 @@ def as_losses(losses: Mapping[str, Tree]) -> dict[str, jax.Array]:
 
 
 def _terms(value: Tree, weight: Tree, options: Options) -> Output:
+    """Returns the `Output` for a dict of losses and a dict of their weights."""
     _check_names(value, weight)
     losses = as_losses(value)
     weights = {name: checks.as_weight(weight[name], f"weight[{name!r}]") for name in losses}
     for loss in losses.values():
         array_types.check_loss_is_local(loss, options.own_axes)
     # A count stays an integer, so that the lifetime total is exact. Their sum might not fit one.
-    whole = all(jnp.can_cast(x.dtype, jnp.int32) for x in weights.values())
-    counts = jnp.stack([x.astype(jnp.int32 if whole else float) for x in weights.values()])
+    are_integers = all(jnp.can_cast(x.dtype, jnp.int32) for x in weights.values())
+    counts = jnp.stack([x.astype(jnp.int32 if are_integers else float) for x in weights.values()])
     terms = {name: as_term(losses[name], weights[name], options.reduction) for name in losses}
     return Output(losses, counts.astype(float).sum(), terms=terms, counts=counts)
 
 
 def _features(value: Tree, weight: Tree, reduction: Tree, options: Options) -> Output:
+    """Returns the `Output` of an `encode`, each feature widened and tagged with its `reduction`."""
+
     def widen(x: Tagged) -> Tagged:
         is_short = x.kind == "sum" and not trees.is_inexact(x.value) and x.value.dtype.itemsize < 4
         return x.replace(value=x.value.astype(jnp.int32) if is_short else trees.widen(x.value))
@@ -145,6 +160,8 @@ def _features(value: Tree, weight: Tree, reduction: Tree, options: Options) -> O
 
 
 def _check_names(losses: Tree, weights: Tree) -> None:
+    """Raises `ValueError` unless `losses` and `weights` are two dicts with the same keys."""
+
     def names(x: Tree) -> str:
         return f"has the keys {sorted(map(str, x))}" if isinstance(x, Mapping) else "is no dict"
 
@@ -157,6 +174,8 @@ def _check_names(losses: Tree, weights: Tree) -> None:
 
 
 def _check_model_state(new: Tree, old: Tree) -> None:
+    """Raises `ValueError` unless the `new` state has the structure and shapes of `old`."""
+
     def describe(tree: Tree) -> dict[str, str]:
         return {
             jax.tree_util.keystr(path): f"{'float' if trees.is_inexact(x) else 'int or key'}"

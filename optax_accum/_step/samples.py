@@ -33,7 +33,7 @@ _SMALL_LOSS = 0.1
 
 
 def for_the_check(model: TracedModel) -> Model:
-    """Returns what `verify.py` needs of the model."""
+    """Returns what `verify.py` needs of the model: how to run a sample, and to weigh rows."""
     trace, is_loss = model.traces[0], model.form in (Form.MEAN, Form.TERMS)
     has_totals = is_loss or bool(_float_sums(model.types))
     needs_gradient = has_totals and trace.types.backward is not None
@@ -70,7 +70,11 @@ def for_the_check(model: TracedModel) -> Model:
 def _sample(
     model: TracedModel, parameters: list[int], values: list[str], inputs: Inputs, fixed: Arguments
 ) -> Sample:
-    """Runs the model. `parameters` has numbers of leaves, and `values` names of per-row results."""
+    """Runs the model on a sample of the rows, and returns what the check compares.
+
+    `parameters` has the indices of the leaves to differentiate, and `values` the names of the
+    per-row results to return.
+    """
     leaves = jax.tree.leaves(inputs.params)
 
     def forward(chosen: dict[int, jax.Array]) -> tuple[jax.Array, tuple[Sample, jax.Array]]:
@@ -117,6 +121,7 @@ def _totals(
 
 
 def _is_empty(out: Output, inputs: Inputs) -> jax.Array:
+    """Whether a microbatch has the weight 0, or has no weight and is packed padding."""
     if out.weight is not None:
         return out.weight == 0
     return (
@@ -131,16 +136,21 @@ def _whole(x: jax.Array) -> jax.Array:
 
 
 def _factors(x: jax.Array) -> jax.Array:
+    """Returns the numbers 1, 2, 3, 1, 2, 3 and so on, in the shape of `x`."""
     return 1 + jnp.arange(x.size, dtype=x.dtype).reshape(x.shape) % 3
 
 
 def _float_sums(out: Output) -> list[Tagged]:
+    """Returns the floating-point features of `out` whose reduction is "sum"."""
     sums = [x for x in tagged_leaves(out.value) if x.kind == "sum"]
     return [x for x in sums if jnp.issubdtype(x.value.dtype, jnp.inexact)]
 
 
 def _needs_no_model(model: TracedModel, name: str) -> bool:
-    """An integer from the model, such as the likeliest token, may change through rounding."""
+    """Whether the result called `name` depends on the rows alone.
+
+    An integer from the model, such as the likeliest token, may change through rounding.
+    """
 
     def pick(out: Output) -> Tree:
         return [x for x in tagged_leaves((out.value, out.aux)) if x.name == name]

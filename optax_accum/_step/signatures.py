@@ -1,4 +1,4 @@
-"""Refusing keywords that would not reach the function that they are meant for."""
+"""Errors for a loss that cannot work with the step, from its signature or from its trace."""
 
 import dataclasses
 import functools
@@ -12,7 +12,7 @@ from optax_accum._util import checks
 
 
 def check_keywords(loss_fn: LossFn, extra_args: Mapping[str, object]) -> None:
-    """Refuses keywords that the optimizer would swallow, though they were meant for the loss."""
+    """Raises `TypeError` for keywords that would go to the optimizer but are for the loss."""
     if not extra_args:
         return
     functions = [loss_fn.encode, loss_fn.loss] if isinstance(loss_fn, WholeBatch) else [loss_fn]
@@ -33,7 +33,10 @@ def check_keywords(loss_fn: LossFn, extra_args: Mapping[str, object]) -> None:
 
 
 def fitted(loss_fn: LossFn, options: Options) -> LossFn:
-    """Checks that it takes the keywords of packing. A loss for prefixes also runs without any."""
+    """Returns `loss_fn` ready for these `options`, or raises if it lacks the keywords of packing.
+
+    A loss that requires `prefix_ids` is given zeros for them if no prefix is shared.
+    """
     shares = options.shares
     if shares and not (isinstance(loss_fn, WholeBatch) or options.has_only_values):
         raise TypeError(

@@ -32,7 +32,7 @@ IS_ROW = Inputs(params=False, rows=True, key=False, model_state=False)
 
 
 class Results(NamedTuple):
-    """`backward` is `None` in evaluation."""
+    """The output of the user's function, and its backward pass, which is `None` in evaluation."""
 
     output: Output
     backward: Backward | None
@@ -54,6 +54,7 @@ class Trace:
         return self.traced.result_types
 
     def run(self, inputs: Inputs) -> Results:
+        """Runs the traced function forward on `inputs`. Returns its output and its backward pass."""
         out, backward = self.traced(inputs)
         return Results(jax.tree.map(jnp.asarray, out), backward)
 
@@ -63,15 +64,15 @@ class Trace:
         return jax.tree.map(jnp.asarray, values)
 
     def sources(self, pick: Callable[[Output], Tree]) -> frozenset[str | int]:
-        """What this part of the output depends on.
+        """Returns what the part `pick(output)` of the output depends on.
 
-        That may be "params", "rows", "key", `COSTLY`, and numbers of leaves of the model's state.
+        That may be "params", "rows", "key", `COSTLY`, and indices of leaves of the model's state.
         """
         names = frozenset().union(*jax.tree.leaves(pick(self._dependencies.output)))
         return frozenset("rows" if isinstance(x, _BatchLeaf) else x for x in names)
 
     def reads(self, pick: Callable[[Results], Tree] = lambda results: results) -> list[bool]:
-        """For each leaf of the batch, whether this part of the results depends on it."""
+        """Returns for each leaf of the batch whether the part `pick(results)` depends on it."""
         names = frozenset().union(*jax.tree.leaves(pick(self._dependencies)))
         return [leaf in names for leaf in jax.tree.leaves(self._batch_leaves)]
 
@@ -81,7 +82,11 @@ class Trace:
 
     @property
     def shared_draws(self) -> list[Any]:
-        """The sizes of the random arrays that every microbatch draws alike, and of any loops."""
+        """The shapes of the random samples that would be equal in every microbatch.
+
+        It also has the lengths of any loops around them, so that a caller can see whether they
+        follow the number of rows.
+        """
         varies = Inputs(params=False, rows=True, key=True, model_state=True)
         return draws.repeated_samples(self.traced, varies)
 
@@ -105,6 +110,7 @@ class Trace:
 
     @functools.cached_property
     def _dependencies(self) -> Results:
+        """The results, with the set of what each leaf depends on in place of that leaf."""
         inputs, rows = self.traced.argument_types[0], self._batch_leaves
         if isinstance(inputs.rows, PackedRows):
             rows = jax.tree.map(lambda _: "rows", inputs.rows)._replace(rows=rows)
@@ -113,6 +119,7 @@ class Trace:
 
     @property
     def _batch_leaves(self) -> Tree:
+        """The batch, with a `_BatchLeaf` in place of each array."""
         rows = self.traced.argument_types[0].rows
         batch = rows.rows if isinstance(rows, PackedRows) else rows
         return trees.unflatten_like(batch, map(_BatchLeaf, range(len(jax.tree.leaves(batch)))))
@@ -148,7 +155,12 @@ _MICROBATCH = frozenset(["rows", "key"])
 
 
 def state_behind_assignments(trace: Trace, changed_frozen: frozenset[int]) -> set[int]:
-    """Returns the numbers of the leaves of the model's state that advance only once a step.
+    """Returns the indices of the leaves of the model's state that advance only once a step.
+
+    Layers such as `nnx.SpectralNorm` assign to their own parameters. On the whole batch, such a
+    layer is called once and so assigns once. To give the same result, every microbatch has to start
+    from the parameter as it was before the step. The same holds for the state that the new value is
+    computed from, such as the vector of a power iteration.
 
     Args:
         trace: The loss.
@@ -174,7 +186,7 @@ def state_behind_assignments(trace: Trace, changed_frozen: frozenset[int]) -> se
 
 
 def _with_their_sources(trace: Trace, sources: frozenset[str | int]) -> frozenset[str | int]:
-    """Adds all that the new values of the state's leaves among `sources` depend on, repeatedly."""
+    """Returns `sources`, with all that the state's leaves among them depend on in turn."""
     if not (leaves := [x for x in sources if isinstance(x, int)]):
         return sources
     more = sources | trace.sources(lambda out: [out.model_state[i] for i in leaves])

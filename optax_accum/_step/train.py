@@ -1,4 +1,4 @@
-"""The fused step: one call is one window."""
+"""`make_step`: the fused step, in which one call splits a batch and makes one update."""
 
 import dataclasses
 import functools
@@ -43,7 +43,7 @@ ModelState = TypeVar("ModelState")
 
 
 class Step(Protocol):
-    """What `make_step` returns."""
+    """The type of the function that `make_step` returns, with and without `model_state`."""
 
     @overload
     def __call__(
@@ -85,13 +85,19 @@ def make_step(
 ) -> Step:
     """Makes `step(params, state, batch, *args) -> (params, state, metrics)`, for you to jit.
 
-    One call cuts `batch` into microbatches and always closes the window: `accumulation_steps` only
-    says how to cut, and `target_weight` is not read. It uses the state of `tx.update`, so a run can
-    move between the two. A window that is open when the call begins is finished by it, unless
-    the loss has terms or is a `whole_batch`. That is an error, and under jit the batch is rejected.
-    A rejected batch moves nothing and has a NaN loss, and `metrics.reason` says why.
+    Up to rounding, a call equals this code, but holds only one microbatch's activations:
 
-    `args` reach `loss_fn` as they are. They are not cut, differentiated or cast, and keep their
+        grads, weight = jax.grad(loss_fn, has_aux=True)(params, batch, *args)
+        updates, state = tx.update(grads, state, params)
+        params = optax.apply_updates(params, updates)
+
+    With `accumulate` in `tx`, each call closes the window: `accumulation_steps` only says how to
+    split the batch, and `target_weight` is not read. The state is that of `tx.update`, so a run can
+    move between the two. A call finishes a window that `tx.update` has left open, unless the loss
+    has terms or is a `whole_batch`. That raises `ValueError`, and under jit the batch is rejected.
+    A rejected batch changes nothing and has a NaN loss, and `metrics.reason` says why.
+
+    `args` reach `loss_fn` as they are. They are not split, differentiated or cast, and keep their
     shardings, so they suit a frozen base, a reference model or a coefficient.
 
     `step` takes two more keywords, and passes any others to the inner optimizer:
@@ -109,12 +115,12 @@ def make_step(
             are then `None`. Or a transformation whose outermost wrapper is `accumulate`.
         microbatch_size: The rows in a microbatch: on all devices under `jit`, and on one under
             `pmap` or `shard_map`. Rows need not divide evenly. With `accumulate`, the default is to
-            cut the batch into `accumulation_steps` parts.
+            split the batch into `accumulation_steps` parts.
         has_aux: Whether `loss_fn` returns `aux`. Its reduction is in `metrics.aux`.
         aux_reduction: `"mean"` (weighted), `"sum"`, `"max"` or `"min"`, in which microbatches of
             zero weight take no part; `"concat"`, for one value a row, in the order of the batch; or
             a tree of these that is a prefix of `aux`. A sum of 32-bit integers is a float, so
-            cannot wrap. By default floats are averaged, and integers are refused.
+            cannot wrap. By default floats are averaged, and an integer raises `TypeError`.
         keep_float32: As in `value_and_grad`.
         max_replays: On overflow, how often to back off and run the window again in the same call.
             Each overflow counts in `total_skipped`, and the data counts once.
@@ -122,7 +128,7 @@ def make_step(
         compute_dtype: What the parameters are cast to for the loss, once a window. By default it is
             the scaler's, and without a scaler they are not cast.
         data_axis: Under plain `jit`, the mesh axis or axes that split the rows. Each device then
-            adds up its own gradients, and they are exchanged once a window. Any number of rows
+            adds up its own gradients, and they are all-reduced once a window. Any number of rows
             will do. Parameters and `args` that are split over it are gathered once. A layer that
             mixes rows sees those of one device.
 
@@ -135,16 +141,7 @@ def make_step(
         >>> print(params, m.weight)
         -3.0 3.0
     """
-    options = Options(
-        microbatch_size=microbatch_size,
-        buckets=buckets,
-        has_aux=has_aux,
-        aux_reduction=aux_reduction,
-        keep_float32=keep_float32,
-        max_replays=max_replays,
-        compute_dtype=compute_dtype,
-        data_axis=data_axis,
-    )
+    options = Options.from_arguments(locals())
     loss_fn = fitted(loss_fn, options)
     options = options_for(tx, options)
 
@@ -173,50 +170,56 @@ def train(
     state: Any,
     keywords: Keywords,
 ) -> tuple[Tree, optax.OptState, Metrics, Tree]:
-    """One call of a step: the new parameters, state, metrics and model state."""
+    """Runs one call of a step. Returns the new parameters, state, metrics and model state.
+
+    `options` must come from `options_for`, and `keywords` go to the optimizer.
+    """
     given_state, state = state, reader.records_on_device(state)
-    pipeline, floats = (
-        Pipeline.from_transformation(tx),
-        parameters.FloatPartition.split(arguments.params).floats,
-    )
+    pipeline = Pipeline.from_transformation(tx)
     rules = pipeline.end.rules if isinstance(pipeline.end, Accumulator) else None
+    floats = parameters.FloatPartition.split(arguments.params).floats
     parameters.check_not_reduced(floats)
     _check_state(state, rules, options, floats)
     dtype = compute_dtype_of(state, options.compute_dtype)
-    updater = Updater(
-        loss_fn, dataclasses.replace(options, compute_dtype=dtype), arguments, keywords
-    )
-    like = parameters.trained(floats)
+    options = dataclasses.replace(options, compute_dtype=dtype)
+
+    updater = Updater(loss_fn, options, arguments, keywords)
+    like_grads = parameters.trained(floats)
     if rules:
         attempt = functools.partial(updater.with_window, rules, state)
-        shapes = sums.layout_of(state).shapes(floats)
-        parameters.check_gradients(
-            like := parameters.with_integer_zeros(like, shapes, arguments.params), shapes
-        )
+        sum_shapes = sums.layout_of(state).shapes(floats)
+        like_grads = parameters.with_integer_zeros(like_grads, sum_shapes, arguments.params)
+        parameters.check_gradients(like_grads, sum_shapes)
     else:
         attempt = functools.partial(updater.with_optimizer, pipeline)
 
-    moving = host_memory.on_device(parameters.select_updated(arguments.params, like))
+    params = host_memory.on_device(parameters.select_updated(arguments.params, like_grads))
     if options.max_replays:
-        moved, state, m, summary = with_replays(attempt, moving, state, options.max_replays)
+        new_params, state, metrics, summary = with_replays(
+            attempt, params, state, options.max_replays
+        )
     else:
-        moved, state, m, summary = attempt(moving, state)
+        new_params, state, metrics, summary = attempt(params, state)
+    state = host_memory.back_on_host(keep_statistics_replicated(state, params), given_state)
 
-    state = host_memory.back_on_host(keep_statistics_replicated(state, moving), given_state)
-    m = m.replace(aux=summary.aux, terms=summary.terms, reason=summary.reason)
+    metrics = metrics.replace(aux=summary.aux, terms=summary.terms, reason=summary.reason)
     if summary.positions:
         computed, real = summary.positions
-        m = m.replace(positions=computed, padding=jnp.maximum(computed - real, 0))
-    old, applied = arguments.state_leaves(), m.outcome == Outcome.APPLIED
-    changed = {
-        i: lax.select(applied, match_type(x, old[i]), old[i])
-        for i, x in summary.model_state.items()
+        metrics = metrics.replace(positions=computed, padding=jnp.maximum(computed - real, 0))
+    old_leaves, is_applied = arguments.state_leaves(), metrics.outcome == Outcome.APPLIED
+    new_leaves = {
+        index: lax.select(is_applied, match_type(new, old_leaves[index]), old_leaves[index])
+        for index, new in summary.model_state.items()
     }
-    return parameters.merge(arguments.params, moved), state, m, arguments.state_with(changed)
+    new_params = parameters.merge(arguments.params, new_params)
+    return new_params, state, metrics, arguments.state_with(new_leaves)
 
 
 def options_for(tx: optax.GradientTransformation, options: Options) -> Options:
-    """With those of `accumulate`, if it is the outermost wrapper."""
+    """Returns `options`, completed by the arguments of `accumulate` if `tx` begins with that.
+
+    It raises `TypeError` if `make_step` cannot run `tx`, or nothing gives the size of a microbatch.
+    """
     if Pipeline.behind(getattr(getattr(tx, "update", None), "__wrapped__", None)):
         raise TypeError(
             "The `update` of tx has been wrapped, as by jax.jit, but make_step does its work and "
@@ -240,20 +243,27 @@ def options_for(tx: optax.GradientTransformation, options: Options) -> Options:
 
 
 def _check_state(state: Any, rules: WindowRules | None, options: Options, floats: Tree) -> None:
+    """Raises if `state` does not suit the `options`, or the map that the step runs in.
+
+    `rules` are those of `accumulate` if `tx` begins with it, and `floats` are the trained
+    parameters.
+    """
     if rules:
         rules.check_state(state)
     else:
         _check_optimizer(state, floats)
-    apart = array_types.untracked_axes() if rules else jax.sharding.get_abstract_mesh().manual_axes
-    if apart and not options.axes:
+    unreduced_axes = (
+        array_types.untracked_axes() if rules else jax.sharding.get_abstract_mesh().manual_axes
+    )
+    if unreduced_axes and not options.axes:
         raise ValueError(
             "The step runs under pmap or shard_map, and each device would train by itself. Name "
             "that axis there, and in accumulate(optimizer, 1, axis_name=...). Or use jit with "
             "data_axis."
         )
     has_scaler = bool(States(state).scalers)
-    is_fixed = rules and (checks.is_traced(rules.loss_scale) or rules.loss_scale != 1)
-    if options.compute_dtype == jnp.float16 and not (has_scaler or is_fixed):
+    has_fixed_scale = rules and (checks.is_traced(rules.loss_scale) or rules.loss_scale != 1)
+    if options.compute_dtype == jnp.float16 and not (has_scaler or has_fixed_scale):
         raise ValueError(
             "compute_dtype is float16 and the loss is not scaled, so small gradients would round "
             "to zero. Wrap the optimizer in dynamic_loss_scale, or use bfloat16."
@@ -268,7 +278,10 @@ def _check_state(state: Any, rules: WindowRules | None, options: Options, floats
 
 
 def _check_optimizer(state: optax.OptState, floats: Tree) -> None:
-    """For a `tx` that does not begin with `accumulate`."""
+    """Raises if `make_step` cannot run a `tx` that does not begin with `accumulate`.
+
+    An example is one with `optax.MultiSteps` in it. It also warns of half-precision `floats`.
+    """
     if States(state).accumulators:
         raise TypeError(
             f"The state holds an `accumulate`, but tx does not begin with one. {_OUTERMOST} To go "

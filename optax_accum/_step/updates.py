@@ -1,4 +1,4 @@
-"""Handing a batch's gradient to the optimizer, with a window of `accumulate` or without one."""
+"""Giving a batch's gradient to the optimizer, with a window of `accumulate` or without one."""
 
 import dataclasses
 from collections.abc import Callable
@@ -30,7 +30,14 @@ from optax_accum._util.trees import Tree
 
 
 class Update(NamedTuple):
-    """The new values of the parameters that the optimizer moves, and all else that a call gives."""
+    """The result of one attempt at an update.
+
+    Attributes:
+        params: The new values of the parameters that the optimizer updates.
+        state: The optimizer's new state.
+        metrics: What can be read from that state and from the loss.
+        summary: All else that the batch gave.
+    """
 
     params: Tree
     state: optax.OptState
@@ -40,7 +47,11 @@ class Update(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Updater:
-    """One call of a step. Its methods take the parameters that move, and the optimizer's state."""
+    """One call of a step: the loss, its options and arguments, and the optimizer's `keywords`.
+
+    Its methods take the parameters and the state separately, since a replay runs them again on
+    others.
+    """
 
     loss_fn: LossFn
     options: Options
@@ -48,37 +59,39 @@ class Updater:
     keywords: Keywords
 
     def with_optimizer(self, optimizer: Pipeline, params: Tree, state: optax.OptState) -> Update:
-        summing, scaler = Summing(trees.working_dtype(params)), States(state).leading_scaler
+        """Returns one update by an `optimizer` that does not begin with `accumulate`."""
+        summing = Summing(trees.working_dtype(params))
+        scaler = States(state).leading_scaler
         scale = jnp.array(scaler.current_scale if scaler else 1, summing.dtype)
         total, summary, _ = self._gradient(summing, params, Start(scale))
-        found = summary.counts.sums
-        last = LastCall(jnp.int32(0), found.loss_sum, found.loss_weight, found.weight)
+        counted = summary.counts.sums
+        record = LastCall(jnp.int32(0), counted.loss_sum, counted.loss_weight, counted.weight)
 
         def update(summed: mean.Sum, call: Call, state: Tree) -> Tree:
             decision, call = mean.divide(summed, jnp.array(True), call, state, lazily=True)
             return mean.update_if_finite(optimizer, call, state, decision, summed.loss_scale)
 
-        given = (
-            mean.Sum(total, found.weight, scale),
-            self._call(params, summary, last.mean_loss()),
-            state,
+        summed = mean.Sum(total, counted.weight, scale)
+        call = self._call(params, summary, record.mean_loss())
+        new_params, state, outcome = self._on_mesh(
+            update, (summed, call, state), like=(params, state, record.outcome)
         )
-        new_params, state, outcome = self._on_mesh(update, given, (params, state, last.outcome))
         params = _undo_assignments(outcome, summary, new_params, params)
         scaler = States(state).leading_scaler
-        skipped = (outcome == Outcome.NONFINITE) & (scaler.skipped if scaler else False)
-        return Update(
-            params, state, describe(state, last._replace(outcome=outcome), skipped), summary
-        )
+        overflowed = (outcome == Outcome.NONFINITE) & (scaler.skipped if scaler else False)
+        described = describe(state, record._replace(outcome=outcome), overflowed)
+        return Update(params, state, described, summary)
 
     def with_window(
         self, rules: WindowRules, first: AccumulateState, params: Tree, state: AccumulateState
     ) -> Update:
-        """`first` is the state before any replay, so that data which is run again counts once."""
-        window, totals = (
-            Window.from_state(rules, state),
-            Window.from_state(rules, first).state.totals,
-        )
+        """Adds the batch to the window of `accumulate` in `state`, and closes that.
+
+        `first` is the state before any replay. The lifetime counters start from it, so that data
+        which is run again counts once.
+        """
+        totals = Window.from_state(rules, first).state.totals
+        window = Window.from_state(rules, state)
         window = window.replace(state=window.state._replace(totals=totals))
         floats = parameters.trained(trees.only_floats(params))
         start = Start(
@@ -89,41 +102,53 @@ class Updater:
             is_open=window.state.window.total_weight > 0,
             number=totals.total_micro_batches,
         )
-        like = jax.eval_shape(lambda: floats)
-        summing = rules.summing_for(Call(like, params, self.keywords), state)
-        total, summary, split = self._gradient(summing, params, start)
+        abstract_call = Call(jax.eval_shape(lambda: floats), params, self.keywords)
+        summing = rules.summing_for(abstract_call, state)
+        total, summary, split_axes = self._gradient(summing, params, start)
         _check_not_open(summary.form, first)
-        blocked, rejected = summary.reason == Reason.OPEN_WINDOW, reasons.rejects(summary.reason)
-        counts, refused = summary.counts, jnp.where(rejected, summary.counts.microbatches, 0)
-        window = window.discarded_if(rejected & ~blocked).with_rejected(refused)
-        window = window.with_microbatches(
-            counts._replace(microbatches=counts.microbatches - refused),
-            parameters.with_integer_zeros(total, sums.layout_of(state).shapes(floats), params),
+
+        # A batch that cannot join the open window leaves it open. Any other rejection discards it.
+        is_blocked = summary.reason == Reason.OPEN_WINDOW
+        is_rejected = reasons.rejects(summary.reason)
+        rejected = jnp.where(is_rejected, summary.counts.microbatches, 0)
+        window = window.discarded_if(is_rejected & ~is_blocked).with_rejected(rejected)
+        counts = summary.counts._replace(microbatches=summary.counts.microbatches - rejected)
+        total = parameters.with_integer_zeros(total, sums.layout_of(state).shapes(floats), params)
+        window = window.with_microbatches(counts, total).replace(
+            is_reduced=True, split_axes=split_axes
         )
-        window = window.replace(is_reduced=True, split_axes=split)
-        given = window, ~blocked, self._call(params, summary, window.mean_loss)
-        new_params, state = self._on_mesh(Window.close_if, given, (params, state))
-        m = metrics(state)
-        params = _undo_assignments(m.outcome, summary, new_params, params)
-        return Update(params, state, m.replace(loss=jnp.where(blocked, jnp.nan, m.loss)), summary)
+
+        call = self._call(params, summary, window.mean_loss)
+        new_params, state = self._on_mesh(
+            Window.close_if, (window, ~is_blocked, call), like=(params, state)
+        )
+        described = metrics(state)
+        params = _undo_assignments(described.outcome, summary, new_params, params)
+        described = described.replace(loss=jnp.where(is_blocked, jnp.nan, described.loss))
+        return Update(params, state, described, summary)
 
     def _gradient(self, summing: Summing, params: Tree, start: Start) -> Tree:
+        """Returns the result of `batch_gradient` for these values of the parameters."""
         arguments = self.arguments._replace(params=parameters.merge(self.arguments.params, params))
         return batch_gradient(self.loss_fn, self.options, summing, arguments, start)
 
     def _call(self, params: Tree, summary: Summary, loss: jax.Array) -> Call:
-        """As in plain NNX, the update is added to what the loss has assigned to a parameter."""
+        """Returns the optimizer's `Call`, still without a gradient, with `loss` as its `value`.
+
+        As in plain NNX, the update is added to what the loss has assigned to a parameter.
+        """
         if summary.assigned is not None:
             params = jax.tree.map(match_type, parameters.merge(params, summary.assigned), params)
         return Call(None, params, self.keywords | {"value": loss}, applies=True)
 
     def _on_mesh(self, function: Callable[..., Tree], given: Tree, like: Tree) -> Tree:
+        """Returns `function(*given)`. Under `data_axis`, it is sharded `like` that tree."""
         data_axis = DataAxis.find(self.options, self.arguments)
         return data_axis.left_to_compiler(function, given, like) if data_axis else function(*given)
 
 
 def _undo_assignments(outcome: jax.Array, summary: Summary, new: Tree, old: Tree) -> Tree:
-    """The `new` parameters, without what the loss has assigned unless the update was applied."""
+    """Returns the `new` parameters, without the assignments of a batch that is skipped."""
 
     def undo(new: jax.Array, old: jax.Array, assigned: jax.Array | None) -> jax.Array:
         return new if assigned is None else jnp.where(outcome == Outcome.APPLIED, new, old)
@@ -134,26 +159,29 @@ def _undo_assignments(outcome: jax.Array, summary: Summary, new: Tree, old: Tree
 def with_replays(
     attempt: Callable[[Tree, Tree], Update], params: Tree, state: optax.OptState, most: int
 ) -> Update:
-    """Makes attempts until one does not overflow, or the scale can go no lower."""
+    """Runs `attempt(params, state)`, and up to `most` more times while it overflows.
 
-    def again(update: Update) -> jax.Array:
+    Each overflow lowers the loss scale in the state. It stops early once the scale is at its floor.
+    """
+
+    def needs_attempt(update: Update) -> jax.Array:
         (scaler,), m = States(update.state).scalers, update.metrics
         assert m.precision and m.replays is not None
         can_help = m.precision.skipped & (scaler.floor_streak == 0)
         return (m.replays < 0) | (can_help & (m.replays < most))
 
-    def counted(update: Update, replays: Tree) -> Update:
+    def with_count(update: Update, replays: Tree) -> Update:
         return update._replace(metrics=update.metrics.replace(replays=replays))
 
     def body(old: Update) -> Update:
         assert old.metrics.replays is not None
-        new = counted(traced(old.params, old.state), old.metrics.replays + 1)
+        new = with_count(jitted(old.params, old.state), old.metrics.replays + 1)
         return jax.tree.map(match_type, new, old)
 
-    traced = jax.jit(attempt)  # Its cache lets one trace serve both `eval_shape` and the loop.
-    types = traced.eval_shape(params, state)
+    jitted = jax.jit(attempt)  # Its cache lets one trace serve both `eval_shape` and the loop.
+    types = jitted.eval_shape(params, state)
     first = jax.tree.map(match_type, Update(params, state, *zeros_of_type(types[2:])), types)
-    update = lax.while_loop(again, body, counted(first, jnp.int32(-1)))
+    update = lax.while_loop(needs_attempt, body, with_count(first, jnp.int32(-1)))
     if not isinstance(state, AccumulateState):
         return update
     # The loop may carry each device's own part, but what comes out is the same on all of them.
@@ -164,6 +192,10 @@ def with_replays(
 
 
 def _check_not_open(form: Form, state: AccumulateState) -> None:
+    """Raises `ValueError` if a loss of this `form` would have to join an open window.
+
+    Under jit the window's weight is not known, and the batch is rejected instead.
+    """
     weight = state.window.total_weight
     if form is not Form.MEAN and not checks.is_traced(weight) and float(weight) > 0:
         raise ValueError(

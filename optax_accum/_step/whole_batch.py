@@ -15,7 +15,7 @@ LossFn: TypeAlias = Callable[..., Any]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class WholeBatch:
-    """What `whole_batch` returns."""
+    """A loss of the whole batch, as `whole_batch` returns it. The fields are its arguments."""
 
     encode: LossFn
     loss: Callable[..., Any]
@@ -33,6 +33,7 @@ class WholeBatch:
         return self.loss(params, features, *args, **keywords)
 
     def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+        """Raises `TypeError`, since only a step can run this loss on the whole batch."""
         raise TypeError(
             "Called like this, a whole_batch loss would see one microbatch only. Pass it straight "
             "to make_step or make_eval_step, and pass its other arguments after the batch."

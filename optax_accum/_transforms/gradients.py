@@ -173,7 +173,7 @@ def _weighable_gradient(
     all_shares = collectives.psum(share, axes)
 
     def pool(grads: Tree) -> Tree:
-        """A device of weight 0 cannot hand in its part, so all hand in the mean."""
+        """Gives each device its share of the total, since one of weight 0 would lose its part."""
         pooled = arithmetic.multiply(
             collectives.all_reduce_gradients(grads, axes), share / all_shares
         )

@@ -128,4 +128,5 @@ def _parts(update: Traced, host_bytes: dict[int, int]) -> list[_Part]:
 
 
 def _joined(a: _Part, b: _Part) -> _Part:
+    """Returns the part that fetches and computes the leaves of both."""
     return _Part(a.fetched | b.fetched, a.computed | b.computed)

@@ -42,7 +42,7 @@ def call_on_copies(
 ) -> tuple[Tree, list[tuple[Tree, Tree]]]:
     """Calls `function` on copies of any NNX objects, whose changes are dropped.
 
-    `nnx.scan` and `nnx.remat` refuse an object that was made outside the current loop.
+    `nnx.scan` and `nnx.remat` raise for an object that was made outside the current loop.
 
     Returns:
         Its result, and the old and the new array of each `nnx.Param` that it may have changed.

@@ -83,7 +83,7 @@ def check_spelling(given: Collection[str], known: Collection[str]) -> None:
 
 def as_dtype(name: str, value: Any, allowed: tuple[str, ...]) -> np.dtype:
     """Returns the argument `name` as a dtype, or raises unless its name is `allowed`."""
-    # `optax.inject_hyperparams` calls `jnp.float16` as a schedule and hands over the result.
+    # `optax.inject_hyperparams` calls `jnp.float16` as a schedule and passes on the result.
     value = value.dtype if isinstance(value, jax.Array) else value
     try:
         dtype = jnp.dtype(value)

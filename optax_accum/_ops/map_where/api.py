@@ -1,4 +1,4 @@
-"""The public function, and the checks of its arguments."""
+"""The public function `map_where`, the checks of its arguments, and its trace for one chunk."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -75,17 +75,21 @@ def map_where(
     varying = frozenset().union(*map(array_types.varying_axes, (where, *leaves)))
     where, *leaves = (array_types.add_varying(x, varying) for x in (where, *leaves))
 
-    blocks = Blocks.of(where, leaves)
+    blocks = Blocks.from_arrays(where, leaves)
     entries, selection = [*map(blocks.split, leaves)], blocks.select(where, int(chunk_size))
     chunk = selection.take(entries, 0)  # Only its types are read.
     traced, shared = _trace_chunk(lambda x: function(*trees.unflatten_like(arrays, x)), chunk)
-    found = Passes(traced, adds_up=reduction == "sum")(selection, shared, entries)
+    results = Passes(traced, adds_up=reduction == "sum")(selection, shared, entries)
     return trees.unflatten_like(
-        traced.result_types, found if reduction else map(blocks.merge, found)
+        traced.result_types, results if reduction else map(blocks.merge, results)
     )
 
 
 def _checked(arrays: tuple[Tree, ...], where: Any) -> tuple[tuple[Tree, ...], jax.Array]:
+    """Returns `arrays` and `where` as JAX arrays, or raises if their shapes do not agree.
+
+    A `where` of `None` becomes all true.
+    """
     named = {
         f"arrays{jax.tree_util.keystr(path)}": x for path, x in jax.tree.leaves_with_path(arrays)
     }
@@ -131,6 +135,7 @@ def _trace_chunk(function: Callable[[Any], Tree], chunk: Sequence[Any]) -> tuple
 
 
 def _check_results(types: Tree, size: int) -> None:
+    """Raises `ValueError` unless each result has a first axis of the chunk's `size`."""
     for path, x in jax.tree.leaves_with_path(types):
         if x.shape[:1] != (size,):
             raise ValueError(

@@ -1,7 +1,7 @@
 """The forward and the backward pass over the chunks. Neither keeps anything of a chunk.
 
 The backward pass computes each chunk again. But the gradient of one total is known up to a factor,
-so the forward pass makes it at once, which saves a head one of its four products.
+so the forward pass makes it at once, which saves a head one of four matrix multiplications.
 """
 
 import dataclasses
@@ -22,54 +22,84 @@ from optax_accum._util.trees import Tree
 
 Mask: TypeAlias = Callable[[jax.Array], jax.Array]
 # Of the shared arrays and of the entries, those that are differentiated, by their numbers.
-Moving: TypeAlias = tuple[dict[int, Any], dict[int, Any]]
+Differentiated: TypeAlias = tuple[dict[int, Any], dict[int, Any]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Passes:
+    """`map_where` with its custom derivative.
+
+    Attributes:
+        traced: The user's function of `(shared, chunk)`, where `shared` is what it closes over.
+        adds_up: Whether the results are summed over the entries.
+    """
+
     traced: Traced
     adds_up: bool
 
     def __call__(self, selection: Selection, shared: list[Any], entries: list[Any]) -> list[Any]:
+        """Returns the leaves of the result for `[blocks, entries, ...]` arrays, with a VJP."""
         mapped = jax.custom_vjp(lambda *given: self._values(*given))
         mapped.defvjp(self._forward, self._backward, symbolic_zeros=True)
         return mapped(selection, shared, entries)
 
     def _values(self, selection: Selection, shared: list[Any], entries: list[Any]) -> list[Any]:
+        """Runs the function on all chunks. Returns each result for all entries, or its total."""
+
         def visit(mask: Mask, chunk: list[Any]) -> Tree:
-            found = self._on_chunk(mask, shared, chunk)
-            return ([], found) if self.adds_up else (found, [])
+            results = self._on_chunk(mask, shared, chunk)
+            return ([], results) if self.adds_up else (results, [])
 
         values, totals = selection.loop(visit, entries)
         return values + totals
 
     def _on_chunk(self, mask: Mask, shared: Sequence[Any], chunk: Sequence[Any]) -> list[Any]:
-        found = [*map(jnp.asarray, jax.tree.leaves(self.traced(shared, chunk)))]
-        return [trees.widen(mask(x)).sum(0) for x in found] if self.adds_up else found
+        """Returns the function's results for one chunk, or their totals without its padding.
+
+        `mask(x)` puts zeros in the padding of a result.
+        """
+        results = [*map(jnp.asarray, jax.tree.leaves(self.traced(shared, chunk)))]
+        return [trees.widen(mask(x)).sum(0) for x in results] if self.adds_up else results
 
     def _forward(self, *primals: Tree) -> tuple[list[Any], Tree]:
+        """The forward rule: returns the results, and what the backward rule needs.
+
+        That is the arguments, which of them are differentiated, and for a single total its
+        gradients.
+        """
         given = selection, shared, entries = jax.tree.map(lambda x: x.value, primals)
-        moving = tuple({i: () for i, x in enumerate(part) if x.perturbed} for part in primals[1:])
+        differentiated = tuple(
+            {i: () for i, x in enumerate(part) if x.perturbed} for part in primals[1:]
+        )
         types = jax.tree.leaves(self.traced.result_types)
         floats = [i for i, x in enumerate(types) if jnp.issubdtype(x.dtype, jnp.inexact)]
         is_one_total = self.adds_up and [types[i].ndim for i in floats] == [1]
         if not (is_one_total and arithmetic.has_scalable_gradient(self.traced)):
-            return self._values(*given), (given, moving, None)
+            return self._values(*given), (given, differentiated, None)
 
         def visit(mask: Mask, chunk: list[Any]) -> Tree:
-            found, grads = self._gradients(mask, shared, chunk, moving, {floats[0]: 1.0})
-            return grads[1], (found, grads[0])
+            results, grads = self._gradients(mask, shared, chunk, differentiated, {floats[0]: 1.0})
+            return grads[1], (results, grads[0])
 
-        of_entries, (totals, of_shared) = selection.loop(visit, entries)
-        return totals, (given, moving, (of_shared, of_entries))
+        entry_grads, (totals, shared_grads) = selection.loop(visit, entries)
+        return totals, (given, differentiated, (shared_grads, entry_grads))
 
     def _backward(self, saved: Tree, cotangents: list[Any]) -> Tree:
-        (selection, shared, entries), moving, grads = saved
+        """The backward rule: returns the cotangents of the three arguments.
+
+        It scales the gradients that the forward rule has made, or else runs each chunk again.
+        """
+        (selection, shared, entries), differentiated, grads = saved
         seeds = {i: x for i, x in enumerate(cotangents) if not isinstance(x, SymbolicZero)}
 
         def visit(mask: Mask, chunk: list[Any]) -> Tree:
-            chunk, own = chunk[: len(entries)], dict(zip(seeds, map(mask, chunk[len(entries) :])))
-            return self._gradients(mask, shared, chunk, moving, seeds | own)[1][::-1]
+            chunk, entry_seeds = (
+                chunk[: len(entries)],
+                dict(zip(seeds, map(mask, chunk[len(entries) :]))),
+            )
+            return self._gradients(mask, shared, chunk, differentiated, seeds | entry_seeds)[1][
+                ::-1
+            ]
 
         def scaled(x: jax.Array, is_used: jax.Array) -> jax.Array:
             (factor,), x = seeds.values(), trees.widen(x)
@@ -82,36 +112,50 @@ class Passes:
             per_entry = [] if self.adds_up else [*seeds.values()]
             grads = selection.loop(visit, entries + per_entry)[::-1]
         else:
-            of_shared = {i: scaled(x, selection.where.any()) for i, x in grads[0].items()}
-            grads = of_shared, {i: scaled(x, selection.where) for i, x in grads[1].items()}
+            shared_grads = {i: scaled(x, selection.where.any()) for i, x in grads[0].items()}
+            grads = shared_grads, {i: scaled(x, selection.where) for i, x in grads[1].items()}
         return None, *(
-            [match_type(found[i], x) if i in found else None for i, x in enumerate(part)]
-            for part, found in zip((shared, entries), grads)
+            [match_type(computed[i], x) if i in computed else None for i, x in enumerate(part)]
+            for part, computed in zip((shared, entries), grads)
         )
 
     def _gradients(
-        self, mask: Mask, shared: list[Any], chunk: list[Any], moving: Any, seeds: dict[int, Any]
-    ) -> tuple[list[Any], Moving]:
-        """A chunk's results, and the gradients for the cotangents `seeds` that are not zero."""
+        self,
+        mask: Mask,
+        shared: list[Any],
+        chunk: list[Any],
+        differentiated: Any,
+        seeds: dict[int, Any],
+    ) -> tuple[list[Any], Differentiated]:
+        """Returns one chunk's results, and its gradients for `shared` and `chunk`.
 
-        def forward(values: Moving) -> tuple[dict[int, Any], list[Any]]:
+        `differentiated` has the indices of the arrays that need one, and `seeds` the cotangents by
+        the index of their result. A gradient that is sure to be zero is left out.
+        """
+
+        def forward(values: Differentiated) -> tuple[dict[int, Any], list[Any]]:
             given = [
                 [new.get(i, x) for i, x in enumerate(old)]
                 for old, new in zip((shared, chunk), values)
             ]
-            found = self._on_chunk(mask, *given)
-            return {i: found[i] for i in seeds}, found
+            results = self._on_chunk(mask, *given)
+            return {i: results[i] for i in seeds}, results
 
-        start = tuple({i: part[i] for i in own} for part, own in zip((shared, chunk), moving))
-        values, pull, found = jax.vjp(forward, start, has_aux=True)
-        backward = Backward.from_vjp(pull, values)
+        start = tuple(
+            {i: part[i] for i in indices} for part, indices in zip((shared, chunk), differentiated)
+        )
+        values, pullback, results = jax.vjp(forward, start, has_aux=True)
+        backward = Backward.from_vjp(pullback, values)
         grads = backward(jax.tree.map(match_type, seeds, values))
-        needed = _needed(backward)
-        return found, tuple({i: x[i] for i in x if own[i]} for x, own in zip(grads, needed))  # type: ignore[return-value]
+        shared_grads, chunk_grads = (
+            {i: x for i, x in part.items() if is_needed[i]}
+            for part, is_needed in zip(grads, _needed(backward))
+        )
+        return results, (shared_grads, chunk_grads)
 
 
 def _needed(backward: Backward) -> Tree:
-    """For each gradient, whether it may be other than zero, and so needs a sum."""
+    """Returns for each gradient of `backward` whether it may be other than zero."""
     dependencies = backward.dependencies()
     if RESIDUALS in jax.tree.leaves(dependencies):
         raise ValueError(

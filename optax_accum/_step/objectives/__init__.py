@@ -1,1 +1,10 @@
-"""For each form of loss, where each microbatch's backward pass starts."""
+"""The forms of loss. A planned loss enters, and the sum of its microbatches' gradients leaves.
+
+They differ only in the *seed* of each microbatch: its weight, and the cotangent of its result.
+
+| file | form of loss |
+| --- | --- |
+| `objective.py` | One weighted mean. It also has the types that all forms share. |
+| `terms.py` | A dict of weighted means, each over a count of its own |
+| `features.py` | A `whole_batch`, with `batch_loss.py`, `stores.py` and `one_pass.py` |
+"""

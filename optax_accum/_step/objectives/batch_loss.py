@@ -54,7 +54,11 @@ class BatchLoss:
     def __init__(
         self, model: TracedModel, uncast: Tree, loss_scale: jax.Array, features: Features
     ) -> None:
-        """`uncast` has the floats of the model as they are stored. `features` may be types."""
+        """Traces the user's `loss` and its backward pass, for `features` or their types.
+
+        `uncast` has the floating-point parameters as they are stored, before any cast to the
+        compute dtype.
+        """
         batch, options = _whole_batch(model), model.options
 
         def forward(inputs: Tree, fixed: Arguments) -> tuple[jax.Array, Value, Backward]:
@@ -83,10 +87,11 @@ class BatchLoss:
         self._sources = self._traced.dependencies("features", "share", costly=True)
 
     def __call__(self, features: Features, share: float) -> Evaluated:
+        """Returns the loss at `features`, with `share` times its scaled gradients."""
         return jax.tree.map(jnp.asarray, self._traced(features, jnp.float32(share)))
 
     def cotangents(self, features: Features) -> Features:
-        """Returns the whole cotangents, and computes nothing else."""
+        """Returns the scaled loss's gradient for the `features`, and nothing else."""
         arguments = features, jnp.float32(1)
         return jax.tree.map(jnp.asarray, self._traced.call_for(lambda x: x.cotangents, *arguments))
 
@@ -99,11 +104,12 @@ class BatchLoss:
 
     @property
     def reads_parameters(self) -> bool:
+        """Whether the loss has a gradient for the parameters besides the features'."""
         return any("share" in x for x in jax.tree.leaves(self._sources.gradient))
 
 
 def evaluate(model: TracedModel, uncast: Tree, features: Features) -> Value:
-    """Returns the loss's value, with no derivative."""
+    """Returns the value of the user's `loss` at `features`, for the stored model `uncast`."""
 
     def forward(inputs: Tree, fixed: Arguments) -> Value:
         return _call(model, fixed.params, inputs[0], fixed.args, inputs[1])
@@ -113,7 +119,7 @@ def evaluate(model: TracedModel, uncast: Tree, features: Features) -> Value:
 
 
 def _whole_batch(model: TracedModel) -> Tree:
-    """The compiler drops the gathering of each array that the loss does not read."""
+    """Returns the batch of all devices. The compiler drops the arrays that nothing reads."""
     batch = jax.tree.map(lambda x: model.options.gather(jnp.asarray(x)), model.arguments.batch)
     return array_types.mark_varying(batch, model.options.axes)
 
@@ -155,6 +161,7 @@ def _of_module(module: Tree, assignments: list[tuple[Tree, Tree]]) -> list[tuple
 
 
 def _check_only_read(assignments: Traced) -> None:
+    """Raises `ValueError` if some traced pair `(old, new)` of a parameter really differs."""
     if any(old != new for old, new in copies.result_origins(assignments)):
         raise ValueError(
             "The `loss` of whole_batch assigns to an nnx.Param that is trained, and that change "

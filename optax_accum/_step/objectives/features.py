@@ -23,7 +23,7 @@ from optax_accum._step.loss import Loss
 from optax_accum._step.model import TracedModel
 from optax_accum._step.objectives import batch_loss
 from optax_accum._step.objectives.batch_loss import BatchLoss, Value
-from optax_accum._step.objectives.objective import AddAll, Result, Seed, Window
+from optax_accum._step.objectives.objective import AddAll, Result, RunningSum, Seed
 from optax_accum._step.objectives.one_pass import OnePass
 from optax_accum._step.objectives.stores import FeatureStores, Stores
 from optax_accum._step.results import Output
@@ -37,7 +37,7 @@ MOST_ENTRIES_FOR_ONE_PASS = 2**26
 
 
 def accumulate(
-    loss: Loss, summing: Summing, add_all: AddAll, window: Window, uncast: Tree
+    loss: Loss, summing: Summing, add_all: AddAll, running: RunningSum, uncast: Tree
 ) -> Result:
     """Adds `weight * loss_scale * gradient` of the whole batch's loss to the window's sum.
 
@@ -46,51 +46,54 @@ def accumulate(
     model, axes = loss.model, loss.model.options.axes
     names = [x.name for x in tagged_leaves(model.types.value)]
     types = FeatureStores(loss, names).joined_types()
-    whole_loss = BatchLoss(model, uncast, window.loss_scale, types)
+    whole_loss = BatchLoss(model, uncast, running.loss_scale, types)
     is_small = sum(x.size for x in types.values()) <= MOST_ENTRIES_FOR_ONE_PASS
     # A second attempt would write to a mutable array again, and JAX allows none in its loop.
     may_repeat = not any(trace.traced.has_mutable_arrays for trace in model.traces)
     tries_one_pass = whole_loss.is_cheap and is_small and model.has_cheap_weight and may_repeat
-    late = _from_the_model(model) if tries_one_pass else []
+    model_features = _from_the_model(model) if tries_one_pass else []
 
-    early = FeatureStores(loss, [name for name in names if name not in late])
-    stores, outputs = early.encode_all(runs_model=not tries_one_pass)
-    features, weights = early.joined(stores), _unshared_weights(loss, outputs.weight)
+    first_pass = FeatureStores(loss, [name for name in names if name not in model_features])
+    stores, outputs = first_pass.encode_all(runs_model=not tries_one_pass)
+    features, weights = first_pass.joined(stores), _unshared_weights(loss, outputs.weight)
     weight = lax.stop_gradient(collectives.psum(weights.astype(summing.dtype).sum(), axes))
     largest = lax.stop_gradient(collectives.pmax(weights.max().astype(summing.dtype), axes))
     # Each microbatch's cotangents get the size that its own mean loss would give them. So the
     # loss scale means the same, however many microbatches there are.
-    boost = weight / jnp.where(largest > 0, largest, 1) / window.loss_scale
+    boost = weight / jnp.where(largest > 0, largest, 1) / running.loss_scale
     share = 1 / (lax.axis_size(axes) if axes else 1)
 
     if tries_one_pass:
-        one_pass = OnePass(FeatureStores(loss, late), features, whole_loss)
+        one_pass = OnePass(FeatureStores(loss, model_features), features, whole_loss)
         seed_from = functools.partial(_seed, one_pass.stores, boost, largest)
-        accumulated, features = one_pass.run(seed_from, add_all, window)
+        accumulated, features = one_pass.run(seed_from, add_all, running)
         value, _, gradient = whole_loss(features, share)
     else:
         value, cotangents, gradient = whole_loss(features, share)
-        stored = early.stored_cotangents(collectives.psum(cotangents, axes))
+        stored = first_pass.stored_cotangents(collectives.psum(cotangents, axes))
 
         def seed(_: None, out: Output, microbatch: Microbatch) -> tuple[None, Seed]:
-            return None, _seed(early, boost, largest, stored, out, microbatch)
+            return None, _seed(first_pass, boost, largest, stored, out, microbatch)
 
-        accumulated = add_all(seed, window.total, None)
+        accumulated = add_all(seed, running.total, None)
 
-    value, (total, counts, outputs, _) = _agreed(value, axes), accumulated
+    value = _agreed(value, axes)
+    total, counts = accumulated.total, accumulated.counts
     if whole_loss.reads_parameters:
         gradient = arithmetic.multiply(trees.widen(gradient), weight)
         total = summing.add_weighted(
-            total, trees.zeros_unless(~window.is_blocked, gradient), window.number, axes
+            total, trees.zeros_unless(~running.is_blocked, gradient), running.number, axes
         )
-    own_weight = weights.astype(summing.dtype).sum()
+    local_weight = weights.astype(summing.dtype).sum()
     sums = counts.sums._replace(
-        weight=own_weight,
+        weight=local_weight,
         exact_weight=Digits.from_weights(weights, summing.dtype),
-        loss_sum=value.loss.astype(summing.dtype) * own_weight,
-        loss_weight=own_weight,
+        loss_sum=value.loss.astype(summing.dtype) * local_weight,
+        loss_weight=local_weight,
     )
-    counts = counts._replace(sums=trees.zeros_unless(~window.is_blocked & (own_weight > 0), sums))
+    counts = counts._replace(
+        sums=trees.zeros_unless(~running.is_blocked & (local_weight > 0), sums)
+    )
     terms = {name: Term(x, weight) for name, x in value.terms.items()} or None
     return Result(
         accumulated._replace(total=total, counts=counts), whole_loss.crosses, value.aux, terms
@@ -132,11 +135,13 @@ def _seed(
     out: Output,
     microbatch: Microbatch,
 ) -> Seed:
-    """Returns where one microbatch's backward pass starts. A feature without a store gets zeros."""
-    model, by_name = (
-        stores.loss.model,
-        stores.microbatch_cotangents(stored_cotangents, microbatch, out),
-    )
+    """Returns the start of one microbatch's backward pass: its part of the batch's cotangents.
+
+    They are multiplied by `boost`, and the gradient by `largest_weight`. A feature that is not in
+    `stores` gets zeros.
+    """
+    model = stores.loss.model
+    by_name = stores.microbatch_cotangents(stored_cotangents, microbatch, out)
 
     def cotangent_of(x: Tagged) -> Tagged:
         if x.value is None:

@@ -1,4 +1,4 @@
-"""What each form of loss does with a window's microbatches, and the usual form: one mean."""
+"""What each form of loss does with a running's microbatches, and the usual form: one mean."""
 
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
@@ -16,7 +16,7 @@ from optax_accum._util.trees import Tree
 
 
 class Seed(NamedTuple):
-    """Where one microbatch's backward pass starts.
+    """The start of one microbatch's backward pass.
 
     Attributes:
         weighting: How its gradient enters the sum.
@@ -29,7 +29,7 @@ class Seed(NamedTuple):
     empty: Tree = None
 
 
-class Window(NamedTuple):
+class RunningSum(NamedTuple):
     """What this device's gradient is added to.
 
     Attributes:
@@ -62,7 +62,7 @@ class Accumulated(NamedTuple):
 
 
 class Result(NamedTuple):
-    """A window's gradient, and what belongs to the whole batch and to no microbatch.
+    """A running's gradient, and what belongs to the whole batch and to no microbatch.
 
     Attributes:
         accumulated: The last loop's result.
@@ -83,8 +83,11 @@ SeedFn: TypeAlias = Callable[[Tree, Output, Microbatch], tuple[Tree, Seed]]
 AddAll: TypeAlias = Callable[[SeedFn, Tree, Tree], Accumulated]
 
 
-def one_mean(model: TracedModel, summing: Summing, add_all: AddAll, window: Window) -> Result:
-    """Adds each microbatch's gradient, times its weight."""
+def one_mean(model: TracedModel, summing: Summing, add_all: AddAll, running: RunningSum) -> Result:
+    """Adds each microbatch's gradient times its weight, for a loss that is one weighted mean.
+
+    `add_all` runs the loop over the microbatches, and `running` has the sum to start from.
+    """
 
     def seed(_: None, out: Output, microbatch: Microbatch) -> tuple[None, Seed]:
         weighting = summing.weighting(out.weight, out.value)
@@ -94,4 +97,4 @@ def one_mean(model: TracedModel, summing: Summing, add_all: AddAll, window: Wind
         share, common = split_factor(factor, model.options.axes)
         return None, Seed(weighting._replace(factor=common, is_empty=False), share, share == 0)
 
-    return Result(add_all(seed, window.total, None))
+    return Result(add_all(seed, running.total, None))

@@ -30,7 +30,7 @@ from optax_accum._devices import array_types, collectives
 from optax_accum._devices.array_types import match_type, zeros_of_type
 from optax_accum._jaxpr.conditional import bounded_while, run_if
 from optax_accum._step.objectives.batch_loss import BatchLoss, Features
-from optax_accum._step.objectives.objective import Accumulated, AddAll, Seed, Window
+from optax_accum._step.objectives.objective import Accumulated, AddAll, RunningSum, Seed
 from optax_accum._step.objectives.stores import FeatureStores, Stores
 from optax_accum._step.results import Output
 from optax_accum._util import randomness, trees
@@ -76,7 +76,7 @@ class _Attempt(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class OnePass:
-    """The loop above, for one batch.
+    """The one-pass loop that this file's docstring describes, for one batch.
 
     Attributes:
         stores: For the features that come from the model.
@@ -92,7 +92,7 @@ class OnePass:
         self,
         seed_from: Callable[[Stores, Output, Microbatch], Seed],
         add_all: AddAll,
-        window: Window,
+        running: RunningSum,
     ) -> tuple[Accumulated, Features]:
         """Returns the exact sum of the gradients, and all the features of the whole batch.
 
@@ -104,17 +104,15 @@ class OnePass:
             total: Tree, given: Features, is_known: jax.Array, has_run: jax.Array
         ) -> _Attempt:
             def seed(progress: _Progress, out: Output, microbatch: Microbatch) -> tuple[Tree, Seed]:
-                features, counts = (
-                    self.stores.of_output(out),
-                    self.stores.adds_sums(out, microbatch),
-                )
+                features = self.stores.features_in(out)
+                counts = self.stores.adds_sums(out, microbatch)
                 progress, cotangents = self._advance(
                     progress, microbatch, features, counts, given, is_known
                 )
                 return progress, seed_from(cotangents, out, microbatch)
 
             # The window's sum was 0 unless it is blocked. Cleared like this, its memory is reused.
-            total = trees.zeros_unless(window.is_blocked | ~has_run, total)
+            total = trees.zeros_unless(running.is_blocked | ~has_run, total)
             accumulated = add_all(seed, total, self._start())
             features, is_exact = self._verify(accumulated.memory)
             return _Attempt(
@@ -134,8 +132,10 @@ class OnePass:
 
         mixes_rows, no = ~self._works_on_random_features(), jnp.array(False)
         _, features = run_if(mixes_rows, encode_all, zeros_of_type(self.stores.joined_types()))
-        types = attempt.eval_shape(window.total, features, mixes_rows, no)
-        nothing = zeros_of_type(types.accumulated._replace(total=None))._replace(total=window.total)
+        types = attempt.eval_shape(running.total, features, mixes_rows, no)
+        nothing = zeros_of_type(types.accumulated._replace(total=None))._replace(
+            total=running.total
+        )
         first = jax.tree.map(match_type, _Attempt(nothing, features, mixes_rows, no, no), types)
         last = bounded_while(lambda x: ~x.is_exact, again, first, most=2)
         return last.accumulated, self.known | last.features
@@ -148,15 +148,15 @@ class OnePass:
             types = model.forward_trace(model.inputs(microbatch, {})).types.output
             features = {
                 name: _random_like(x, microbatch.number)
-                for name, x in self.stores.of_output(types).items()
+                for name, x in self.stores.features_in(types).items()
             }
-            return self._advance(progress, microbatch, features, jnp.asarray(microbatch.is_real))[
-                0
-            ], None
+            is_real = jnp.asarray(microbatch.is_real)
+            return self._advance(progress, microbatch, features, is_real)[0], None
 
         return self._verify(self.stores.loss.plan.loop(visit, self._start())[0])[1]
 
     def _start(self) -> _Progress:
+        """Returns the progress before the first microbatch: no features, and no cotangent used."""
         empty = self.stores.empty()
         floats = {name: x for name, x in empty.items() if trees.is_inexact(jax.tree.leaves(x)[0])}
         unused = jax.tree.map(lambda x: x != 0, floats)
@@ -199,9 +199,8 @@ class OnePass:
         has_changed = progress.has_changed | _any_differs(progress.used, cotangents, is_reused)
         used = jax.tree.map(jnp.where, is_here, cotangents, progress.used)
         is_used = jax.tree.map(jnp.logical_or, is_here, progress.is_used)
-        return jax.tree.map(
-            match_type, _Progress(written, used, is_used, has_changed), progress
-        ), cotangents
+        advanced = _Progress(written, used, is_used, has_changed)
+        return jax.tree.map(match_type, advanced, progress), cotangents
 
     def _verify(self, progress: _Progress) -> tuple[Features, jax.Array]:
         """Returns the complete features, and whether each used cotangent was the true one."""
@@ -210,15 +209,20 @@ class OnePass:
         return features, ~collectives.any_device(differs | progress.has_changed, self._axes)
 
     def _cotangents(self, features: Features) -> Stores:
+        """Returns the loss's cotangents at these `features`, in the layout of the stores."""
         return self.stores.stored_cotangents(self.batch_loss.cotangents(self.known | features))
 
     @property
     def _axes(self) -> array_types.Axes:
+        """The axes of the devices that share the batch."""
         return self.stores.loss.model.options.axes
 
 
 def _any_differs(used: Stores, true: Stores, where: Stores) -> jax.Array:
-    """Whether a cotangent differs by more than rounding. NaN equals NaN, and infinity itself."""
+    """Whether a `used` cotangent differs from the `true` one by more than rounding.
+
+    Only the entries that `where` selects are compared. NaN equals NaN, and infinity itself.
+    """
 
     def differs(a: jax.Array, b: jax.Array, where: jax.Array) -> jax.Array:
         size = trees.zeros_unless(where & jnp.isfinite(b), abs(b))
@@ -231,7 +235,7 @@ def _any_differs(used: Stores, true: Stores, where: Stores) -> jax.Array:
 
 
 def _random_like(like: Tree, seed: jax.Array) -> jax.Array:
-    """Returns numbers between 0.5 and 1.5, of which a logarithm or a root can be taken."""
+    """Returns random numbers from 0.5 to 1.5 of the type `like`. Any loss can take their log."""
     uniform = (randomness.random_words(like.shape, seed.astype(jnp.uint32)) >> 8).astype(
         jnp.float32
     ) / 2**24

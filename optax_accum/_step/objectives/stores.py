@@ -33,6 +33,7 @@ class FeatureStores:
     names: Collection[str]
 
     def empty(self) -> Stores:
+        """Returns the stores before any microbatch: zeros for each of these features."""
         stores = self.loss.empty_stores(lambda out: out.value)
         sums = (x for x in tagged_leaves(self.loss.model.types.value) if x.kind == "sum")
         stores |= {
@@ -40,14 +41,17 @@ class FeatureStores:
         }
         return {name: stores[name] for name in self.names}
 
-    def of_output(self, out: Output) -> Features:
+    def features_in(self, out: Output) -> Features:
         """Returns one microbatch's features, by their names."""
         return {x.name: x.value for x in tagged_leaves(out.value) if x.name in self.names}
 
     def written(
         self, stores: Stores, microbatch: Microbatch, features: Features, adds_sums: jax.Array
     ) -> Stores:
-        """Returns the stores with one microbatch's features. Its sums are added if they count."""
+        """Returns the `stores` with the `features` of one microbatch written or added.
+
+        A summed feature is added only if `adds_sums` is true.
+        """
 
         def write(name: str, store: Tree) -> Tree:
             if name not in self._summed:
@@ -58,8 +62,11 @@ class FeatureStores:
         return {name: write(name, store) for name, store in stores.items()}
 
     def adds_sums(self, out: Output, microbatch: Microbatch) -> jax.Array:
-        """False if the microbatch has no weight and NaN sums, as after a mean of nothing."""
-        sums = [x for name, x in self.of_output(out).items() if name in self._summed]
+        """Whether a microbatch's summed features count.
+
+        They do not if it is padding, or has no weight and NaN sums, as after a mean of nothing.
+        """
+        sums = [x for name, x in self.features_in(out).items() if name in self._summed]
         return microbatch.is_real & ((out.weight > 0) | trees.all_finite(trees.only_floats(sums)))
 
     def partial(self, stores: Stores) -> Features:
@@ -69,7 +76,7 @@ class FeatureStores:
         return array_types.mark_varying(features, self._axes)
 
     def joined(self, stores: Stores) -> Features:
-        """Returns the whole batch's features."""
+        """Returns the whole batch's features, from the `stores` of all devices."""
         features = {
             name: collectives.merge_disjoint(x, self._axes)
             for name, x in self.partial(stores).items()
@@ -77,18 +84,26 @@ class FeatureStores:
         return array_types.mark_varying(features, self._axes)
 
     def joined_types(self) -> Features:
+        """Returns the shapes and dtypes of the whole batch's features."""
         return jax.eval_shape(lambda: self.joined(self.empty()))
 
     def stored_cotangents(self, cotangents: Features) -> Stores:
-        """The transpose of `partial`. A position that several rows share gets the sum of theirs."""
+        """Returns the whole batch's `cotangents` in the layout of the stores.
+
+        This is the transpose of `partial`, so a position that several rows share gets the sum of
+        theirs.
+        """
         stores = {name: x for name, x in self.empty().items() if name in cotangents}
         return _transpose(self.partial, stores, {name: cotangents[name] for name in stores})
 
     def microbatch_cotangents(
         self, cotangents: Stores, microbatch: Microbatch, out: Output
     ) -> Features:
-        """The transpose of `written`: one microbatch's part of the stored cotangents."""
-        features = {name: x for name, x in self.of_output(out).items() if name in cotangents}
+        """Returns one microbatch's part of the stored `cotangents`.
+
+        This is the transpose of `written`. `out` is the microbatch's output.
+        """
+        features = {name: x for name, x in self.features_in(out).items() if name in cotangents}
         empty, counts = jax.tree.map(jnp.zeros_like, cotangents), self.adds_sums(out, microbatch)
         varying = array_types.mark_varying(features, self._axes)
         return _transpose(lambda x: self.written(empty, microbatch, x, counts), varying, cotangents)
@@ -115,17 +130,19 @@ class FeatureStores:
                 else model.only(pick, microbatch, state)
             )
             counts = self.adds_sums(out, microbatch)
-            stores = self.written(stores, microbatch, self.of_output(out), counts)
+            stores = self.written(stores, microbatch, self.features_in(out), counts)
             return stores, out._replace(value=None, model_state=out.model_state or state)
 
         return self.loss.loop(visit, self.empty())
 
     @property
     def _summed(self) -> set[str]:
+        """The names of the features whose reduction is "sum"."""
         return {x.name for x in tagged_leaves(self.loss.model.types.value) if x.kind == "sum"}
 
     @property
     def _axes(self) -> array_types.Axes:
+        """The axes of the devices that share the batch."""
         return self.loss.model.options.axes
 
 
