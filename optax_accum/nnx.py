@@ -8,7 +8,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from optax_accum._batching.buckets import Buckets
-from optax_accum._jaxpr.dropped import refuse_to_drop
+from optax_accum._jaxpr.dropped import raise_if_dropped
 from optax_accum._state.metrics import Metrics, metrics
 from optax_accum._state.states import Outcome
 from optax_accum._step import train
@@ -114,7 +114,7 @@ def make_step(
             boxes.unbox(optimizer.opt_state),
             extra_args,
         )
-        params, m = refuse_to_drop(params, m, _LOST)
+        params, m = raise_if_dropped(params, m, _LOST)
         parts.write_back(params, others)
         return _advance(optimizer, state, m)
 
@@ -143,7 +143,7 @@ def flush(model: nnx.Module, optimizer: nnx.Optimizer, **extra_args: Any) -> Met
     updates, state = accumulation.flush(
         optimizer.tx, boxes.unbox(optimizer.opt_state), params, **extra_args
     )
-    params, m = refuse_to_drop(optax.apply_updates(params, updates), metrics(state), _LOST)
+    params, m = raise_if_dropped(optax.apply_updates(params, updates), metrics(state), _LOST)
     nnx.update(model, params)
     return _advance(optimizer, state, m)
 

@@ -14,7 +14,7 @@ from jax import lax
 _CHUNK = 512
 
 
-def cut_into_runs(
+def split_into_runs(
     lengths: jax.Array, skips: jax.Array, needs: jax.Array, capacity: int
 ) -> jax.Array:
     """Cuts the items, in their order, into runs that fit the `capacity`. A chunk starts a run too.
@@ -52,9 +52,9 @@ def first_fit(sizes: jax.Array, widths: Sequence[int], groups: Sequence[int]) ->
     """
     count, chunks = len(sizes), -(-len(sizes) // _CHUNK)
     order = jnp.argsort(-sizes).astype(jnp.int32)
-    dealt = jnp.pad(sizes[order], (0, -count % chunks)).reshape(-1, chunks).T
+    chunked = jnp.pad(sizes[order], (0, -count % chunks)).reshape(-1, chunks).T
     kinds = jnp.array([widths, [max(1, n // chunks) for n in groups]], jnp.int32)
-    places = jnp.arange(dealt.shape[1], dtype=jnp.int32)
+    places = jnp.arange(chunked.shape[1], dtype=jnp.int32)
 
     def put(state: Any, size: jax.Array) -> tuple[Any, jax.Array]:
         capacity, used = state
@@ -68,8 +68,8 @@ def first_fit(sizes: jax.Array, widths: Sequence[int], groups: Sequence[int]) ->
     def pack(chunk: jax.Array) -> jax.Array:
         return lax.scan(put, (0 * chunk, 0 * chunk), chunk)[1]
 
-    bins = jax.vmap(pack)(dealt) * chunks + jnp.arange(chunks, dtype=jnp.int32)[:, None]
-    bins = _merge_last_bins(dealt, bins, widths[0]) if chunks > 1 else bins
+    bins = jax.vmap(pack)(chunked) * chunks + jnp.arange(chunks, dtype=jnp.int32)[:, None]
+    bins = _merge_last_bins(chunked, bins, widths[0]) if chunks > 1 else bins
     return (0 * order).at[order].set(bins.T.ravel()[:count])
 
 

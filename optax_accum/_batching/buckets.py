@@ -33,7 +33,7 @@ class Buckets:
             position to its last, so that padding is dropped on both sides. With `pack`, a gap
             in between is closed, so the token after it is predicted from the token before it.
         widths: The numbers of columns that a microbatch may have. If the batch is wider than all of
-            them, its own width is added, so a row is never cut short. With `pack`, one is enough,
+            them, its own width is added, so a row is never truncated. With `pack`, one is enough,
             and it may be more than the batch's.
         max_tokens: About how many positions, rows times width, a microbatch holds; under `pmap` or
             `shard_map`, on one device. It has at least one row on each device.
@@ -76,9 +76,10 @@ class Buckets:
     prefix: bool = False
 
     def __post_init__(self) -> None:
+        """Sorts the widths, and raises for a value or a combination that cannot work."""
         if not isinstance(self.axis, numbers.Integral) or self.axis < 1:
             raise ValueError(
-                f"axis={self.axis!r} is refused. Count from the rows' axis, 0: pass 1 or more."
+                f"axis={self.axis!r} cannot hold positions. Axis 0 has the rows: pass 1 or more."
             )
         if callable(self.prefix):
             raise TypeError(
@@ -90,11 +91,11 @@ class Buckets:
             object.__setattr__(self, "prefix", False)
         for name, flag in {"pack": self.pack, "check": self.check, "prefix": self.prefix}.items():
             if not isinstance(flag, bool | np.bool_):
-                raise TypeError(f"{name}={flag!r} is refused. Pass True or False.")
+                raise TypeError(f"{name}={flag!r} is no boolean. Pass True or False.")
         if self.trim is not None and (self.pack or self.axis != 1):
             raise ValueError(
-                f"`trim` cannot be combined with {'pack' if self.pack else 'axis'}, which cuts the "
-                "arrays by itself. Give them all one width, and leave `trim` out."
+                f"`trim` cannot be combined with {'pack' if self.pack else 'axis'}, which trims "
+                "the arrays by itself. Give them all one width, and leave `trim` out."
             )
         if not callable(self.lengths) or not (self.trim is None or callable(self.trim)):
             raise TypeError(
@@ -104,7 +105,7 @@ class Buckets:
         if self.prefix and not self.pack:
             raise ValueError("prefix=True shares work within a packed row. Pass pack=True too.")
         if np.ndim(self.widths) != 1 or not len(self.widths):
-            raise ValueError(f"widths={self.widths!r} is refused. Pass ints, as in (128, 512).")
+            raise ValueError(f"widths={self.widths!r} is no list. Pass ints, as in (128, 512).")
         for width in self.widths:
             checks.check_count("width", width)
         checks.check_count("max_tokens", self.max_tokens)
@@ -112,7 +113,7 @@ class Buckets:
 
     @staticmethod
     def choose_widths(lengths: ArrayLike, count: int = 4, multiple: int = 8) -> tuple[int, ...]:
-        """At most `count` widths that leave the least padding in rows of these lengths.
+        """Returns at most `count` widths that leave the least padding in rows of these lengths.
 
         Args:
             lengths: A sample of the rows' lengths. Include your batches' full width, which is then

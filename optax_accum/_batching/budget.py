@@ -81,8 +81,8 @@ def fit_microbatch_size(
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
-            # A TPU's compiler refuses a program that is too large for the chip.
-            return math.inf, f"is refused by the compiler: {str(error).splitlines()[0]}"
+            # A TPU's compiler rejects a program that is too large for the chip.
+            return math.inf, f"is rejected by the compiler: {str(error).splitlines()[0]}"
         # The wrappers of NNX hold JAX's own object.
         compiled = getattr(compiled, "compiled", compiled)
         needed, limit = _peak(compiled), memory_limit or _usable_memory(compiled)
@@ -121,6 +121,7 @@ def _largest(sizes: list[int], fits: Callable[[int], bool]) -> int:
 
 
 def _rows_in_a_shard(batch: Tree, rows: int) -> int:
+    """Returns the fewest rows that one device holds of any array of a batch of `rows`."""
     shardings = [(getattr(x, "sharding", None), np.shape(x)) for x in jax.tree.leaves(batch)]
     return min(s.shard_shape(shape)[0] if s else rows for s, shape in shardings)
 
@@ -135,6 +136,7 @@ def _ladder(batch: Tree, rows: int) -> list[int]:
 
 
 def _peak(compiled: Any) -> int:
+    """Returns a `compiled` step's peak memory on one device, in bytes, with its constants."""
     account = compiled.memory_analysis()
     results = account.output_size_in_bytes - account.alias_size_in_bytes
     held = account.argument_size_in_bytes + results + account.temp_size_in_bytes
@@ -148,6 +150,10 @@ def _constants(program: str) -> int:
 
 
 def _usable_memory(compiled: Any) -> float:
+    """Returns the bytes that a step may take on one of its devices, less a margin.
+
+    It raises `ValueError` if the device does not report its memory.
+    """
     devices = jax.tree.leaves(compiled.output_shardings)[0].device_set
     attached = [device for device in jax.local_devices() if device in devices]
     if attached and attached[0].platform == "cpu":
@@ -163,6 +169,7 @@ def _usable_memory(compiled: Any) -> float:
 
 
 def _show(size: float) -> str:
+    """Returns a `size` in bytes as text, such as "1.5 GiB"."""
     if size < 2**20:
         return f"{size:.0f} bytes"
     unit, name = (2**30, "GiB") if size >= 2**30 else (2**20, "MiB")

@@ -48,7 +48,10 @@ class Sample(NamedTuple):
 
     @property
     def shows_something(self) -> jax.Array:
-        """False for rows without labels or without an advantage, on which no fault can show."""
+        """Whether a fault could show on this sample, because not all of it is 0.
+
+        It is false for rows without labels or without an advantage.
+        """
         telling = [self.gradient] if self.gradient.size else [*self.values, *self.totals]
         return jnp.array([(abs(x) > 0).any() for x in telling], bool).any()
 
@@ -88,6 +91,7 @@ def differ(
 
 
 def weights_differ(a: jax.Array, b: jax.Array) -> jax.Array:
+    """Whether any entries of two weights differ: exactly for integers, or beyond rounding."""
     return (abs(a - b) > _FOR_WEIGHTS * b if trees.is_inexact(b) else a != b).any()
 
 
@@ -113,4 +117,5 @@ def _squared_spread(values: jax.Array) -> jax.Array:
 
 
 def _finite_part(x: jax.Array) -> jax.Array:
+    """Returns `x` with zeros in place of NaNs and infinities."""
     return trees.zeros_unless(jnp.isfinite(x), x)

@@ -1,9 +1,9 @@
 """Which sequences share a packed row, and where each lies in it. This is the one planner.
 
 The sequences are put in an order in which each may skip a beginning that the one before it has.
-That order is cut into *runs* that fit a packed row, and whose first sequence skips nothing. The
+That order is split into *runs* that fit a packed row, and whose first sequence skips nothing. The
 runs are then put into rows by first-fit decreasing. Without `prefix`, or if the sequences have
-nothing in common, each run is one sequence. Otherwise two ways to cut are tried side by side.
+nothing in common, each run is one sequence. Otherwise two ways to split are tried side by side.
 """
 
 from collections.abc import Sequence
@@ -100,7 +100,7 @@ class Layout(NamedTuple):
 
         if prefixes:
             needs = prefix_tree.room_needed(lengths, skips, columns, widths[-1])
-            runs = jax.vmap(lambda x: bins.cut_into_runs(lengths, skips, x, widths[-1]))(needs)
+            runs = jax.vmap(lambda x: bins.split_into_runs(lengths, skips, x, widths[-1]))(needs)
             options = jax.vmap(pack)(jnp.where(skips.any(), runs, numbers))
             # The cost of an option is the total width of its rows.
             listed = jnp.array([0, *widths], jnp.int32)
@@ -163,6 +163,7 @@ class Layout(NamedTuple):
 
 
 def _tree_of(layout: Layout, columns: int) -> Nodes:
+    """Returns the nodes of the prefix trees in `layout`, for a batch of so many `columns`."""
     starts, skips, sequences = layout.starts, layout.skips, layout.sequences
     owning_members = prefix_tree.owners(skips, columns)
     owners = (0 * owning_members).at[sequences].set(sequences[owning_members])

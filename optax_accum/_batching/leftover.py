@@ -22,7 +22,7 @@ from optax_accum._util.trees import Tree
 _LAST = 2**30
 
 
-def dealt(rows: int, devices: int) -> np.ndarray:
+def padded_order(rows: int, devices: int) -> np.ndarray:
     """The batch's rows in the order in which the devices hold them."""
     share, left = divmod(rows, devices)
     last = share * devices + np.arange(devices) % left
@@ -30,8 +30,8 @@ def dealt(rows: int, devices: int) -> np.ndarray:
 
 
 def places(rows: int, devices: int) -> np.ndarray:
-    """Where each of the batch's rows is among those that are `dealt`."""
-    return np.unique(dealt(rows, devices), return_index=True)[1]
+    """Returns `[rows]`: the index of each of the batch's rows in the `padded_order`."""
+    return np.unique(padded_order(rows, devices), return_index=True)[1]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,22 +52,30 @@ class WithLeftover:
     def from_batch(
         cls, make_plan: Callable[[Tree], Plan], batch: Tree, is_real: jax.Array, rows: int
     ) -> Self:
+        """Returns the plan for one device's `batch`, whose last row is a leftover one.
+
+        `make_plan` plans each of the two parts. `is_real` and `rows` are as in the attributes.
+        """
         pieces = [slice(None, -1)] * (plan.count_rows(batch) > 1) + [slice(-1, None)]
         parts = (make_plan(jax.tree.map(operator.itemgetter(x), batch)) for x in pieces)
         return cls(tuple(parts), is_real, rows)
 
     @property
     def most_microbatches(self) -> int:
+        """A static upper bound on the microbatches of both parts."""
         return sum(part.most_microbatches for part in self.parts)
 
     @property
     def misfits(self) -> dict[int, str]:
+        """Describes, by index, the batch's leaves that have no place in a microbatch."""
         return self.parts[0].misfits
 
     def examples(self) -> list[Microbatch]:
+        """Returns a microbatch of each shape, those of the last row first."""
         return [example for part in self.parts[::-1] for example in part.examples()]
 
     def arranged(self, usage: Usage) -> Self:
+        """Returns the plan to run, with both parts arranged for a model of this `usage`."""
         # The last rows stay where they are, since only their own devices know which of them count.
         *share, last = self.parts
         parts = *(x.arranged(usage) for x in share), last.arranged(usage._replace(may_move=False))
@@ -76,6 +84,8 @@ class WithLeftover:
     def loop(
         self, body: Callable[[Carry, Microbatch], tuple[Carry, Tree]], carry: Carry
     ) -> tuple[Carry, Tree]:
+        """Scans `body(carry, microbatch)` over both parts in turn, as `Plan.loop` does."""
+
         def visit(index: int, carry: Carry, microbatch: Microbatch) -> tuple[Carry, Tree]:
             def write(stores: list[Tree], x: jax.Array) -> list[Tree]:
                 return [*stores[:index], microbatch.write(stores[index], x), *stores[index + 1 :]]
@@ -92,6 +102,7 @@ class WithLeftover:
         return carry, plan.concatenate_outputs(*outputs)
 
     def empty_store(self, name: str, types: list[Any]) -> list[Tree]:
+        """Returns a store for each part, for a per-row value of these `types`."""
         *share, last = self.parts
         count = len(last.examples())
         return [
@@ -105,6 +116,7 @@ class WithLeftover:
         return jnp.concatenate(pieces)[: self.rows]
 
     def positions(self) -> Positions | None:
+        """Returns the computed and the real positions of both parts, if they know them."""
         *share, last = (part.positions() for part in self.parts)
         if last is None:
             return None

@@ -52,7 +52,10 @@ class Schedule(NamedTuple):
         body: Callable[[Carry, Microbatch], tuple[Carry, Tree]],
         carry: Carry,
     ) -> tuple[Carry, Tree]:
-        """As `Plan.loop`. `microbatch_at(shape, place)` builds one microbatch."""
+        """Scans `body(carry, microbatch)` over the scheduled microbatches, as `Plan.loop` does.
+
+        `microbatch_at(shape, place)` builds one of them.
+        """
 
         def visit(shape: Shape, carry: Carry, place: jax.Array, number: jax.Array) -> Tree:
             return body(carry, microbatch_at(shape, place)._replace(number=number))
@@ -81,4 +84,5 @@ class Schedule(NamedTuple):
 
 
 def _put(number: jax.Array, stack: jax.Array, x: jax.Array) -> jax.Array:
+    """Returns `stack` with `x` written at the index `number` of its first axis."""
     return lax.dynamic_update_slice_in_dim(stack, jnp.asarray(x, stack.dtype)[None], number, 0)

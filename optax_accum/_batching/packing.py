@@ -20,7 +20,7 @@ Three rows go through it like this, with `prefix=True` and a width of 10:
 5. A value for each position is stored under the sequence that appended it. `to_batch` then gathers
    it for every sequence that shares the position, so the transpose adds up their cotangents.
 
-The packed rows are dealt to the data shards from the fullest on. Each shape of microbatch, from the
+The packed rows go to the data shards in turn, the fullest first. Each shape of microbatch, from the
 widest, takes them until the rest fit the next.
 """
 
@@ -118,10 +118,12 @@ class Packing:
 
     @property
     def most_microbatches(self) -> int:
+        """A static upper bound on the microbatches, reached if no two rows are joined."""
         return self.places // min(x.rows for x in self.shapes) + len(self.shapes)
 
     @property
     def best_level(self) -> Level:
+        """The tightest packing that this plan can have: `SHARED` if it has found prefixes."""
         return Level.PACKED if self.prefixes is None else Level.SHARED
 
     @property
@@ -131,6 +133,7 @@ class Packing:
 
     @property
     def schedule(self) -> Schedule:
+        """How many microbatches of each shape it takes to cover the packed rows, widest first."""
         needed = self.shards.largest_at_each_place(self.layout.used)
         needed = jnp.where((needed > 0) & (self.level == Level.APART), self.apart_width, needed)
         place, counts = jnp.int32(0), []
@@ -155,6 +158,11 @@ class Packing:
         return [example(shape) for shape in self.shapes]
 
     def arranged(self, usage: Usage) -> Self:
+        """Returns the plan to run, with the rows pooled, gaps closed and prefixes found.
+
+        `usage` says what the model allows. The rows are laid out here only if no check is going to
+        do that.
+        """
         returned = sum(size_in_bytes(x) // math.prod(x.shape[:2]) for x in usage.value_types)
         read = list(itertools.compress(self.local.arrays, usage.reads))
         size = size_in_bytes(read) + returned * self.local.is_real.size
@@ -201,6 +209,7 @@ class Packing:
     def loop(
         self, body: Callable[[Carry, Microbatch], tuple[Carry, Tree]], carry: Carry
     ) -> tuple[Carry, Tree]:
+        """Scans `body(carry, microbatch)` over the packed microbatches, as `Plan.loop` does."""
         return self.schedule.loop(self.microbatch, body, carry)
 
     def empty_store(self, name: str, types: list[Any]) -> jax.Array:
@@ -214,6 +223,11 @@ class Packing:
         return self.shards.empty_store(types[0], self.places, sizes[0])
 
     def to_batch(self, store: jax.Array) -> jax.Array:
+        """Moves the values in `store` from packed rows to the rows and columns of the batch.
+
+        The result covers the batch of all devices, with zeros for what other devices compute.
+        """
+
         def of_shard(_: None, pool: Tree, rank: jax.Array, values: jax.Array) -> jax.Array:
             return pool[0].to_columns(values, pool[1] and pool[1].owners)
 
@@ -279,7 +293,11 @@ class Packing:
 
 
 def _find_prefixes(pool: Sequences, reads: list[bool], repeated: int) -> Prefixes:
-    """Each branch computes the last `repeated` common positions again."""
+    """Returns a depth-first order of the pool's sequences, and what each can skip.
+
+    Only the leaves that the model `reads` are compared. Each branch computes the last `repeated`
+    common positions again.
+    """
     contents = pool.contents(reads)
     order = prefix_tree.depth_first_order(
         sequences.fingerprints(contents, pool.lengths, pool.width)

@@ -37,6 +37,7 @@ class PackedRows(NamedTuple):
 
     @property
     def keywords(self) -> dict[str, jax.Array]:
+        """The `segment_ids`, `positions` and any `prefix_ids`, by their names."""
         return {name: x for name, x in zip(self._fields[1:], self[1:]) if x is not None}
 
 
@@ -127,7 +128,7 @@ class Plan(Protocol):
     def to_batch(self, store: Tree) -> jax.Array:
         """Returns the stored values in the rows and columns of all devices' batch.
 
-        Inside a map this sends nothing: what other devices compute is 0 here. `devices.merge`
+        Inside a map this sends nothing: what other devices compute is 0 here. `merge_disjoint`
         completes the array.
         """
 
@@ -157,28 +158,33 @@ def from_window(x: jax.Array, shape: tuple[int, ...], offsets: jax.Array) -> jax
 
 
 def _corner(whole: tuple[int, ...], part: tuple[int, ...], offset: jax.Array) -> list[Any]:
+    """Returns where a slice of the shape `part` starts: at `offset` on its shorter axes."""
     return [offset if n != m else jnp.zeros((), offset.dtype) for n, m in zip(whole, part)]
 
 
 def map_tagged(fn: Callable[..., object], tree: Tree, *rest: Tree) -> Tree:
-    """`jax.tree.map` that takes a `Tagged` for a leaf."""
+    """Maps `fn` over the trees as `jax.tree.map` does, but takes each `Tagged` for a leaf."""
     return jax.tree.map(fn, tree, *rest, is_leaf=lambda node: isinstance(node, Tagged))
 
 
 def tagged_leaves(tree: Tree) -> list[Tagged]:
+    """Returns the `Tagged` nodes of `tree`, in order."""
     leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Tagged))
     return [leaf for leaf in leaves if isinstance(leaf, Tagged)]
 
 
 def untagged(tree: Tree) -> Tree:
+    """Returns `tree` with each `Tagged` replaced by its array."""
     return map_tagged(lambda x: x.value, tree)
 
 
 def is_per_row(node: object) -> bool:
+    """Whether `node` is a `Tagged` with an entry for each row, whose reduction is "concat"."""
     return isinstance(node, Tagged) and node.kind == "concat"
 
 
 def check_per_row(name: str, shape: tuple[int, ...], rows: int, rest: tuple[int, ...]) -> None:
+    """Raises `ValueError` unless the value `name` has the `shape` `(rows, *rest)`."""
     if shape != (rows, *rest):
         raise ValueError(
             f"{name} has shape {shape} on a microbatch of {rows} rows. Return one entry for "
@@ -187,6 +193,7 @@ def check_per_row(name: str, shape: tuple[int, ...], rows: int, rest: tuple[int,
 
 
 def check_one_shape(name: str, shapes: Sequence[tuple[int, ...]]) -> None:
+    """Raises `ValueError` unless the value `name` has one shape on all microbatches."""
     if len(set(shapes)) > 1:
         raise ValueError(
             f"{name} has a shape that depends on the size of the microbatch. Reduce it over the "
@@ -230,21 +237,24 @@ def reshape(x: jax.Array, old: int, lead: tuple[int, ...], axes: tuple[Hashable,
 
 
 def to_blocks(x: jax.Array, blocks: int) -> jax.Array:
+    """Reshapes `[rows, ...]` to `[blocks, rows / blocks, ...]`, split over devices by block."""
     return reshape(x, 1, (blocks, len(x) // blocks), (jax.typeof(x).sharding.spec[0], None))
 
 
 def from_blocks(x: jax.Array) -> jax.Array:
+    """Reshapes `[blocks, rows, ...]` to `[blocks * rows, ...]`. This undoes `to_blocks`."""
     return reshape(x, 2, (x.shape[0] * x.shape[1],), (jax.typeof(x).sharding.spec[0],))
 
 
 def count_rows(batch: Tree) -> int:
+    """Returns the batch's number of rows, or raises unless all leaves have the same, above 0."""
     rows = {name: jnp.shape(leaf)[:1] for name, leaf in named_leaves(batch).items()}
     sizes = set(rows.values())
     if len(sizes) != 1 or sizes & {(), (0,)}:
-        found = ", ".join(f"{name} has {n[0] if n else 'none'}" for name, n in rows.items())
+        counts = ", ".join(f"{name} has {n[0] if n else 'none'}" for name, n in rows.items())
         raise ValueError(
             f"Every leaf of the batch needs the same, positive number of rows, but "
-            f"{found or 'it has no leaves'}. Pass what is not per row after the batch."
+            f"{counts or 'it has no leaves'}. Pass what is not per row after the batch."
         )
     return sizes.pop()[0]
 
@@ -261,9 +271,11 @@ def count_shards(batch: Tree) -> tuple[int, list[int]]:
 
 
 def divisors(number: int) -> list[int]:
+    """Returns the positive divisors of `number`, ascending."""
     return [n for n in range(1, number + 1) if number % n == 0]
 
 
 def _shards(mesh: jax.sharding.AbstractMesh, axes: Hashable) -> int:
+    """Returns the number of devices along `axes`, which is one entry of a `PartitionSpec`."""
     names = axes if isinstance(axes, tuple) else () if axes is None else (axes,)
     return math.prod(mesh.shape[name] for name in names)

@@ -74,6 +74,7 @@ class Sequences(NamedTuple):
 
     @property
     def width(self) -> int:
+        """The number of columns."""
         return self.is_real.shape[-1]
 
     @property
@@ -150,6 +151,7 @@ class Sequences(NamedTuple):
         return plan.zeroed(stored if is_in_place else take(stored, owner, position), is_valid)
 
     def _column(self, sequence: jax.Array, position: jax.Array) -> jax.Array:
+        """Returns the column in the batch of each `position` of each `sequence`."""
         return position if self.columns is None else take(self.columns, sequence, position)
 
 

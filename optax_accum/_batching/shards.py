@@ -1,4 +1,4 @@
-"""The data shards that a microbatch's rows are dealt to, and how rows move between them.
+"""The data shards that a microbatch's rows are assigned to, and how rows move between them.
 
 A data shard is a block of rows on one device, as in `plan.py`. A planner picks each shard's rows
 from a *pool*. Either each shard's own rows are its pool, or all shards share one pool. For that,
@@ -63,6 +63,7 @@ class DataShards:
 
     @property
     def local_count(self) -> int:
+        """The number of shards that this program holds."""
         return len(self.blocks)
 
     @property
@@ -76,7 +77,10 @@ class DataShards:
         return self.count if self.share_a_pool else 1
 
     def sharing_if_small(self, size: int) -> Self:
-        """`size` is the bytes of this program's rows, and of what the model returns for them."""
+        """Returns these shards, sharing one pool of rows if those are small enough.
+
+        `size` is the bytes of this program's rows, and of what the model returns for them.
+        """
         can_move = self.count > 1 and size * self._device_count <= MOST_BYTES
         return dataclasses.replace(self, share_a_pool=can_move)
 
@@ -139,9 +143,11 @@ class DataShards:
 
     @property
     def _device_count(self) -> int:
+        """The number of devices along the named axes, each with its own batch."""
         return lax.axis_size(self.axes) if self.axes else 1
 
     def _whole(self, x: Any) -> jax.Array:
+        """All-gathers `x` along its first axis, so that every device has all of it."""
         if is_key(x):
             return jax.random.wrap_key_data(self._whole(jax.random.key_data(x)), dtype=x.dtype)
         if self.axes:
@@ -154,6 +160,7 @@ class DataShards:
         return x
 
     def _map(self, function: Callable[..., Tree], common: Tree, *local: Tree) -> Tree:
+        """Maps `function(common, *local)` over the leading axis of shards in `local`."""
         each = jax.vmap(function, (None, *[0] * len(local)))
         sharding = jax.typeof(self.blocks).sharding
         if axes := sharding.mesh.explicit_axes:  # They have no rule for indexing under `vmap`.
@@ -173,4 +180,5 @@ def sharded_like(x: jax.Array, like: Any) -> jax.Array:
 
 
 def size_in_bytes(tree: Tree) -> int:
+    """Returns the total size of the leaves of `tree`, which may be arrays or their types."""
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))

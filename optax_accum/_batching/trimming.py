@@ -103,15 +103,19 @@ class Trimming:
 
     @property
     def full_width(self) -> int:
+        """The width of the batch, at which nothing is trimmed."""
         return self.shapes[-1].width
 
     @property
     def most_microbatches(self) -> int:
+        """A static upper bound on the microbatches, reached if nothing is trimmed."""
         unit = next(shape.rows for shape in self.shapes if shape.width == self.full_width)
         return -(-len(self.needed) // unit)
 
     @property
     def misfits(self) -> dict[int, str]:
+        """Describes, by index, the batch's leaves whose shape cannot be trimmed."""
+
         def fits(x: jax.Array) -> bool:
             assert grid
             return x.ndim <= axis or x.shape[axis] == 1 or grid.has_positions(x)
@@ -121,6 +125,7 @@ class Trimming:
 
     @property
     def schedule(self) -> Schedule:
+        """How many microbatches of each shape the sorted rows fill, narrowest first."""
         place, counts = jnp.int32(self.skipped), []
         for shape in self.shapes:
             fits = (self.needed <= shape.width) | (shape.width == self.full_width)
@@ -129,9 +134,14 @@ class Trimming:
         return Schedule(self.shapes, counts, self.skipped, self.most_microbatches)
 
     def examples(self) -> list[Microbatch]:
+        """Returns a microbatch of each shape."""
         return [self.microbatch(shape, jnp.int32(0)) for shape in self.shapes]
 
     def arranged(self, usage: Usage) -> Self:
+        """Returns the plan to run, with the rows of all shards sorted together if allowed.
+
+        That needs a model whose `usage` lets rows move between devices, and a small enough batch.
+        """
         if self.shapes[0].width == self.full_width or not usage.may_move:
             return self
         rows_of_example = self.shards.local_count * self.shapes[-1].rows
@@ -143,6 +153,7 @@ class Trimming:
     def loop(
         self, body: Callable[[Carry, Microbatch], tuple[Carry, Tree]], carry: Carry
     ) -> tuple[Carry, Tree]:
+        """Scans `body(carry, microbatch)` over the trimmed microbatches, as `Plan.loop` does."""
         return self.schedule.loop(self.microbatch, body, carry)
 
     def empty_store(self, name: str, types: list[Any]) -> jax.Array:
@@ -159,9 +170,14 @@ class Trimming:
         return self.shards.empty_store(types[-1], len(self.needed), (*map(max, zip(*sizes)),))
 
     def to_batch(self, store: jax.Array) -> jax.Array:
+        """Returns the values in `store` in the rows of the batch of all devices.
+
+        What other devices compute is 0 here.
+        """
         return self.shards.to_all_rows(store)
 
     def positions(self) -> Positions:
+        """Returns how many positions this device computes, and how many of its own are real."""
         per_column = self.shards.local_count * (self.grid.answers if self.grid else 1)
         return Positions(self.schedule.positions * per_column, self.local.sizes.sum())
 
@@ -223,15 +239,18 @@ class Trimming:
         return numbers, jax.tree.map(plan.from_blocks, rows)
 
     def _offsets(self, shape: Shape, rows: Rows) -> jax.Array | None:
-        """A row is cut from where it starts, or from as near to that as leaves enough columns."""
+        """Returns a row from where it starts, or from as near to that as leaves enough columns."""
         if rows.starts is None:
             return None
         return jnp.minimum(rows.starts, self.full_width - shape.width)
 
     def _trim(self, width: int, batch: Tree) -> Tree:
+        """Returns `batch` trimmed to `width` columns."""
         return batch if width == self.full_width else trim(self.buckets, self.grid, batch, width)
 
     def _sorted(self) -> Self:
+        """Returns the plan with each pool's rows sorted by length, and the width each needs."""
+
         def sort(_: None, lengths: jax.Array) -> tuple[jax.Array, jax.Array]:
             order = jnp.argsort(lengths).astype(jnp.int32)
             return order, lengths[order]
@@ -254,14 +273,14 @@ class Trimming:
 def trim(buckets: Buckets, grid: Grid | None, batch: Tree, width: int) -> Tree:
     """Returns the batch with `width` columns: the first ones, or those that `trim` keeps."""
 
-    def cut(x: jax.Array) -> jax.Array:
+    def narrow(x: jax.Array) -> jax.Array:
         assert grid
         if not grid.has_positions(x) or x.shape[buckets.axis] == 1:
             return x
         return x[*[slice(None)] * buckets.axis, : width - grid.columns + x.shape[buckets.axis]]
 
     if buckets.trim is None:
-        return jax.tree.map(cut, batch)
+        return jax.tree.map(narrow, batch)
     trimmed = buckets.trim(batch, width)
     leaves = itertools.chain(*map(jax.tree.leaves, (batch, trimmed)))
     if not trees.same_structure(trimmed, batch) or len({np.shape(x)[:1] for x in leaves}) > 1:
@@ -272,7 +291,10 @@ def trim(buckets: Buckets, grid: Grid | None, batch: Tree, width: int) -> Tree:
 
 
 def shapes_for(buckets: Buckets, grid: Grid | None, batch: Tree) -> list[Shape]:
-    """From the narrowest to one that cuts nothing, each with as many rows as `max_tokens` holds."""
+    """Returns the shapes of microbatch, from the narrowest to one that trims nothing.
+
+    Each has as many rows as `max_tokens` holds.
+    """
     widths, budget = buckets.widths, buckets.max_tokens
     if grid:
         _check_axis(batch, buckets.axis, grid.columns, widths)

@@ -76,6 +76,7 @@ def verified(unchecked: Plan, model: Model) -> tuple[Plan, jax.Array]:
 
 
 def _verified_trimming(trimming: Trimming, model: Model) -> tuple[Plan, jax.Array]:
+    """Returns the plan, untrimmed if trimming changes a result, and the `Reason`."""
     full_shapes = [shape for shape in trimming.shapes if shape.width == trimming.full_width]
     if full_shapes == trimming.shapes:
         return trimming, jnp.int32(Reason.NONE)
@@ -329,4 +330,5 @@ def _first_sample_differs(
 
 
 def _fits_into(part: jax.Array, whole: jax.Array) -> bool:
+    """Whether `part` has the rank of `whole`, and is no longer along any axis."""
     return part.ndim == whole.ndim and all(map(operator.le, part.shape, whole.shape))

@@ -24,6 +24,7 @@ The rewrites. Each opens with what it preserves, and what it does on a JAX that 
 | `draws.py` | Finds random samples, and holds them constant for a comparison |
 | `loop_counts.py` | Lets devices agree on the length of the loop of `map_where` |
 
-`backward.py` holds a traced backward pass. `arithmetic.py`, `collectives.py`, `copies.py`,
+`backward.py` holds a traced backward pass. `arithmetic.py`, `communication.py`, `copies.py`,
 `optimizers.py` and `shards.py` only read. `dropped.py` watches what JAX prunes.
+`conditional.py` has a conditional and a loop that copy no buffer, and that have derivatives.
 """

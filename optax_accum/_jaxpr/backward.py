@@ -31,16 +31,24 @@ class Backward(struct.PyTreeNode):
 
     @classmethod
     def from_vjp(cls, pullback: Callable[[Tree], tuple[Tree]], value: Tree) -> Self:
-        """From what `jax.vjp` returns for a function of one argument. Its sums are made wide."""
+        """Traces the `pullback` that `jax.vjp` gave with `value`, for one argument.
+
+        Its half-precision sums are rewritten to add up in float32.
+        """
         self = cls.from_function(lambda cotangents: pullback(cotangents)[0], value)
         return self.replace(function=wide_sums.widen(self.function, self._inputs(NOTHING)))
 
     @classmethod
     def from_function(cls, function: Callable[[Tree], Tree], cotangents: Tree) -> Self:
+        """Traces a `function` from `cotangents` to gradients, as it is.
+
+        The arrays that it closes over become the residuals.
+        """
         traced, residuals = Traced.from_function(function, cotangents).closure_converted()
         return cls(residuals, traced.function, jax.tree.structure(traced.result_types))
 
     def __call__(self, cotangents: Tree) -> Tree:
+        """Runs the backward pass, and returns the gradients for these `cotangents`."""
         return self.structure.unflatten(walk.run(self.function, self.arguments(cotangents)))
 
     def arguments(self, cotangents: Tree) -> list[Any]:
@@ -83,6 +91,7 @@ class Backward(struct.PyTreeNode):
         return [len(x - COTANGENTS) if x else None for x in results]
 
     def _inputs(self, of_residuals: Dependencies) -> Sequence[Dependencies]:
+        """Returns the dependencies of each argument: `of_residuals`, or else `COTANGENTS`."""
         cotangent_count = len(self.function.invars) - len(self.residuals)
         return [of_residuals] * len(self.residuals) + [COTANGENTS] * cotangent_count
 

@@ -41,7 +41,10 @@ def run_if(
 def bounded_while(
     goes_on: Callable[[Tree], jax.Array], body: Callable[[Tree], Tree], carry: Tree, most: int
 ) -> Tree:
-    """`lax.while_loop` with a reverse derivative, for a loop that ends after `most` iterations."""
+    """Runs `lax.while_loop(goes_on, body, carry)`, with a reverse-mode derivative.
+
+    The loop must end after at `most` so many iterations, which the derivative unrolls.
+    """
     # A custom derivative may close over no tracer, so those of `body` become arguments.
     traced, constants = Traced.from_function(body, carry).closure_converted()
 
@@ -69,9 +72,12 @@ def bounded_while(
 
 
 def _jvp(fun: Callable[..., Tree], primals: Tree, tangents: Tree) -> tuple[Tree, Tree]:
-    """`jax.jvp` that keeps zero tangents symbolic: a real 0 would be NaN after Adam's root."""
+    """Returns `jax.jvp(fun, primals, tangents)`, but keeps zero tangents symbolic.
+
+    A real 0 would become NaN in the derivative of Adam's square root.
+    """
     leaves = jax.tree.leaves(primals)
-    moving = {i: t for i, t in enumerate(jax.tree.leaves(tangents)) if type(t) is not SymbolicZero}
+    nonzero = {i: t for i, t in enumerate(jax.tree.leaves(tangents)) if type(t) is not SymbolicZero}
     seen: list[Tree] = []
     watch = jax.custom_jvp(lambda results: results)
 
@@ -80,9 +86,9 @@ def _jvp(fun: Callable[..., Tree], primals: Tree, tangents: Tree) -> tuple[Tree,
         seen.append(tangents[0])
         return primals[0], tangents[0]
 
-    def of_moving(values: dict[int, jax.Array]) -> Tree:
+    def of_perturbed(values: dict[int, jax.Array]) -> Tree:
         arguments = trees.unflatten_like(primals, (values.get(i, x) for i, x in enumerate(leaves)))
         return watch(fun(*arguments))
 
-    results, tangents = jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))
+    results, tangents = jax.jvp(of_perturbed, ({i: leaves[i] for i in nonzero},), (nonzero,))
     return results, seen[0] if seen else tangents

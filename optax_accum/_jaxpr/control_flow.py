@@ -36,7 +36,11 @@ class Scan:
 
     @classmethod
     def from_equation(cls, equation: JaxprEqn) -> Self:
-        """JAX's releases record the layout differently, so it is read from the ranks."""
+        """Returns the layout of a scan `equation`.
+
+        JAX's releases record it differently, so it is read from the ranks of the operands and
+        results.
+        """
         body = walk.jaxpr_of(equation.params["jaxpr"])
 
         def count_unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
@@ -49,6 +53,7 @@ class Scan:
 
     @property
     def body(self) -> Function:
+        """The function that each iteration runs."""
         return self.equation.params["jaxpr"]
 
     def split_operands(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
@@ -136,7 +141,10 @@ def _plain_jit_params() -> dict[str, Any]:
 
 
 def _entries_for_a_scalar(equation: JaxprEqn) -> dict[str, Any]:
-    """For each parameter that has an entry for each operand, the entry of one more."""
+    """Returns what a call's per-operand parameters need for one more scalar operand.
+
+    The keys are the names of those parameters, such as "in_specs".
+    """
     if primitives.SHARD_MAP.matches(equation):
         return {"in_specs": PartitionSpec()}
     if primitives.JIT.matches(equation):

@@ -1,6 +1,6 @@
 """Which results of a function are mere copies of its arguments, or of each other.
 
-`nnx.scan` and `nnx.remat` hand back every variable of a model, whether or not it has changed.
+`nnx.scan` and `nnx.remat` return every variable of a model, whether or not it has changed.
 """
 
 from collections.abc import Hashable, Sequence
@@ -20,12 +20,15 @@ class Origin:
     """A value is `source` with its axes in this `order`. Equal origins mean equal values."""
 
     def __init__(self, source: Hashable, order: Sequence[int]) -> None:
+        """Takes the variable that a value is a copy of, and the permutation of its axes."""
         self.source, self.order = source, tuple(order)
 
     def __eq__(self, other: object) -> bool:
+        """Whether `other` has the same source and order, and so the same value."""
         return isinstance(other, Origin) and vars(self) == vars(other)
 
     def transposed(self, order: Sequence[int]) -> "Origin":
+        """Returns the origin of this value after a transpose by `order`."""
         return Origin(self.source, [self.order[axis] for axis in order])
 
 
@@ -40,11 +43,13 @@ def result_origins(traced: Traced) -> Tree:
 
 
 def _itself(atom: Any) -> Origin:
+    """Returns the origin of a variable or a literal that is no copy of another."""
     source = id(atom) if walk.is_literal(atom) else atom
     return Origin(source, range(getattr(atom.aval, "ndim", 0)))
 
 
 def _origins(function: Function) -> list[Origin]:
+    """Returns for each result of `function` the variable that it is a copy of, or else itself."""
     jaxpr = walk.jaxpr_of(function)
     arguments = [*map(_itself, jaxpr.invars)]
     constants = [*map(_itself, jaxpr.constvars)]
@@ -52,6 +57,10 @@ def _origins(function: Function) -> list[Origin]:
 
 
 def _follow(equation: JaxprEqn, operands: list[Origin]) -> list[Origin]:
+    """Returns the origins of an equation's results, from those of its `operands`.
+
+    It looks through copies, transposes, calls, and the stacked outputs of scans.
+    """
     results = [*map(_itself, equation.outvars)]
     if primitives.COPIES.matches(equation):
         return operands[: len(results)]

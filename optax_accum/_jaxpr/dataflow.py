@@ -36,6 +36,7 @@ def union(sets: Iterable[Dependencies]) -> Dependencies:
 
 
 def inherit(equation: JaxprEqn, operands: list[Dependencies]) -> Dependencies:
+    """The default rule: an equation's results depend on all that its `operands` depend on."""
     return union(operands)
 
 
@@ -47,22 +48,25 @@ class Analysis:
     by_variable: dict[Any, Dependencies]
 
     def __getitem__(self, atom: Any) -> Dependencies:
+        """Returns the dependencies of a variable. A literal has none."""
         return NOTHING if walk.is_literal(atom) else self.by_variable.get(atom, NOTHING)
 
     def read(self, atoms: Iterable[Any]) -> list[Dependencies]:
+        """Returns the dependencies of each of these variables or literals."""
         return [self[atom] for atom in atoms]
 
     @property
     def results(self) -> list[Dependencies]:
+        """The dependencies of each result of the function."""
         return self.read(self.jaxpr.outvars)
 
     @property
     def written(self) -> Dependencies:
-        """Those of the mutable arrays that the function was given, once it has run."""
+        """The dependencies of the mutable arrays that the function got, once it has run."""
         return union(self.read(filter(walk.is_ref, self.jaxpr.invars)))
 
     def body_inputs(self, equation: JaxprEqn) -> list[Dependencies]:
-        """Those of the arguments of the body of one of its calls, conditionals or scans."""
+        """Returns the dependencies of the body's arguments, for a call, cond or scan."""
         operands = self.read(equation.invars)
         if primitives.SCAN.matches(equation):
             scan = Scan.from_equation(equation)
@@ -128,6 +132,10 @@ class Dataflow:
     def _follow_scan(
         self, scan: Scan, operands: list[Dependencies]
     ) -> tuple[list[Dependencies], Dependencies]:
+        """Returns the dependencies of a scan's results, and of what it writes to refs.
+
+        The body is analyzed again until those of the carry stop growing.
+        """
         constants, carry, sliced = scan.split_operands(operands)
         # Reading an array a slice at a time mixes its positions, which the rule may care about.
         sliced = [self.rule(scan.equation, [x]) for x in sliced]
@@ -141,6 +149,10 @@ class Dataflow:
     def _follow_while(
         self, equation: JaxprEqn, operands: list[Dependencies]
     ) -> tuple[list[Dependencies], Dependencies]:
+        """Returns the dependencies of a while loop's results, and of what it writes.
+
+        Both include those of its condition. The body is analyzed again until they stop growing.
+        """
         params = equation.params
         start, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
         carry = operands[end:]
@@ -153,6 +165,10 @@ class Dataflow:
             carry = [*map(union, zip(carry, new_carry))]
 
     def _follow_unknown(self, equation: JaxprEqn, operands: list[Dependencies]) -> Dependencies:
+        """Returns one set of dependencies for all results of any other equation.
+
+        It is the rule's, with whatever the rule adds inside the equation's inner functions.
+        """
         result, everything = self.rule(equation, operands), union(operands)
         for body in walk.inner_functions(equation):
             inputs = [everything] * len(walk.jaxpr_of(body).invars)

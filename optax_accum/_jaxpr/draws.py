@@ -109,6 +109,7 @@ def with_constant_samples(traced: Traced, axes: ConstantAxes | None = None) -> T
 
 
 def _is_key(atom: Any) -> bool:
+    """Whether a variable or a literal holds random keys."""
     return hasattr(atom.aval, "dtype") and is_key(atom.aval)
 
 
@@ -122,6 +123,7 @@ def _is_sampler(equation: JaxprEqn) -> bool:
 
 
 def _has_sampler(equation: JaxprEqn) -> bool:
+    """Whether `equation`, or any equation nested in it, draws a random sample."""
     return any(map(_is_sampler, walk.with_nested(equation)))
 
 
@@ -138,6 +140,10 @@ def _samples_until_it_accepts(loop: JaxprEqn) -> bool:
 
 
 def _bounded_loop(loop: JaxprEqn, *operands: Any) -> list[Any]:
+    """Evaluates a while `loop` on its `operands`, but stops after `_MOST_TRIES` iterations.
+
+    With constant samples, a loop that samples until it accepts might never end.
+    """
     params = loop.params
     start, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
 
@@ -160,7 +166,11 @@ def _bounded_loop(loop: JaxprEqn, *operands: Any) -> list[Any]:
 def _constant_sample(
     sampler: JaxprEqn, axes: ConstantAxes | None, *operands: jax.Array
 ) -> list[jax.Array]:
-    """Fixed bits. A sampler that has a parameter, as a gamma or a Poisson has, gives its mean."""
+    """Evaluates a `sampler` without randomness: it gives fixed bits, or else its mean.
+
+    The mean is for a sampler with a parameter, such as a gamma or a Poisson. `axes` is as in
+    `_constant_bits`.
+    """
     result_type = walk.result_type(sampler)
     means = [x for x in operands if not is_key(x) and x.shape in ((), result_type.shape)]
     if jnp.issubdtype(result_type.dtype, jnp.unsignedinteger) and not means:
@@ -175,6 +185,10 @@ def _constant_sample(
 
 
 def _constant_bits(result_type: Any, axes: ConstantAxes | None) -> jax.Array:
+    """Returns fixed unsigned integers of `result_type`, in place of random bits.
+
+    They do not change along the `(rank, axis)` pairs in `axes`, or with `None` along any axis.
+    """
     shape, rank = result_type.shape, result_type.ndim
     words = jnp.full(shape, _FIRST_WORD)
     for axis in range(rank):

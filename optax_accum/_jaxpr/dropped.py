@@ -14,7 +14,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 from optax_accum._util.trees import Tree, unflatten_like
 
 
-def refuse_to_drop(result: Tree, report: Tree, message: str) -> tuple[Tree, Tree]:
+def raise_if_dropped(result: Tree, report: Tree, message: str) -> tuple[Tree, Tree]:
     """Returns `(result, report)` unchanged, but fails to compile if the result is thrown away.
 
     Compiling raises `TypeError(message)` if the compiled function needs a leaf of `report`, such as
@@ -29,6 +29,10 @@ def refuse_to_drop(result: Tree, report: Tree, message: str) -> tuple[Tree, Tree
 
 
 def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+    """The dead-code rule of the watching primitive: it keeps the operands whose results are `used`.
+
+    It notes in `result_count` how many of the watched results are left.
+    """
     equation = rest[-1]  # JAX 0.12 passes one more list before it.
     if not any(used):
         return used, None
@@ -40,12 +44,13 @@ def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
 
 
 def _lower(_: object, *operands: Any, result_count: int, message: str) -> Any:
+    """The lowering rule: an identity, which raises `TypeError(message)` if no result is left."""
     if not result_count:
         raise TypeError(message)
     return operands
 
 
-_WATCH = Primitive("refuse_to_drop")
+_WATCH = Primitive("raise_if_dropped")
 _WATCH.multiple_results = True
 _WATCH.def_impl(lambda *x, **_: x)
 _WATCH.def_abstract_eval(lambda *x, **_: x)

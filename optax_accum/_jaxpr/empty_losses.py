@@ -99,6 +99,7 @@ class _Masking:
         return [*map(self._mask, results, analysis.results, outputs)]
 
     def _rule(self, equation: JaxprEqn, operands: list[Dependencies]) -> Dependencies:
+        """The dataflow rule: a value depends on its operands' losses, and is remote once sent."""
         losses = union(operands)
         is_sent = losses and self.axes and communication.communicates(equation, self.axes)
         return losses | {_REMOTE} if is_sent else losses
@@ -113,6 +114,10 @@ class _Masking:
         return jnp.where(drop, jnp.full_like(x, -0.0), x)
 
     def _step(self, analysis: Analysis, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
+        """Evaluates one equation, after zeroing operands of empty losses that meet others here.
+
+        It goes inside a scan or a call, so that the zeroing happens where the values really meet.
+        """
         inputs, outputs = analysis.read(equation.invars), analysis.read(equation.outvars)
         meets = self._rule(equation, inputs)
         if any(map(walk.is_ref, equation.invars)):
@@ -134,6 +139,7 @@ class _Masking:
         return walk.bind(equation, masked)
 
     def _scan(self, scan: Scan, operands: list[Any], analysis: Analysis) -> list[Any]:
+        """Evaluates a scan with the zeroing done inside its body, and on its first carry."""
         equation = scan.equation
         inputs, outputs = analysis.body_inputs(equation), analysis.read(equation.outvars)
 
@@ -146,4 +152,8 @@ class _Masking:
 
 
 def _needs_mask(losses: Dependencies, meets: Dependencies) -> bool:
+    """Whether a value of these `losses` must be zeroed before it `meets` a larger set of them.
+
+    One that has come from another device was zeroed there.
+    """
     return bool(losses) and losses != meets and _REMOTE not in losses

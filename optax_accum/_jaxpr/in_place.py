@@ -68,6 +68,7 @@ class _Destination(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
+        """Whether the value covers the whole sum, with its axes in the same order."""
         return not self.start and self.axes == tuple(sorted(self.axes))
 
     def at_layer(self, index: jax.Array) -> "_Destination":
@@ -75,6 +76,7 @@ class _Destination(NamedTuple):
         return self._replace(axes=self.axes[1:], start=self.start | {self.axes[0]: index})
 
     def add(self, total: jax.Array, x: jax.Array) -> jax.Array:
+        """Returns the sum `total` with the value `x` added at its place."""
         if self.is_whole:
             return self.sink.add(total, x, None)
         x = jnp.expand_dims(jnp.transpose(x, np.argsort(self.axes).tolist()), tuple(self.start))
@@ -152,6 +154,10 @@ def _run(
 
 
 def _split_into_parts(jaxpr: Any, destinations: list[list[_Destination]]) -> _Parts:
+    """Follows each result of `jaxpr` back through additions, casts and transposes.
+
+    Returns the parts that the results are sums of, each with the `destinations` of its result.
+    """
     producers = {x: equation for equation in jaxpr.eqns for x in equation.outvars}
     divisible = _made_of_pieces(jaxpr)
     parts = _Parts(collections.defaultdict(list), collections.defaultdict(list), [])
@@ -202,6 +208,7 @@ def _is_real_float(variable: Any) -> bool:
 
 
 def _is_zero(x: Any, producers: dict[Any, JaxprEqn]) -> bool:
+    """Whether `x` is a literal 0, or an array that is filled with one."""
     while not walk.is_literal(x) and x in producers and primitives.FILLS.matches(producers[x]):
         x = producers[x].invars[0]
     return walk.is_literal(x) and not x.aval.shape and bool(x.val == 0)
@@ -271,6 +278,7 @@ def _can_open(equation: JaxprEqn) -> bool:
 
 
 def _builds_a_copy(equation: JaxprEqn) -> bool:
+    """Whether `equation` is or calls a scan or a scatter, which builds a whole gradient."""
     if _can_open(equation):
         return any(map(_builds_a_copy, walk.jaxpr_of(walk.inner_functions(equation)[0]).eqns))
     return SCAN.matches(equation) or SCATTER_ADD.matches(equation)

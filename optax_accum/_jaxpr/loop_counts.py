@@ -65,6 +65,12 @@ def agree(traced: Traced, axes: Axes) -> Traced:
 
 
 def _lowered(count: jax.Array, *, most: int, agreeing: Axes) -> jax.Array:
+    """Returns the number of iterations that a device runs, if its own rows need `count`.
+
+    If the compiler may put collectives into the loop, all devices must agree. That is the largest
+    count where they are known to reach this point together, along the `agreeing` axes, and else
+    `most`.
+    """
     mapped_axes = jax.sharding.get_abstract_mesh().manual_axes
     if not mapped_axes or array_types.is_local(count):
         return count
@@ -74,6 +80,7 @@ def _lowered(count: jax.Array, *, most: int, agreeing: Axes) -> jax.Array:
 
 
 def _batched(counts: Any, batch_axes: Any, **params: Any) -> tuple[jax.Array, int]:
+    """The `vmap` rule of the primitive, which is elementwise. Returns the result and its axis."""
     return _SAFE_COUNT.bind(*counts, **params), batch_axes[0]
 
 

@@ -5,9 +5,9 @@ cases, of which `optax.adam`, `optax.zero_nans` and `optax.freeze` are examples:
 
 | from the leaf to the updates there is | a NaN in it |
 | --- | --- |
-| a way that nothing can cut off | spoils the run |
-| only ways through a choice with a branch that has no gradient, or a slice | may be replaced |
-| no way | does not matter |
+| a path that nothing can block | ruins the run |
+| only paths through a choice with a branch that has no gradient, or a slice | may be replaced |
+| no path | does not matter |
 
 **On an unknown JAX** a choice counts as arithmetic, and so the gradient is skipped.
 """
@@ -47,8 +47,8 @@ def gradient_use(update: Traced) -> GradientUse:
     grads = frozenset(range(len(leaves)))
     nans = _NanFlow(grads, frozenset(leaf for leaf in grads if leaves[leaf][1].ndim))
     used, may_hold = _follow(update, Dataflow())
-    spoiling, must_hold = _follow(update, Dataflow(nans.rule, nans.either))
-    filtered = (used & grads) - spoiling
+    fatal, must_hold = _follow(update, Dataflow(nans.rule, nans.either))
+    filtered = (used & grads) - fatal
     return GradientUse(
         frozen=frozenset(leaves[leaf][0] for leaf in grads - used),
         filtered=frozenset(leaves[leaf][0] for leaf in filtered),
@@ -86,6 +86,7 @@ class _NanFlow(NamedTuple):
     arrays: Dependencies
 
     def rule(self, equation: JaxprEqn, operands: list[Dependencies]) -> Dependencies:
+        """Returns the gradient leaves whose NaNs are sure to reach an equation's results."""
         if primitives.SELECT.matches(equation):
             surviving = self.either(operands[1:])
             # A choice of one number, such as the factor of a clip, filters no array.

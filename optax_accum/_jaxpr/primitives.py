@@ -92,11 +92,13 @@ def _gradient_of(linear: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Arra
 
 
 def _gradient_of_a_bias(x: jax.Array) -> Any:
+    """An example function whose last equation is the sum that transposes a broadcast."""
     scalar = jax.ShapeDtypeStruct((), x.dtype)
     return jax.linear_transpose(lambda bias: lax.broadcast(bias, x.shape), scalar)(x)
 
 
 def _shard_map(x: jax.Array) -> jax.Array:
+    """An example function whose last equation is a `shard_map`."""
     mesh = AbstractMesh((1,), ("example",))
     return jax.shard_map(lax.sin, mesh=mesh, in_specs=PartitionSpec(), out_specs=PartitionSpec())(x)
 
@@ -156,9 +158,11 @@ class Names(frozenset[str]):
     """Names of primitives, given as one string."""
 
     def __new__(cls, words: str) -> "Names":
+        """Returns the set of the names in `words`, which spaces separate."""
         return super().__new__(cls, words.split())
 
     def matches(self, equation: JaxprEqn) -> bool:
+        """Whether the primitive of `equation` has one of these names."""
         return equation.primitive.name in self
 
 
@@ -174,7 +178,7 @@ def name_of(equation: JaxprEqn) -> str:
 
 
 def is_axis_effect(effect: object) -> bool:
-    """JAX counts the use of a named axis as an effect. An unknown effect is a side effect."""
+    """Whether `effect` only marks the use of a named axis, and so is no side effect."""
     return type(effect).__name__ == "NamedAxisEffect"
 
 

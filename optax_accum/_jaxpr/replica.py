@@ -3,7 +3,7 @@
 A model that never names the axis is traced right there, and is not rewritten at all.
 
 A large model does name it: it says that its rows are split over the data axis, in constraints or in
-maps of its own. Inside our map JAX refuses that. So such a model is traced as if the mesh had one
+maps of its own. Inside our map JAX rejects that. So such a model is traced as if the mesh had one
 replica, and each equation is then bound again with the data axes taken out:
 
     sharding_constraint[P("data", "model")]   becomes   sharding_constraint[P(None, "model")]
@@ -71,7 +71,7 @@ def trace(
             _names_any(axes, x) for body in _functions(traced) for x in walk.equations(body)
         ):
             return traced
-    except Exception as error:  # JAX has many ways to refuse a manual axis.
+    except Exception as error:  # JAX has many ways to reject a manual axis.
         direct_error = error
 
     def with_arrays(inputs: Tree, arrays: list[Any]) -> Tree:
@@ -102,6 +102,7 @@ def _functions(traced: Traced) -> list[Function]:
 
 
 def _names_any(axes: Axes, equation: JaxprEqn) -> bool:
+    """Whether `equation` names any of `axes`, in a collective or in a sharding parameter."""
     named = communication.named_axes(equation)
 
     def collect(param: Any) -> None:
@@ -114,6 +115,7 @@ def _names_any(axes: Axes, equation: JaxprEqn) -> bool:
 
 
 def _axes_in(spec: PartitionSpec) -> set[Any]:
+    """Returns all mesh axes that `spec` names."""
     return {axis for entry in spec.partitions for axis in placement.axes_in_entry(entry)}
 
 
@@ -201,6 +203,7 @@ class _Binder:
     retraced: dict[Function, Function] = dataclasses.field(default_factory=dict)
 
     def run(self, function: Function, arguments: list[Any]) -> list[Any]:
+        """Evaluates `function` on `arguments` inside our map, with the data axes taken out."""
         return walk.interpret(function, arguments, self._step, literal=_untyped)
 
     def retrace(self, function: Function) -> Function:
@@ -212,6 +215,7 @@ class _Binder:
         return self.retraced[function]
 
     def _step(self, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
+        """Evaluates one equation inside our map, with the data axes taken out of it."""
         primitives.check_understood(equation, (SHARD_MAP,), _TASK)
         with walk.context_of(equation):
             traced_on = jax.sharding.get_abstract_mesh()
@@ -242,6 +246,10 @@ class _Binder:
         return [x * copies for x in operands] if is_sum and copies > 1 else operands
 
     def _shard_map(self, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
+        """Evaluates a `shard_map` of the model's over its other axes alone, if it has any.
+
+        It raises `ValueError` if that map splits an array over a data axis with several devices.
+        """
         params = equation.params
         for spec in (*params["in_specs"], *params["out_specs"]):
             if any(params["mesh"].shape[axis] > 1 for axis in _axes_in(spec) & set(self.axes)):
@@ -258,6 +266,7 @@ class _Binder:
         return list(mapped(*operands))
 
     def _params(self, equation: JaxprEqn) -> dict[str, Any]:
+        """Returns the parameters of `equation`, on our mesh and without the data axes."""
         params = equation.params
         if params.get("update_jaxpr"):  # JAX may have typed a scatter's addition on an outer mesh.
             others = {name: self._param(x) for name, x in params.items() if name != "update_jaxpr"}
@@ -269,6 +278,11 @@ class _Binder:
             return {name: self._param(x) for name, x in params.items()}
 
     def _param(self, x: Any) -> Any:
+        """Returns one parameter of an equation, on our mesh and without the data axes.
+
+        That changes functions, types, shardings, specs and meshes. Anything else is returned as it
+        is.
+        """
         if isinstance(x, tuple):
             return walk.map_params(self._param, x)
         if walk.is_function(x):
@@ -287,7 +301,7 @@ class _Binder:
         return self._mesh(x) if isinstance(x, AbstractMesh) else x
 
     def _mesh(self, traced_on: Any) -> AbstractMesh:
-        """Our mesh, with the types that the model has given the other axes at this point."""
+        """Returns our mesh, with the types that the mesh `traced_on` gives the other axes."""
         axis_types = dict(zip(traced_on.axis_names, traced_on.axis_types))
         others = {name: axis_types[name] for name in self.mesh.axis_names if name in axis_types}
         return self.mesh.update_axis_types(others | dict.fromkeys(self.axes, AxisType.Manual))
@@ -307,6 +321,7 @@ def _on_scalars(jaxpr: Function) -> Function:
 
 
 def _retyped(array_type: Any, mesh_for: Callable[[Any], AbstractMesh], axes: Axes) -> Any:
+    """Returns an array's type on `mesh_for(its mesh)`, neither split nor varying on `axes`."""
     sharding, manual = array_type.sharding, array_type.manual_axis_type
     return array_type.update(
         sharding=NamedSharding(
@@ -317,6 +332,7 @@ def _retyped(array_type: Any, mesh_for: Callable[[Any], AbstractMesh], axes: Axe
 
 
 def _collective_error(equation: JaxprEqn, axes: Axes) -> ValueError:
+    """Returns the error for a model that has a collective over the data `axes`."""
     return ValueError(
         f"The model has a collective over data_axis={axes} ({primitives.name_of(equation)}), but "
         "each device works alone until the gradients are added up. Leave data_axis out, or map the "

@@ -28,7 +28,7 @@ _FIX = "Use an elementwise optimizer, or split them along an axis that shard_map
 
 
 def check_optimizer(step: Callable[[], Tree], axes: Axes) -> None:
-    """Refuses a `step` unless we know that it gives the same on shards as on whole arrays."""
+    """Raises unless `step` is known to give the same on shards as on whole arrays."""
     try:
         function = Traced.from_function(step).function
     except (TypeError, ValueError) as error:
@@ -53,6 +53,10 @@ def check_optimizer(step: Callable[[], Tree], axes: Axes) -> None:
 
 
 def _rule(equation: JaxprEqn, operands: list[Dependencies], axes: Axes) -> Dependencies:
+    """The dataflow rule: what an equation's results are, if parameters are split over `axes`.
+
+    They may be a shard of the whole result, a partial result, a fixed pattern, or plainly wrong.
+    """
     kinds, cause = union(operands), ("cause", primitives.name_of(equation))
     sizes = [getattr(x.aval, "size", 0) for x in (*equation.invars[:1], *equation.outvars[:1])]
     is_broadcast = primitives.BROADCAST.matches(equation)
@@ -83,5 +87,6 @@ def _rule(equation: JaxprEqn, operands: list[Dependencies], axes: Axes) -> Depen
 
 
 def _is_offset(atom: Any, kinds: Dependencies) -> bool:
+    """Whether `atom` is an integer scalar that differs by shard, such as where a shard starts."""
     is_scalar = _SHARD in kinds and not atom.aval.shape
     return is_scalar and jnp.issubdtype(atom.aval.dtype, jnp.integer)

@@ -42,15 +42,17 @@ class Traced:
         return cls(closed, trees.unflatten_like(arguments, closed.in_avals), types)
 
     def __call__(self, *arguments: Tree) -> Tree:
+        """Evaluates the jaxpr on `arguments` of the traced types, and returns its results."""
         results = walk.run(self.function, jax.tree.leaves(arguments))
         return trees.unflatten_like(self.result_types, results)
 
     def with_function(self, function: Function) -> Self:
-        """With a rewritten jaxpr of the same type."""
+        """Returns this trace with a rewritten jaxpr of the same type."""
         return dataclasses.replace(self, function=function)
 
     @property
     def has_effects(self) -> bool:
+        """Whether it has an effect, such as a callback, a write to a ref or a collective."""
         return bool(self.function.effects)
 
     @property
@@ -72,7 +74,7 @@ class Traced:
         return trees.unflatten_like(places, _evaluate(jaxpr, values, jaxpr.eqns, wanted))
 
     def dependencies(self, *arguments: Tree, costly: bool = False) -> Tree:
-        """For each leaf of the result, the set of the names of the arguments that it depends on.
+        """Returns for each leaf of the result the set of the named arguments that it depends on.
 
         Args:
             *arguments: A name for each argument, or a tree of names that is a prefix of it.
@@ -83,7 +85,7 @@ class Traced:
         return trees.unflatten_like(self.result_types, analysis.results)
 
     def named_inputs(self, *arguments: Tree) -> list[Dependencies]:
-        """For each leaf of the arguments, the set of its name in these prefix trees."""
+        """Returns for each leaf of the arguments a set with its name in these prefix trees."""
         names = jax.tree.broadcast(arguments, self.argument_types)
         return [frozenset([name]) for name in jax.tree.leaves(names)]
 
@@ -120,6 +122,7 @@ def _with_mesh(struct: jax.ShapeDtypeStruct, aval: Any) -> jax.ShapeDtypeStruct:
 
 
 def _mark_costly(equation: JaxprEqn, operands: list[Dependencies]) -> Dependencies:
+    """The dataflow rule that adds `COSTLY` to the results of a layer, such as a matmul."""
     inherited = union(operands)
     return inherited | {COSTLY} if primitives.COSTLY.matches(equation) else inherited
 
@@ -166,6 +169,7 @@ def _evaluate(
 def _with_parts(
     jaxpr: Any, inputs: Sequence[Any], equations: Sequence[JaxprEqn], results: Sequence[Any]
 ) -> Any:
+    """Returns a copy of `jaxpr` with these inputs, equations and results, and no constants."""
     debug_info = jaxpr.debug_info._replace(arg_names=None, result_paths=None)
     return jaxpr.replace(
         constvars=[], invars=inputs, outvars=results, eqns=equations, debug_info=debug_info

@@ -22,10 +22,12 @@ Result = TypeVar("Result")
 
 
 def jaxpr_of(function: Function) -> Any:
+    """Returns the plain `Jaxpr` of a function, which may be a `ClosedJaxpr`."""
     return getattr(function, "jaxpr", function)
 
 
 def is_literal(atom: object) -> bool:
+    """Whether an operand of an equation is a constant, and not a variable."""
     return isinstance(atom, core.Literal)
 
 
@@ -40,6 +42,7 @@ def is_ref(atom: Any) -> bool:
 
 
 def has_side_effects(equation: JaxprEqn) -> bool:
+    """Whether `equation` has an effect other than the use of a named axis."""
     return not all(map(primitives.is_axis_effect, equation.effects))
 
 
@@ -77,7 +80,7 @@ def has_shapes_of(equation: JaxprEqn, body: Function) -> bool:
 
 
 def equations(function: Function) -> Iterator[JaxprEqn]:
-    """Every equation of a function, however deeply it is nested."""
+    """Yields every equation of a function, however deeply it is nested."""
     for equation in jaxpr_of(function).eqns:
         yield from with_nested(equation)
 
@@ -111,6 +114,7 @@ def with_inner_functions(equation: JaxprEqn, change: Callable[[Function], Functi
 
 
 def is_function(param: object) -> bool:
+    """Whether a parameter of an equation is a jaxpr, open or closed."""
     return isinstance(param, core.Jaxpr | core.ClosedJaxpr)
 
 
@@ -210,10 +214,12 @@ def inside(equation: JaxprEqn, action: Callable[..., Result], *types: Any) -> Re
 
 
 def _is_high_level(param: object) -> bool:
+    """Whether `param` is one of JAX's high-level primitives, which hides functions inside."""
     return hasattr(param, "expand") and hasattr(param, "params")
 
 
 def _functions_in(param: Any) -> Iterator[Function]:
+    """Yields the jaxprs in one parameter of an equation, also inside tuples and wrappers."""
     if is_function(param):
         yield param
     elif isinstance(param, tuple):
@@ -226,4 +232,5 @@ def _functions_in(param: Any) -> Iterator[Function]:
 
 
 def _shapes(*groups: Sequence[Any]) -> list[list[Any]]:
+    """Returns the shape of each variable in each of these groups, or `None` if it has none."""
     return [[getattr(atom.aval, "shape", None) for atom in atoms] for atoms in groups]

@@ -61,10 +61,12 @@ def widen(backward: Function, arguments: Sequence[Dependencies]) -> Function:
 
 
 def _has_half_result(equation: JaxprEqn) -> bool:
+    """Whether some result of `equation` is float16 or bfloat16."""
     return any(trees.is_half(x.aval) for x in equation.outvars)
 
 
 def _may_hold_sums(equation: JaxprEqn) -> bool:
+    """Whether `equation` is a call, cond or scan with half-precision values inside it."""
     if not any(map(_has_half_result, walk.with_nested(equation))):
         return False
     primitives.check_understood(equation, _HOLDING_SUMS, _TASK)
@@ -79,6 +81,7 @@ class _Additions:
     """The additions of gradients in one function. JAX adds many parts two at a time."""
 
     def __init__(self, jaxpr: Any) -> None:
+        """Finds the additions of gradients in `jaxpr`, and those that only feed another."""
         atoms = [*(x for equation in jaxpr.eqns for x in equation.invars), *jaxpr.outvars]
         self.use_counts = collections.Counter(x for x in atoms if not walk.is_literal(x))
         self._by_result = {x.outvars[0]: x for x in jaxpr.eqns if ADD_GRADIENTS.matches(x)}
@@ -90,7 +93,10 @@ class _Additions:
         }
 
     def parts(self, total: Any) -> list[Any]:
-        """All that is added up to give `total`, unless that only goes into another addition."""
+        """Returns all variables that are added up to give the variable `total`.
+
+        It is empty if `total` is no sum, or only goes into another addition.
+        """
         if total in self._partial_sums or total not in self._by_result:
             return []
         parts, waiting = [], list(self._by_result[total].invars)
@@ -104,6 +110,7 @@ class _Additions:
 
 
 def _wide_reduction(equation: JaxprEqn, *operands: jax.Array) -> list[jax.Array]:
+    """Evaluates a sum or a scatter-add in float32, and casts its result back."""
     wide = trees.widen(operands)
     if SCATTER_ADD.matches(equation):  # Its other parameters hold an addition in half precision.
         total = lax.scatter_add(*wide, **primitives.scatter_options(equation))
@@ -113,6 +120,7 @@ def _wide_reduction(equation: JaxprEqn, *operands: jax.Array) -> list[jax.Array]
 
 
 def _wide_addition(*parts: jax.Array) -> list[jax.Array]:
+    """Adds up `parts` in float32, and casts the sum back. It is returned in a list."""
     return [functools.reduce(jnp.add, trees.widen(parts)).astype(parts[0].dtype)]
 
 

@@ -51,8 +51,9 @@ class DataAxis:
         data_axis = cls(mesh, axes)
         if options.microbatch_size and options.microbatch_size % data_axis.size:
             raise ValueError(
-                f"microbatch_size={options.microbatch_size} counts the rows of all {data_axis.size} "
-                f"devices of data_axis={axes}. Pass a multiple of {data_axis.size}."
+                f"microbatch_size={options.microbatch_size} counts the rows of all "
+                f"{data_axis.size} devices of data_axis={axes}. Pass a multiple of "
+                f"{data_axis.size}."
             )
         return data_axis if data_axis.size > 1 or data_axis._is_explicit else None
 
@@ -156,7 +157,7 @@ class DataAxis:
 
     def _evenly_divisible(self, x: jax.Array) -> jax.Array:
         """Returns the rows of `x`, padded and reordered so that they divide over the devices."""
-        return x[leftover.dealt(len(x), self.size)] if len(x) % self.size else x
+        return x[leftover.padded_order(len(x), self.size)] if len(x) % self.size else x
 
     def _inner_spec(self, x: jax.Array) -> PartitionSpec:
         """Returns the spec of `x` without the data axis, as it is inside the map."""

@@ -103,7 +103,7 @@ def make_eval_step(
     ) -> Evaluation:
         out, reason = _forward(loss_fn, options, Arguments(params, batch, args, key, model_state))
         result = out.value, out.weight, untagged(out.aux), out.terms
-        result = reductions.spoilt_if(reasons.rejects(reason), result)
+        result = reductions.invalid_if(reasons.rejects(reason), result)
         loss, weight, aux, terms = result
         kinds = ["mean", "sum", *(x.kind for x in tagged_leaves(out.aux))]
         kinds += ["mean", "sum"] * len(out.terms or ())
@@ -160,7 +160,7 @@ def make_map(
 
     def mapped(params: Tree, batch: Tree, *args: Tree, key: jax.Array | None = None) -> Tree:
         out, reason = _forward(function, options, Arguments(params, batch, args, key, None))
-        return reductions.spoilt_if(reasons.rejects(reason), untagged(out.aux))
+        return reductions.invalid_if(reasons.rejects(reason), untagged(out.aux))
 
     return mapped
 

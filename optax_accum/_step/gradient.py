@@ -190,7 +190,7 @@ def _local_gradient(
     return total, Summary(
         counts=Counts(sums, microbatches, dropped),
         reason=reason,
-        aux=reductions.spoilt_if(rejected, aux if result.aux is None else result.aux),
+        aux=reductions.invalid_if(rejected, aux if result.aux is None else result.aux),
         terms=reductions.reduce_terms(collected.terms, weights, axes)
         if collected.terms
         else result.terms,

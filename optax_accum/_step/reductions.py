@@ -53,7 +53,7 @@ def tag(name: str, tree: Tree, kinds: Iterable[str]) -> Tree:
 
 
 def tag_aux(aux: Tree, reductions: Tree) -> Tree:
-    """Returns `aux` with each leaf tagged by its reduction. The default is "mean", for floats only."""
+    """Returns `aux` with each leaf tagged by its reduction, which for floats may be left out."""
     if reductions is None:
         reductions = "mean"
         for path, x in jax.tree.leaves_with_path(aux):
@@ -127,7 +127,7 @@ def merge_model_state(model_state: Tree, weights: jax.Array, axes: array_types.A
     return jax.tree.map(merge, model_state)
 
 
-def spoilt_if(rejected: jax.Array, tree: Tree) -> Tree:
+def invalid_if(rejected: jax.Array, tree: Tree) -> Tree:
     """Returns `tree`, or if `rejected` NaN in each float and the lowest value in each integer."""
 
     def invalidate(x: jax.Array) -> jax.Array:

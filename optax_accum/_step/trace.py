@@ -54,7 +54,7 @@ class Trace:
         return self.traced.result_types
 
     def run(self, inputs: Inputs) -> Results:
-        """Runs the traced function forward on `inputs`. Returns its output and its backward pass."""
+        """Runs the traced function forward on `inputs`. Returns its output and backward pass."""
         out, backward = self.traced(inputs)
         return Results(jax.tree.map(jnp.asarray, out), backward)
 

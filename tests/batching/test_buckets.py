@@ -206,7 +206,7 @@ def test_a_trim_of_ones_own_never_cuts_a_row_that_is_longer_than_every_width():
         ((lambda b: b["mask"] * 1, (4,), 8), {}, r"gave int32\[6, 9\] for 6 rows.*boolean mask"),
         ((lambda b: lengths_of(b).astype("bfloat16"), (4,), 8), {}, "rounds"),
         ((lengths_of, (4,), 8, lambda b, w: take(b, slice(w))), {}, "all their rows"),
-        ((lengths_of, (4,), 8), {"microbatch_size": 2}, "both say how to cut"),
+        ((lengths_of, (4,), 8), {"microbatch_size": 2}, "both say how to split"),
         ((lengths_of, (4,), 18), {"has_aux": True, "aux_reduction": "mean"}, "mixes unrelated"),
         (
             (

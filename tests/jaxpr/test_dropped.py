@@ -3,11 +3,11 @@
 import jax
 import pytest
 
-from optax_accum._jaxpr.dropped import refuse_to_drop
+from optax_accum._jaxpr.dropped import raise_if_dropped
 
 
 def watched(x):
-    return refuse_to_drop({"new": x + 1, "other": x - 1}, x * 2, "The result is lost.")
+    return raise_if_dropped({"new": x + 1, "other": x - 1}, x * 2, "The result is lost.")
 
 
 def test_a_report_without_any_of_its_result_is_refused():
