@@ -49,8 +49,8 @@ class Call(NamedTuple):
         dropped_microbatch: Whether `drop_nonfinite` left a microbatch out of this mean, so the
             scaler must back off.
         to_gradient: If not `None`, the gradient is `to_gradient(buffer)`, and is computed wherever
-            it is read. That saves a float32 copy of the parameters if the mean cannot overwrite the
-            sum, as when the sum is bfloat16.
+            it is read, also inside a gate. That saves a float32 copy of the parameters if the
+            gradient cannot overwrite its source, such as the mean of a bfloat16 sum.
     """
 
     buffer: Tree
@@ -86,7 +86,7 @@ class Call(NamedTuple):
 
     @property
     def is_lazy(self) -> bool:
-        """Whether the gradient began as a sum that stays in memory beside it."""
+        """Whether the gradient is computed from another array, which stays in memory beside it."""
         return self.to_gradient is not None
 
     def with_grads(self, grads: Tree) -> Self:

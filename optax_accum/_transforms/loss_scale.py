@@ -10,6 +10,7 @@ overflows, and doubled after many that do not. With a `growth_interval` of 2:
 """
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -230,12 +231,17 @@ class _Scaler(Stage):
             )
 
         onward = call._replace(is_unscaled=False, dropped_microbatch=False)
-        # In these cases the gate may open for NaNs: on a flush, or on a device with only padding.
-        if inner.accumulators or (data_axes and "weight" in call.extra_args):
-            onward = onward.with_grads(trees.zeros_unless(is_finite, grads))
-        if inner.accumulators:  # A window also counts its empty microbatches, and any flush.
-            onward = onward._replace(is_microbatch=call.is_microbatch & ~overflow)
+        without_nans = functools.partial(trees.zeros_unless, is_finite)
+        if inner.accumulators:
+            # A window also counts its empty microbatches and any flush, so the gate may open for
+            # NaNs. They are masked inside it, where that costs no pass over the gradient.
+            is_microbatch = call.is_microbatch & ~overflow
+            onward = onward._replace(
+                buffer=grads, to_gradient=without_nans, is_microbatch=is_microbatch
+            )
             return Ruling(onward, Decision(~overflow | flush, skip_outcome), record)
+        if data_axes and "weight" in call.extra_args:  # One device may have only padding.
+            onward = onward.with_grads(without_nans(grads))
         if call.params is not None:
             parameters.check_gradients(grads, parameters.select_differentiated(call.params, grads))
         return Ruling(onward, Decision(has_weight & ~overflow, skip_outcome), record)

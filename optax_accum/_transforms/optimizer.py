@@ -81,7 +81,8 @@ class Optimizer:
         def in_dtype_of_param(update: jax.Array, param: jax.Array) -> jax.Array:
             # An 8-bit parameter cannot take a float32 update. For a bfloat16 one beside a lazy
             # gradient, that would be the only float32 array of its size.
-            casts = trees.is_quantized(param) or (call.is_lazy and bfloat16.is_bfloat16(param))
+            saves_memory = call.is_lazy and not has_window and bfloat16.is_bfloat16(param)
+            casts = trees.is_quantized(param) or saves_memory
             return jnp.asarray(update).astype(param.dtype) if casts else update
 
         if call.params is not None and trees.same_structure(updates, call.params):

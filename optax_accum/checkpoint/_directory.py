@@ -176,7 +176,7 @@ class Directory:
                 elif name == str(next_step):
                     if self._is_partial_step(folder):
                         self.delete(step)
-                elif _INCOMPLETE_FILE in _child_names(folder):
+                elif name == str(step) and _INCOMPLETE_FILE in _child_names(folder):
                     self.delete(step)
 
     def delete(self, step: int) -> None:
