@@ -277,3 +277,11 @@ def test_an_error_after_the_step_is_in_place_does_not_deny_it(tmp_path, monkeypa
     monkeypatch.setattr(Directory, "delete", pruned_by_the_other_run)
     assert "Step 2 was saved" in failure(lambda: checkpointer.save(2, [2]))
     assert checkpointer.restore([0]) == [2]
+
+
+def test_a_half_deleted_copy_with_leading_zeros_does_not_cost_the_step_of_that_number(tmp_path):
+    save(tmp_path, 7)
+    (tmp_path / "007").mkdir()
+    (tmp_path / "007/_OPTAX_ACCUM_INCOMPLETE").touch()
+    save(tmp_path, 8)
+    assert Checkpointer(tmp_path).restore([0], 7) == [7]
