@@ -16,8 +16,8 @@ def by_rows(params, batch):
 
 
 def test_the_report_says_what_was_tried_and_few_programs_are_compiled(monkeypatch):
-    cuts, window = [], probe._window
-    monkeypatch.setattr(probe, "_window", lambda *x: cuts.append(x[1]) or window(*x))
+    cuts, window = [], probe._run_step
+    monkeypatch.setattr(probe, "_run_step", lambda *x: cuts.append(x[1]) or window(*x))
     buckets = oa.Buckets(lambda b: b["mask"].sum(1), (4, 9), 4096)
     report = oa.check_loss(mean_loss, make_params(), make_batch(7), buckets=buckets)
     assert report.error < 1e-6 < report.tolerance < 1e-3
