@@ -1,4 +1,17 @@
-"""What a `History` keeps, as plain host values."""
+"""The host values that a `History` keeps, and how each call changes them.
+
+A `Run` has one queue of applied updates and one of skipped windows. Five calls might give:
+
+| outcome of the call | what `add_call` does |
+| --- | --- |
+| `ACCUMULATING` | It stores no event. |
+| `APPLIED` | It appends an `Update` with step 1 to `updates`. |
+| `NONFINITE` | It appends an `Event` to `skips`, with the step of the preceding update, 1. |
+| `EMPTY` | It increments `empty_streak`. |
+| `APPLIED` | It appends an `Update` with step 2, and resets `empty_streak`. |
+
+Users' pickles name this module, its classes and their attributes.
+"""
 
 import collections
 import dataclasses
@@ -14,23 +27,22 @@ from optax_accum._state.reasons import Reason
 from optax_accum._state.states import OptimizationStep, Outcome
 from optax_accum.history._calls import Reading
 
-# What a `Run` stores beside its events.
-STATUS = ("stalled", "total_rejected", "total_dropped", "empty_streak", "initial_norms")
-_NO_VECTORS = np.empty((4, 0), np.float32)
+# The vectors of an update in a run without `track_norms`, which has no groups.
+_NO_VECTORS = np.empty((len(GROUP_COLUMNS), 0), np.float32)
 
 
 class Event(NamedTuple):
-    """A call that closed a window or skipped. NaN stands for what the run does not have.
+    """A call that applied an update or skipped one. A number that the run lacks is NaN.
 
     Attributes:
-        step: The updates applied so far, this one included.
+        step: The number of updates applied so far, including any by this call.
         outcome: What the call did.
         loss: The window's loss.
         weight: The window's weight.
-        loss_scale: The scale after the call.
+        loss_scale: The loss scale after the call.
         noise_scale: The gradient noise scale.
         lifetime_weight: All weight accepted so far.
-        timestamp: Monotonic seconds.
+        timestamp: When the call was recorded, in monotonic seconds.
     """
 
     step: int
@@ -44,9 +56,14 @@ class Event(NamedTuple):
 
 
 class Update(NamedTuple):
-    """An applied update: its event, its vectors in the order of `GROUP_COLUMNS`, and its terms.
+    """An applied update.
 
-    `others` is as in `Reading`. Older pickles have none.
+    Attributes:
+        event: The scalars of the call that applied it.
+        vectors: Four `[groups]` arrays, in the order of `GROUP_COLUMNS`.
+        terms: The loss and the weight of each term of the loss by name, or `None`.
+        others: The scalar `aux` values and the counts of positions by name, or `None`. Older
+            pickles lack this field, so it has a default.
     """
 
     event: Event
@@ -55,22 +72,38 @@ class Update(NamedTuple):
     others: dict[str, float] | None = None
 
     def record(self) -> OptimizationStep:
-        event, (rates, gradients, parameters, updates) = self.event, self.vectors
-        loss = None if math.isnan(event.loss) else event.loss
+        """Returns this update as the public `OptimizationStep`, with `None` for a NaN loss."""
+        learning_rates, gradient_norms, parameter_norms, update_norms = self.vectors
         return OptimizationStep(
-            event.step, rates, gradients, parameters, updates, loss, event.timestamp
+            step=self.event.step,
+            learning_rates=learning_rates,
+            gradient_norms=gradient_norms,
+            parameter_norms=parameter_norms,
+            update_norms=update_norms,
+            loss=none_if_nan(self.event.loss),
+            timestamp=self.event.timestamp,
         )
 
     def term(self, name: str) -> Sequence[float]:
-        """Its loss and weight."""
+        """Returns the loss and weight of the term `name`, or `(nan, 0.0)` if it is absent."""
         return (self.terms or {}).get(name, (math.nan, 0.0))
 
 
 @dataclasses.dataclass
 class Run:
-    """The most recent applied updates, and the most recent skips.
+    """The most recent updates and skips of a run, and its latest status.
 
-    `reasons` counts the calls of the whole run by the name of their `Reason`, if any had one.
+    Attributes:
+        updates: The applied updates, oldest first. The queue has a maximum length.
+        skips: The skipped windows, oldest first. The queue has the same maximum length.
+        group_names: The groups of `track_norms`, in the order of each update's vectors.
+        stalled: Whether the run is overflowing at `min_scale`.
+        total_rejected: The number of microbatches that `accumulate` has rejected.
+        total_dropped: The number of microbatches that `drop_nonfinite` has dropped.
+        empty_streak: How many of the latest windows in a row had no weight.
+        initial_norms: Each group's parameter norm before update 1, if that update was recorded.
+        reasons: For the name of each `Reason`, how many calls of the whole run had it. It is
+            `None` if no call had one.
     """
 
     updates: collections.deque[Update]
@@ -85,88 +118,129 @@ class Run:
 
     @property
     def last_step(self) -> int:
+        """The step of the newest update, or 0 if there is none."""
         return self.updates[-1].event.step if self.updates else 0
 
     def column(self, field: str) -> np.ndarray:
-        """A field of the updates' events."""
+        """Returns one `field` of `Event` for every update, as float `[updates]`."""
         return np.array([getattr(update.event, field) for update in self.updates], float)
 
     def by_group(self, field: str) -> np.ndarray:
-        """A vector of the updates' records, as `[updates, groups]`."""
+        """Returns a vector `field` of `OptimizationStep` for every update: `[updates, groups]`."""
         index = list(GROUP_COLUMNS.values()).index(field)
         rows = [update.vectors[index] for update in self.updates]
         return np.array(rows, float).reshape(len(rows), len(self.group_names))
 
     def term_names(self) -> list[str]:
+        """Returns the sorted names of the terms of the loss that any update has."""
         return sorted({name for update in self.updates for name in update.terms or ()})
 
     def by_term(self) -> np.ndarray:
-        """The terms' losses and weights, as `[updates, terms, 2]`."""
+        """Returns each term's loss and weight as `[updates, terms, 2]`, in `term_names` order."""
         names = self.term_names()
         values = [update.term(name) for update in self.updates for name in names]
         return np.array(values, float).reshape(len(self.updates), len(names), 2)
 
     def other_names(self) -> list[str]:
+        """Returns the sorted names that any update has in its `others`."""
         return sorted({name for update in self.updates for name in update.others or ()})
 
     def others(self, names: Sequence[str]) -> np.ndarray:
-        """As `[updates, names]`, with NaN where an update has none."""
-        values = [(x.others or {}).get(name, math.nan) for x in self.updates for name in names]
+        """Returns these entries of each update's `others` as `[updates, names]`, NaN if absent."""
+        rows = (update.others or {} for update in self.updates)
+        values = [row.get(name, math.nan) for row in rows for name in names]
         return np.array(values, float).reshape(len(self.updates), len(names))
 
     def update_ratios(self) -> np.ndarray:
-        """Update norm over parameter norm; NaN where the parameters are all zero."""
-        updates, params = self.by_group("update_norms"), self.by_group("parameter_norms")
+        """Returns update norm / parameter norm as `[updates, groups]`, NaN for zero parameters."""
+        update_norms = self.by_group("update_norms")
+        parameter_norms = self.by_group("parameter_norms")
         with np.errstate(invalid="ignore"):
-            return updates / np.where(params > 0, params, np.nan)
+            return update_norms / np.where(parameter_norms > 0, parameter_norms, np.nan)
+
+    def loss_scales(self) -> list[float]:
+        """Returns the loss scales of all updates and then of all skips, NaN without a scaler."""
+        return [*self.column("loss_scale"), *(skip.loss_scale for skip in self.skips)]
 
     def kept_skips(self) -> list[Event]:
-        """The skips since the oldest update that is kept."""
-        first = self.updates[0].event.step if self.updates else 0
-        return [skip for skip in self.skips if skip.step >= first - 1]
+        """Returns the skips that came just before the oldest kept update, or later."""
+        first_step = self.updates[0].event.step if self.updates else 0
+        return [skip for skip in self.skips if skip.step >= first_step - 1]
 
 
-def _number(value: SupportsFloat | None) -> float:
-    return math.nan if value is None else float(value)
+def add_call(run: Run, call: Reading, group_names: tuple[str, ...], timestamp: float) -> None:
+    """Adds one unpacked `call` to `run` in place, as the table at the top of this file shows.
 
-
-def add(run: Run, call: Reading, group_names: tuple[str, ...], timestamp: float) -> None:
+    It raises `ValueError` if `group_names` differ from those of the updates in `run`.
+    """
     if run.updates and group_names != run.group_names:
         raise ValueError(
             f"This history has the groups {run.group_names}, but was given {group_names}. "
             "Start a new History."
         )
     run.group_names = group_names
-    if call.stalled is not None:
-        run.stalled = bool(call.stalled)
-    if call.total_rejected is not None:
-        run.total_rejected, run.total_dropped = call.total_rejected, call.total_dropped
-    if call.reason:
-        name, earlier = Reason(call.reason).name, run.reasons or {}
-        run.reasons = earlier | {name: earlier.get(name, 0) + 1}
+    _update_status(run, call)
 
     outcome = Outcome(call.outcome)
-    applied = outcome == Outcome.APPLIED
     if outcome == Outcome.ACCUMULATING:
         return
-    run.empty_streak = run.empty_streak + 1 if outcome == Outcome.EMPTY else 0
     if outcome == Outcome.EMPTY:
+        run.empty_streak += 1
         return
-    counts = call.step, call.total_updates, run.last_step + applied
-    step = next(count for count in counts if count is not None)
-    numbers = map(_number, (call.loss_scale, call.noise_scale, call.lifetime_weight))
-    event = Event._make((step, outcome, call.loss, call.weight, *numbers, timestamp))
-    _go_back(run, step - applied)
-    if not applied:
+    run.empty_streak = 0
+
+    is_applied = outcome == Outcome.APPLIED
+    # The step comes from `track_norms`, else from `accumulate`, else from counting the records.
+    step_counts = call.step, call.total_updates, run.last_step + is_applied
+    step = next(count for count in step_counts if count is not None)
+    event = Event(
+        step=step,
+        outcome=outcome,
+        loss=call.loss,
+        weight=call.weight,
+        loss_scale=_nan_if_none(call.loss_scale),
+        noise_scale=_nan_if_none(call.noise_scale),
+        lifetime_weight=_nan_if_none(call.lifetime_weight),
+        timestamp=timestamp,
+    )
+    _drop_events_after(run, step - is_applied)
+    if not is_applied:
         run.skips.append(event)
         return
     if step == 1 and call.vectors is not None:
-        run.initial_norms = call.vectors[2].tolist()
+        _, _, parameter_norms, _ = call.vectors
+        run.initial_norms = parameter_norms.tolist()
     run.updates.append(Update(event, call.vectors or _NO_VECTORS, call.terms, call.others or None))
 
 
-def _go_back(run: Run, step: int) -> None:
-    """A run that went back to an older checkpoint replaces what it had recorded since."""
+def none_if_nan(value: float) -> float | None:
+    """Returns `value`, or `None` if it is NaN."""
+    return None if math.isnan(value) else value
+
+
+def _nan_if_none(value: SupportsFloat | None) -> float:
+    """Returns `value` as a float, or NaN if it is `None`."""
+    return math.nan if value is None else float(value)
+
+
+def _update_status(run: Run, call: Reading) -> None:
+    """Copies the stall flag and the lifetime counts of `call` into `run`, and counts its reason."""
+    if call.stalled is not None:
+        run.stalled = bool(call.stalled)
+    if call.total_rejected is not None:
+        run.total_rejected = call.total_rejected
+        run.total_dropped = call.total_dropped
+    if call.reason:
+        name = Reason(call.reason).name
+        counts = run.reasons or {}
+        run.reasons = counts | {name: counts.get(name, 0) + 1}
+
+
+def _drop_events_after(run: Run, step: int) -> None:
+    """Removes the updates and skips beyond `step`, and warns if that is more than one update.
+
+    Such events exist if training has gone back to an older checkpoint.
+    """
     if run.last_step > step + 1:
         warnings.warn(
             f"The run went back from update {run.last_step} to {step}, so the History drops the "

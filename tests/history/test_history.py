@@ -66,7 +66,7 @@ def test_recording_reads_nothing_recent_and_outlives_donation(monkeypatch):
     step = jax.jit(lambda state: tx.update(1.0, state, 1.0, weight=1)[1], donate_argnums=0)
     state, read = tx.init(1.0), []
     monkeypatch.setattr(
-        "optax_accum.history._history.add", lambda run, call, *_: read.append(call.step)
+        "optax_accum.history._history.add_call", lambda run, call, *_: read.append(call.step)
     )
     for call in range(1, 301):
         state = step(state)
