@@ -1,4 +1,20 @@
-"""A Flax Linen `TrainState` for our transformations."""
+"""A Flax Linen `TrainState` for our transformations.
+
+Most of this file deals with FP8 layers. Such a layer keeps a `scale` and an `amax_history` of the
+largest magnitudes that it has seen. Flax passes their new values in the place of a gradient, in
+the collection `_overwrite_with_gradient`. Each backward pass adds an entry to the history and may
+change the scale. The full batch would add one entry and use one scale, so a window must too.
+
+For a window of three microbatches, whose largest magnitudes are 3, 5 and 4, the history is:
+
+    before the window     [ 2,  0,  1]
+    after microbatch 1    [-3, -1, -2]    The layer rolls the history left and writes index 0.
+    after microbatch 2    [-5, -1, -2]    A later microbatch can only enlarge that entry.
+    after microbatch 3    [ 5,  1,  2]    The window has closed.
+
+The history is negated while the window is open, because a layer keeps its current scale if its
+history has no positive entry.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Self
@@ -23,8 +39,9 @@ __all__ = ["TrainState"]
 
 
 class TrainState(train_state.TrainState):
-    """Flax's `TrainState`, except that it forwards our keywords and `step` counts applied updates.
+    """A Flax `TrainState` whose `apply_gradients` passes `weight`, `value` and `flush` to `tx`.
 
+    Its `step` counts the applied updates, and not the microbatches.
     `value_and_grad`, `scale_loss` and `metrics` take it in place of the optimizer state.
 
     Example:
@@ -47,7 +64,10 @@ class TrainState(train_state.TrainState):
         tx: optax.GradientTransformation,
         **kwargs: Any,
     ) -> Self:
-        """Creates the state. `step` is an array from the start, so a jitted step traces once."""
+        """Returns the initial state for `params` and `tx`. Other keywords set a subclass's fields.
+
+        Unlike in Flax, `step` is an array from the start, so a jitted step is traced only once.
+        """
         state = super().create(apply_fn=apply_fn, params=params, tx=tx, **kwargs)
         return state.replace(step=new_counter())
 
@@ -60,108 +80,163 @@ class TrainState(train_state.TrainState):
         flush: jax.typing.ArrayLike | None = None,
         **kwargs: Any,
     ) -> Self:
-        """Passes one microbatch to the optimizer. As in Flax, other keywords replace fields.
+        """Passes the gradient of one microbatch to the optimizer, and returns the new state.
 
         A collection of variables, such as `batch_stats={...}`, and the FP8 state in `grads` are
-        taken only from a microbatch that counts: one with a weight and nothing non-finite.
+        taken only from a microbatch that counts: one with a positive weight and nothing non-finite.
+
+        Args:
+            grads: The gradient, with the structure of `params`.
+            weight: The microbatch's scalar weight, such as its number of tokens.
+            value: The microbatch's scalar loss.
+            flush: Whether this microbatch closes the window, even if the window is not full.
+            **kwargs: As in Flax, new values for other fields of the state.
         """
-        given = {"weight": weight, "value": value, "flush": flush}
-        given = {name: arg for name, arg in given.items() if arg is not None}
-        beside = COLLECTION in grads
-        params, grads_of_params = (x["params"] if beside else x for x in (self.params, grads))
+        extra_args = {"weight": weight, "value": value, "flush": flush}
+        extra_args = {name: arg for name, arg in extra_args.items() if arg is not None}
+        has_fp8 = COLLECTION in grads
+        params = self.params["params"] if has_fp8 else self.params
+        param_grads = grads["params"] if has_fp8 else grads
         params, opt_state = apply_gradients(
-            self.tx, grads_of_params, self.opt_state, params, **given
+            self.tx, param_grads, self.opt_state, params, **extra_args
         )
+
         collections = {
-            name: x for name, x in kwargs.items() if _is_collection(x, getattr(self, name, None))
+            name: new_value
+            for name, new_value in kwargs.items()
+            if _is_variable_collection(new_value, getattr(self, name, None))
         }
-        if beside or collections:
-            here, anywhere = _counted((grads, collections), weight, opt_state)
-            kwargs |= {n: _choose(anywhere, x, getattr(self, n)) for n, x in collections.items()}
-        if beside:
-            scales = trees.zeros_unless(here, grads[COLLECTION])
-            scales = collectives.pmax(scales, States(opt_state).axes)
-            scales = _choose(anywhere, self._rolled_once(scales), self.params[COLLECTION])
-            params = {"params": params, COLLECTION: scales}
-        return self._stepped(params, opt_state, **kwargs)
+        if has_fp8 or collections:
+            counts_here, counts_anywhere = _microbatch_counts(
+                (grads, collections), weight, opt_state
+            )
+            for name, collection in collections.items():
+                kwargs[name] = _accept_if(counts_anywhere, collection, getattr(self, name))
+        if has_fp8:
+            fp8_state = trees.zeros_unless(counts_here, grads[COLLECTION])
+            fp8_state = collectives.pmax(fp8_state, States(opt_state).axes)
+            fp8_state = self._merge_fp8_into_window(fp8_state)
+            fp8_state = _accept_if(counts_anywhere, fp8_state, self.params[COLLECTION])
+            params = {"params": params, COLLECTION: fp8_state}
+        return self._after_call(params, opt_state, **kwargs)
 
     def flush(self) -> Self:
-        """Closes a partial window without adding a microbatch, and applies its update."""
-        beside = COLLECTION in self.params
-        params = self.params["params"] if beside else self.params
+        """Closes a partial window without adding a microbatch, and returns the updated state."""
+        has_fp8 = COLLECTION in self.params
+        params = self.params["params"] if has_fp8 else self.params
         updates, opt_state = flush(self.tx, self.opt_state, params)
         params = optax.apply_updates(params, updates)
-        return self._stepped({**self.params, "params": params} if beside else params, opt_state)
+        if has_fp8:
+            params = {**self.params, "params": params}
+        return self._after_call(params, opt_state)
 
-    def _stepped(self, params: Tree, opt_state: optax.OptState, /, **fields: Any) -> Self:
+    def _after_call(self, params: Tree, opt_state: optax.OptState, /, **fields: Any) -> Self:
+        """Returns the state with the new `params`, `opt_state` and other `fields`.
+
+        `step` rises if the optimizer applied an update. Any FP8 histories in `params` are negated
+        if the window is still open.
+        """
         records = reader.records_on_device(opt_state)
-        applied = outcomes.outcome_of(records) == Outcome.APPLIED
-        step = increment(jnp.asarray(self.step), applied)
-        if COLLECTION in params and (windows := States(records).accumulators):
-            is_open = windows[0].window.total_weight > 0
-            params = {**params, COLLECTION: _frozen_if(is_open, params[COLLECTION])}
+        is_applied = outcomes.outcome_of(records) == Outcome.APPLIED
+        step = increment(jnp.asarray(self.step), is_applied)
+        if COLLECTION in params and (is_open := _is_window_open(records)) is not None:
+            params = {**params, COLLECTION: _freeze_scales_if(is_open, params[COLLECTION])}
         return self.replace(step=step, params=params, opt_state=opt_state, **fields)
 
-    def _rolled_once(self, new: Tree) -> Tree:
-        """Gives a window one entry in each history, its largest, as the full batch would."""
-        windows = States(reader.records_on_device(self.opt_state)).accumulators
-        if not windows:
-            return new
+    def _merge_fp8_into_window(self, fp8_state: Tree) -> Tree:
+        """Returns a microbatch's `fp8_state` merged with the stored FP8 state of its window.
 
-        is_open = windows[0].window.total_weight > 0
-        shapes = {trees.path_name(path): x.shape for path, x in jax.tree.leaves_with_path(new)}
+        The first microbatch of a window replaces the stored state. A later one keeps the stored
+        scales, and can only raise the newest entry of each history.
+        """
+        is_open = _is_window_open(reader.records_on_device(self.opt_state))
+        if is_open is None:
+            return fp8_state
+        shapes = {
+            trees.path_name(path): leaf.shape for path, leaf in jax.tree.leaves_with_path(fp8_state)
+        }
 
-        def merge(path: jax.tree_util.KeyPath, new: jax.Array, old: jax.Array) -> jax.Array:
+        def merge(path: jax.tree_util.KeyPath, new: jax.Array, stored: jax.Array) -> jax.Array:
+            """Returns the merged value of one scale or history."""
             name = trees.path_name(path)
             if "amax_history" not in name:
-                return jnp.where(is_open, old, new)
-            # `nn.scan` and `nn.vmap` add axes. Time is the one along which the scale has one entry.
-            scale = shapes[name.replace("amax_history", "scale")]
-            newest = tuple(slice(n) for n in scale)
-            return jnp.where(is_open, abs(old).at[newest].max(new[newest]), new)
+                return jnp.where(is_open, stored, new)
+            # `nn.scan` and `nn.vmap` add axes. The time axis is where the scale has one entry.
+            scale_shape = shapes[name.replace("amax_history", "scale")]
+            newest = tuple(slice(size) for size in scale_shape)
+            merged = abs(stored).at[newest].max(new[newest])
+            return jnp.where(is_open, merged, new)
 
-        return jax.tree.map_with_path(merge, new, self.params[COLLECTION])
+        return jax.tree.map_with_path(merge, fp8_state, self.params[COLLECTION])
 
 
-def _frozen_if(is_open: jax.Array, collection: Tree) -> Tree:
-    """Negates the histories while a window is open, so that all its microbatches get one scale.
+def _is_window_open(opt_state: optax.OptState) -> jax.Array | None:
+    """Returns whether the window has any weight in it, or `None` if there is no `accumulate`."""
+    accumulators = States(opt_state).accumulators
+    return accumulators[0].window.total_weight > 0 if accumulators else None
 
-    An FP8 layer keeps the scale that it has unless its history holds a positive number.
+
+def _freeze_scales_if(is_open: jax.Array, fp8_state: Tree) -> Tree:
+    """Returns `fp8_state` with negative histories if the window `is_open`, and else positive ones.
+
+    An FP8 layer keeps its current scale unless its history has a positive entry. All microbatches
+    of a window therefore get the same scale.
     """
 
-    def frozen(path: jax.tree_util.KeyPath, x: jax.Array) -> jax.Array:
-        return jnp.where(is_open, -abs(x), abs(x)) if "amax_history" in trees.path_name(path) else x
+    def set_sign(path: jax.tree_util.KeyPath, leaf: jax.Array) -> jax.Array:
+        """Returns a history with the right sign, and any other leaf unchanged."""
+        if "amax_history" not in trees.path_name(path):
+            return leaf
+        return jnp.where(is_open, -abs(leaf), abs(leaf))
 
-    return jax.tree.map_with_path(frozen, collection)
-
-
-def _is_collection(new: Tree, old: Tree) -> bool:
-    """Whether `new` replaces variables that can be held back. Keys and counters always go on."""
-    leaves = jax.tree.leaves(new)
-    fits = trees.same_structure(new, old) and [*map(jnp.shape, leaves)] == [
-        *map(jnp.shape, jax.tree.leaves(old))
-    ]
-    return isinstance(new, Mapping) and fits and any(map(trees.is_inexact, leaves))
+    return jax.tree.map_with_path(set_sign, fp8_state)
 
 
-def _counted(
+def _is_variable_collection(new: Tree, old: Tree) -> bool:
+    """Returns whether `new` is a mapping with floats, and has the structure and shapes of `old`.
+
+    Only such a field keeps its old value after a microbatch that does not count. Any other field,
+    such as a random key or a counter, is always replaced.
+    """
+    if not isinstance(new, Mapping) or not trees.same_structure(new, old):
+        return False
+    new_leaves = jax.tree.leaves(new)
+    new_shapes = [jnp.shape(leaf) for leaf in new_leaves]
+    old_shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(old)]
+    return new_shapes == old_shapes and any(map(trees.is_inexact, new_leaves))
+
+
+def _microbatch_counts(
     values: Tree, weight: jax.typing.ArrayLike | None, opt_state: optax.OptState
 ) -> tuple[jax.Array, jax.Array]:
-    """Whether this microbatch counts on this device, and whether it does on any."""
+    """Returns two boolean scalars: whether the microbatch counts on this device, and on any.
+
+    It counts on a device where its `weight` is positive. It counts nowhere if some device has an
+    invalid weight, or a positive weight and non-finite `values`, or if the optimizer's new state
+    `opt_state` reports a spike.
+    """
     weight = checks.as_weight(1 if weight is None else weight)
-    finite = trees.all_finite(list(filter(trees.is_inexact, jax.tree.leaves(values))))
-    here = weight > 0
-    flags = (here, ~checks.is_valid_weight(weight) | (here & ~finite))
-    any_weight, spoilt = collectives.any_device(flags, States(opt_state).axes)
-    sound = ~spoilt & (outcomes.outcome_of(opt_state) != Outcome.SPIKE)
-    return here & sound, any_weight & sound
+    float_leaves = [leaf for leaf in jax.tree.leaves(values) if trees.is_inexact(leaf)]
+    is_finite = trees.all_finite(float_leaves)
+    has_weight = weight > 0
+    is_invalid = ~checks.is_valid_weight(weight) | (has_weight & ~is_finite)
+    any_has_weight, any_is_invalid = collectives.any_device(
+        (has_weight, is_invalid), States(opt_state).axes
+    )
+    is_accepted = ~any_is_invalid & (outcomes.outcome_of(opt_state) != Outcome.SPIKE)
+    return has_weight & is_accepted, any_has_weight & is_accepted
 
 
-def _choose(counted: jax.Array, new: Tree, old: Tree) -> Tree:
-    """`new` if it counted. A device that had only padding may still have NaN, and keeps `old`."""
+def _accept_if(counts: jax.Array, new: Tree, old: Tree) -> Tree:
+    """Returns the tree `new` if the boolean scalar `counts` is true, and else the tree `old`.
 
-    def choose(new: jax.Array, old: jax.Array) -> jax.Array:
-        usable = counted & jnp.isfinite(new).all() if trees.is_inexact(new) else counted
-        return jnp.where(usable, new, old)
+    A leaf that is not finite always keeps its old value. A device that had only padding may have
+    such a leaf, even though the microbatch counts on another device.
+    """
+
+    def choose(new_leaf: jax.Array, old_leaf: jax.Array) -> jax.Array:
+        """Returns `new_leaf` if it counts and is finite, and else `old_leaf`."""
+        is_usable = counts & jnp.isfinite(new_leaf).all() if trees.is_inexact(new_leaf) else counts
+        return jnp.where(is_usable, new_leaf, old_leaf)
 
     return jax.tree.map(choose, new, old)
