@@ -12,9 +12,9 @@ from optax_accum._jaxpr.dropped import raise_if_dropped
 from optax_accum._state.metrics import Metrics, metrics
 from optax_accum._state.states import Outcome
 from optax_accum._step import train
+from optax_accum._step.loss_checks import adapt_loss, check_keywords
 from optax_accum._step.modules import ModuleParts, functional
 from optax_accum._step.options import Options
-from optax_accum._step.signatures import check_keywords, fitted
 from optax_accum._step.whole_batch import LossFn
 from optax_accum._transforms import accumulation
 from optax_accum._transforms.gradients import Mask
@@ -93,7 +93,7 @@ def make_step(
         -3.0 1 3.0
     """
     options = Options.from_arguments(locals())
-    loss_fn = fitted(loss_fn, options)
+    loss_fn = adapt_loss(loss_fn, options)
 
     def step(
         model: nnx.Module,

@@ -12,9 +12,9 @@ from optax_accum._batching.buckets import Buckets
 from optax_accum._check.causes import check_cast, percent
 from optax_accum._check.checker import MAX_EXACT_TOLERANCE, Checker
 from optax_accum._check.subject import Subject
+from optax_accum._step.loss_checks import adapt_loss
 from optax_accum._step.model import Arguments
 from optax_accum._step.options import Options
-from optax_accum._step.signatures import fitted
 from optax_accum._step.whole_batch import LossFn
 from optax_accum._transforms.gradients import Mask
 from optax_accum._util import checks
@@ -140,7 +140,7 @@ def check_loss(
         compute_dtype=compute_dtype,
         keep_float32=keep_float32,
     )
-    loss_fn = fitted(loss_fn, Options(buckets=buckets))
+    loss_fn = adapt_loss(loss_fn, Options(buckets=buckets))
     leaves = jax.tree.leaves((params, batch, args))
     if any(checks.is_traced(x) or isinstance(x, jax.ShapeDtypeStruct) for x in leaves):
         raise TypeError("check_loss reads its arguments' values. Pass real arrays, outside jit.")

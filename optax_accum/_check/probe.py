@@ -26,7 +26,7 @@ from optax_accum._jaxpr.arithmetic import computing_dtypes
 from optax_accum._jaxpr.traced import Traced
 from optax_accum._state import reasons
 from optax_accum._step.gradient import Start, batch_gradient
-from optax_accum._step.signatures import with_prefix_ids
+from optax_accum._step.loss_checks import with_prefix_ids
 from optax_accum._transforms.summing import Summing
 from optax_accum._util import arithmetic, randomness, trees
 from optax_accum._util.trees import Tree

@@ -15,7 +15,7 @@ from optax_accum._batching import leftover, plan
 from optax_accum._devices import placement
 from optax_accum._devices.array_types import Axes
 from optax_accum._step.model import Arguments
-from optax_accum._step.options import Options, Spread
+from optax_accum._step.options import DataSplit, Options
 from optax_accum._util import arithmetic, trees
 from optax_accum._util.trees import Tree
 
@@ -76,8 +76,10 @@ class DataAxis:
         them.
         """
         batch = jax.tree.map(jnp.asarray, arguments.batch)
-        spread = Spread(self.mesh, self.size, plan.count_rows(batch))
-        options = dataclasses.replace(options, data_axis=None, axes=self.axes, spread=spread)
+        data_split = DataSplit(self.mesh, self.size, plan.count_rows(batch))
+        options = dataclasses.replace(
+            options, data_axis=None, axes=self.axes, data_split=data_split
+        )
         rest = arguments._replace(batch=None), *shared
         explicit = [axis for axis in self.mesh.explicit_axes if axis not in self.axes]
         given, result_specs = (batch, trees.arrays(rest)), []

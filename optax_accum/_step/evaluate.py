@@ -17,11 +17,11 @@ from optax_accum._step import reductions
 from optax_accum._step.data_axis import DataAxis, once_cast
 from optax_accum._step.evaluation import Evaluation
 from optax_accum._step.loss import Loss
+from optax_accum._step.loss_checks import adapt_loss
 from optax_accum._step.model import Arguments, Form
 from optax_accum._step.objectives import features
 from optax_accum._step.options import Options
 from optax_accum._step.results import Output, as_term
-from optax_accum._step.signatures import fitted
 from optax_accum._step.whole_batch import LossFn, WholeBatch
 from optax_accum._transforms.gradients import Mask, cast_parameters
 from optax_accum._util import parameters, trees
@@ -92,7 +92,7 @@ def make_eval_step(
         4.0 4.0
     """
     options = Options.from_arguments(locals(), axes=array_types.as_axes(axis_name))
-    loss_fn = fitted(loss_fn, options)
+    loss_fn = adapt_loss(loss_fn, options)
 
     def evaluate(
         params: Tree,
@@ -156,7 +156,7 @@ def make_map(
     if isinstance(fn, WholeBatch):
         raise TypeError("make_map takes a function that returns only values, and no whole_batch.")
     options = Options.from_arguments(locals(), has_only_values=True)
-    function = fitted(fn, options)
+    function = adapt_loss(fn, options)
 
     def mapped(params: Tree, batch: Tree, *args: Tree, key: jax.Array | None = None) -> Tree:
         out, reason = _forward(function, options, Arguments(params, batch, args, key, None))

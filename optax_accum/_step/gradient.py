@@ -251,7 +251,7 @@ def _add_microbatch(
             loss_scale=start.loss_scale,
             number=number,
             axes=axes,
-            drop_together=not model.options.spread,
+            drop_together=not model.options.data_split,
         )
     counts = optax.tree.add(counts, added._replace(microbatches=jnp.int32(1)))
     invalid = ~out.is_valid & summing.weighted
@@ -271,7 +271,7 @@ def _check_summing(model: TracedModel, summing: Summing) -> None:
             f"`accumulate` has {option}, but {model.form.value} needs every microbatch at its true "
             "weight. Leave it out. To survive an overflow, pass max_replays to make_step."
         )
-    if model.options.spread and not summing.weighted:
+    if model.options.data_split and not summing.weighted:
         raise ValueError(
             "With weighted=False and data_axis, each device's part of a microbatch would count as "
             "1, and not the microbatch. Leave one of them out."

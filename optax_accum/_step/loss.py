@@ -22,7 +22,7 @@ from optax_accum._devices import array_types
 from optax_accum._devices.array_types import match_type
 from optax_accum._state import reasons
 from optax_accum._state.reasons import Reason
-from optax_accum._step import refusals, samples
+from optax_accum._step import loss_checks, samples
 from optax_accum._step.model import Arguments, Form, TracedModel
 from optax_accum._step.options import Options
 from optax_accum._step.results import Output
@@ -59,8 +59,8 @@ class Loss:
         if any(usage.reads[number] for number in plan.misfits):
             raise _misfit_error(plan, options, usage.reads)
         if model.form in (Form.MEAN, Form.TERMS):
-            refusals.check_weights(model.traces[0], options.packs)
-        refusals.check_rows_stay_apart(
+            loss_checks.check_weights(model.traces[0], options.packs)
+        loss_checks.check_rows_stay_apart(
             model.inputs(examples[0], {}),
             model.forward_trace,
             has_one_microbatch=plan.most_microbatches == 1 and not options.axes,
@@ -131,7 +131,7 @@ class Loss:
 def usage_of(model: TracedModel) -> Usage:
     """Returns what a plan has to know of the model, such as which arrays of the batch it reads."""
     options, results = model.options, tagged_leaves(model.traces[-1].types.output)
-    is_tied = options.own_axes and any(x.is_tied_to_device(options.axes) for x in model.traces)
+    is_tied = options.user_axes and any(x.is_tied_to_device(options.axes) for x in model.traces)
     reads = [any(flags) for flags in zip(*(trace.reads() for trace in model.traces))]
     state_sources = model.traces[0].sources(lambda out: [out.model_state[i] for i in model.state])
     has_totals = any(x.kind in ("sum", "mean") for x in results) or "rows" in state_sources

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from optax_accum._batching.plan import Microbatch, PackedRows
 from optax_accum._devices import array_types, collectives, host_memory
 from optax_accum._jaxpr.backward import Backward
-from optax_accum._step import refusals, results
+from optax_accum._step import loss_checks, results
 from optax_accum._step.options import Options
 from optax_accum._step.results import Output
 from optax_accum._step.trace import (
@@ -233,7 +233,7 @@ class TracedModel:
         def forward(trained: Tree) -> tuple[Tree, Output]:
             floats = parameters.with_trained(inputs.params, trained)
             out = self.forward(inputs._replace(params=floats), fixed)
-            refusals.check_axes(out.value, trained)
+            loss_checks.check_axes(out.value, trained)
             return trees.only_floats(out.value), out
 
         value, pullback, out = jax.vjp(forward, parameters.trained(inputs.params), has_aux=True)

@@ -22,7 +22,7 @@ from optax_accum._util import checks
 from optax_accum._util.trees import Tree
 
 
-class Spread(NamedTuple):
+class DataSplit(NamedTuple):
     """How `data_axis` has split a batch.
 
     Attributes:
@@ -46,7 +46,7 @@ class Options:
             `data_axis`.
         steps: The `accumulation_steps`, if that is an int.
         has_only_values: Whether the function returns values and no loss, as for `make_map`.
-        spread: Inside the map of `data_axis`, how the batch was split over its devices.
+        data_split: Inside the map of `data_axis`, how the batch was split over its devices.
     """
 
     microbatch_size: int | None = None
@@ -61,7 +61,7 @@ class Options:
     axes: Axes = ()
     steps: int | None = 1
     has_only_values: bool = False
-    spread: Spread | None = None
+    data_split: DataSplit | None = None
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any], **others: Any) -> Self:
@@ -110,9 +110,9 @@ class Options:
             )
 
     @property
-    def own_axes(self) -> Axes:
+    def user_axes(self) -> Axes:
         """The axes of the user's own `pmap` or `shard_map`, which the loss may reduce over."""
-        return () if self.spread else self.axes
+        return () if self.data_split else self.axes
 
     @property
     def packs(self) -> bool:
@@ -126,7 +126,7 @@ class Options:
 
     def plan(self, batch: Tree) -> Plan:
         """Returns the plan for this device's rows, which is yet to be `arranged`."""
-        _, devices, rows = self.spread or (None, 1, 0)
+        _, devices, rows = self.data_split or (None, 1, 0)
 
         def plan_even_share(batch: Tree) -> Plan:
             if self.buckets is None:
@@ -142,6 +142,6 @@ class Options:
 
     def gather(self, x: jax.Array) -> jax.Array:
         """From an array of this device's rows, returns that of the whole batch, in its order."""
-        _, devices, rows = self.spread or (None, 1, 0)
+        _, devices, rows = self.data_split or (None, 1, 0)
         x = collectives.all_gather(x, self.axes)
         return x[leftover.places(rows, devices)] if rows % devices else x

@@ -69,7 +69,7 @@ def read(results: Tree, loss_fn: LossFn, options: Options, model_state: Tree) ->
         out = _terms(value, weight, options)
     else:
         loss = checks.as_scalar("loss", value, "Reduce it over the microbatch.")
-        array_types.check_loss_is_local(loss, options.own_axes)
+        array_types.check_loss_is_local(loss, options.user_axes)
         out = Output(loss, checks.as_weight(weight))
     aux = results[2] if len(results) > 2 + stateful else None
     return out._replace(
@@ -136,7 +136,7 @@ def _terms(value: Tree, weight: Tree, options: Options) -> Output:
     losses = as_losses(value)
     weights = {name: checks.as_weight(weight[name], f"weight[{name!r}]") for name in losses}
     for loss in losses.values():
-        array_types.check_loss_is_local(loss, options.own_axes)
+        array_types.check_loss_is_local(loss, options.user_axes)
     # A count stays an integer, so that the lifetime total is exact. Their sum might not fit one.
     are_integers = all(jnp.can_cast(x.dtype, jnp.int32) for x in weights.values())
     counts = jnp.stack([x.astype(jnp.int32 if are_integers else float) for x in weights.values()])
@@ -156,7 +156,7 @@ def _features(value: Tree, weight: Tree, reduction: Tree, options: Options) -> O
         weight = checks.as_weight(checks.as_scalar("weight", weight, fix))
     kinds = boxes.per_leaf_values("reduction", reduction, value)
     features = map_tagged(widen, reductions.tag("features", value, kinds))
-    return Output(array_types.mark_varying(features, options.own_axes), weight)
+    return Output(array_types.mark_varying(features, options.user_axes), weight)
 
 
 def _check_names(losses: Tree, weights: Tree) -> None:

@@ -143,8 +143,8 @@ def trace_model(
 
     `is_row` is a prefix tree of `inputs` that is true for the arrays of the batch.
     """
-    if options.spread:
-        mesh, axes = options.spread.mesh, options.axes
+    if options.data_split:
+        mesh, axes = options.data_split.mesh, options.axes
         traced = replica.trace(function, inputs, fixed, mesh=mesh, axes=axes, is_row=is_row)
     else:
         traced = Traced.from_function(lambda inputs: function(inputs, fixed), inputs)

@@ -19,9 +19,9 @@ from optax_accum._state.metrics import Metrics
 from optax_accum._state.reader import States
 from optax_accum._state.sharding import keep_statistics_replicated
 from optax_accum._state.states import Outcome
+from optax_accum._step.loss_checks import adapt_loss, check_keywords
 from optax_accum._step.model import Arguments
 from optax_accum._step.options import Options
-from optax_accum._step.signatures import check_keywords, fitted
 from optax_accum._step.updates import Updater, with_replays
 from optax_accum._step.whole_batch import LossFn
 from optax_accum._transforms import half_precision, mean
@@ -142,7 +142,7 @@ def make_step(
         -3.0 3.0
     """
     options = Options.from_arguments(locals())
-    loss_fn = fitted(loss_fn, options)
+    loss_fn = adapt_loss(loss_fn, options)
     options = options_for(tx, options)
 
     def step(

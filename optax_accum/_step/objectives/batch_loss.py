@@ -68,7 +68,7 @@ class BatchLoss:
                 module = fixed.model(parameters.with_trained(params, floats[1]))
                 value = _call(model, module, features | floats[0], fixed.args, batch)
                 return multiply_loss(
-                    array_types.mark_varying(value.loss, options.own_axes), scale
+                    array_types.mark_varying(value.loss, options.user_axes), scale
                 ), value
 
             floats = {name: x for name, x in features.items() if trees.is_inexact(x)}
