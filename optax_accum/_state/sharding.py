@@ -149,9 +149,11 @@ def keep_statistics_replicated(state: optax.OptState, params: Tree) -> optax.Opt
 
     def place(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
         is_small = checks.is_traced(leaf) and 1 < leaf.size <= largest_statistic
-        if not is_small or host_memory.is_on_host(leaf) or mirrored(path, leaf) is not None:
+        if not is_small or mirrored(path, leaf) is not None:
             return leaf
-        return jax.lax.with_sharding_constraint(leaf, NamedSharding(mesh, PartitionSpec()))
+        replicated = NamedSharding(mesh, PartitionSpec())
+        placed = jax.lax.with_sharding_constraint(host_memory.on_device(leaf), replicated)
+        return host_memory.back_on_host(placed, leaf)
 
     return jax.tree.map_with_path(place, state)
 

@@ -90,6 +90,16 @@ def test_the_fused_step_equals_the_full_batch(name):
     assert step._cache_size() == 1
 
 
+@pytest.mark.slow
+def test_small_statistics_come_back_replicated():
+    tx = OPTIMIZERS["factored"]
+    params, state = start(tx, make_mesh((2,)))
+    step = jax.jit(oa.make_step(mean_loss, tx, microbatch_size=4, data_axis="data"))
+    new_state = step(params, state, BATCHES[0])[1]
+    for new, old in zip(jax.tree.leaves(new_state), jax.tree.leaves(state)):
+        assert new.sharding.is_equivalent_to(old.sharding, old.ndim)
+
+
 @pytest.mark.parametrize("explicit", sweep([False, True], [False]))
 def test_with_data_axis_and_replays(explicit):
     mesh, tx = make_mesh((4,), explicit=explicit), guarded(ADAM, 1)
