@@ -82,12 +82,18 @@ def owners(skips: jax.Array, width: int) -> jax.Array:
 def room_needed(lengths: jax.Array, skips: jax.Array, width: int, capacity: int) -> jax.Array:
     """Returns `[2, sequences]`: the room that each needs to join the run before it, in two ways.
 
-    The first way keeps each subtree whole if it fits a packed row, whose width is the `capacity`.
-    It asks for more than that where a sequence shares nothing, or little within a tree that has to
-    be split anyway. So those start runs, which pack well if they are small.
+    The first way keeps each subtree whole if it fits a packed row. It asks for `capacity + 1`,
+    which forces a new run, where a sequence shares nothing, or little within a tree that has to be
+    split anyway. Such runs pack well if they are small.
 
     The second way fills each row before it starts the next, which is better for large subtrees. It
     keeps only pairs together, since a loss such as DPO then needs one pass.
+
+    Args:
+        lengths: `[sequences]`, in depth-first order.
+        skips: `[sequences]`, how many leading positions each shares with the one before it.
+        width: The most positions that a sequence can have.
+        capacity: The width of a packed row.
     """
     count = len(lengths)
     numbers = jnp.arange(count, dtype=jnp.int32)

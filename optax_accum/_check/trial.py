@@ -95,7 +95,11 @@ class Trial:
 
     @property
     def noise(self) -> float:
-        """Returns the relative error that rounding causes in the runs or in the reference."""
+        """Returns the relative error that rounding alone causes in this trial.
+
+        That is the larger of the noise of the split run and that of the reference. With a
+        `fixed_tolerance`, nothing is measured, and it is that tolerance divided by `_NOISE_MARGIN`.
+        """
         if self.fixed_tolerance:
             return self.fixed_tolerance / _NOISE_MARGIN
         return max(self._grouping_noise, self._reference_noise)

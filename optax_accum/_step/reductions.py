@@ -141,7 +141,9 @@ def invalid_if(rejected: jax.Array, tree: Tree) -> Tree:
 def _reduce(x: jax.Array, weights: jax.Array, kind: str, axes: array_types.Axes) -> jax.Array:
     """Reduces `[microbatches, ...]` to `[...]` over all devices, by "mean", "sum", "max" or "min".
 
-    The mean is weighted by `weights`, and a microbatch of weight 0 never takes part.
+    The mean is weighted by `weights`, and is NaN if all are 0. A microbatch of weight 0 never takes
+    part. Booleans become int32. A mean of integers, or a sum of 32-bit ones, has the dtype of
+    `weights`.
     """
     is_short = not trees.is_inexact(x) and x.dtype.itemsize < 4
     x = x.astype(jnp.int32) if x.dtype == bool or (is_short and kind == "sum") else trees.widen(x)

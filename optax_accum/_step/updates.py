@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from optax_accum._devices.array_types import match_type, zeros_of_type
+from optax_accum._devices.array_types import Axes, match_type, zeros_of_type
 from optax_accum._state import reasons, sums
 from optax_accum._state.metrics import Metrics, describe, metrics
 from optax_accum._state.reader import States
@@ -127,8 +127,11 @@ class Updater:
         described = described.replace(loss=jnp.where(is_blocked, jnp.nan, described.loss))
         return Update(params, state, described, summary)
 
-    def _gradient(self, summing: Summing, params: Tree, start: Start) -> Tree:
-        """Returns the result of `batch_gradient` for these values of the parameters."""
+    def _gradient(self, summing: Summing, params: Tree, start: Start) -> tuple[Tree, Summary, Axes]:
+        """Runs `batch_gradient` with these values for the parameters that the optimizer updates.
+
+        Returns the gradient sum, the batch's summary, and the axes along which that sum is split.
+        """
         arguments = self.arguments._replace(params=parameters.merge(self.arguments.params, params))
         return batch_gradient(self.loss_fn, self.options, summing, arguments, start)
 
@@ -142,7 +145,11 @@ class Updater:
         return Call(None, params, self.keywords | {"value": loss}, applies=True)
 
     def _on_mesh(self, function: Callable[..., Tree], given: Tree, like: Tree) -> Tree:
-        """Returns `function(*given)`. Under `data_axis`, it is sharded `like` that tree."""
+        """Returns `function(*given)`.
+
+        Under `data_axis` on a mesh with Explicit axes, it runs with those as Auto, and its result
+        is then sharded as the tree `like` is. Otherwise `like` is not read.
+        """
         data_axis = DataAxis.find(self.options, self.arguments)
         return data_axis.left_to_compiler(function, given, like) if data_axis else function(*given)
 

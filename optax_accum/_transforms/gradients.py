@@ -162,10 +162,12 @@ def value_and_grad(
 def _weighable_gradient(
     backward: Backward, loss: jax.Array, factor: jax.Array, axes: array_types.Axes
 ) -> Tree:
-    """Runs a backward pass that crosses devices, with each loss weighted by `factor`.
+    """Returns this device's gradient from a backward pass that crosses devices.
 
-    `accumulate` multiplies each device's gradient by its factor again. So the result is divided by
-    that, and the weighted sum over the devices is exact.
+    The gradients have an exact sum once `accumulate` multiplies each by its device's `factor`. For
+    that, each loss enters the pass with its factor's share of the largest factor, and the result is
+    divided by that share. A device of weight 0 would lose its part, so if there is one, the
+    gradients are first all-reduced and shared among the others.
     """
     share, _ = split_factor(factor.astype(loss.dtype), axes)
     share = array_types.mark_varying(share, axes)
