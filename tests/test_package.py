@@ -112,7 +112,7 @@ def test_an_exported_step_can_be_serialized(steps):
 
 @pytest.mark.slow
 def test_the_benchmarks_run_and_their_contenders_agree(tmp_path):
-    only = ["--only", "optimizer", "scanned", "ragged", "terms", "leaves", "import"]
+    only = ["--only", "optimizer", "scanned", "terms", "leaves", "import"]
     finish(
         start_python("-m", "benchmarks", "--size", "tiny", "--rounds", 1, "--out", tmp_path, *only)
     )

@@ -38,7 +38,7 @@ class Grid(NamedTuple):
         if not shapes:
             raise ValueError(
                 f"Buckets takes axis {axis} for the positions, but no array of the batch has such "
-                "an axis. Name theirs with `axis`, or say what to trim with `trim`."
+                "an axis. Name theirs with `axis`, or say what to cut with `trim`."
             )
         measured = [leaves[n].shape[: axis + 1] for n in sorted(numbers) if leaves[n].ndim > axis]
         if traced.result_types.ndim == axis + 1:
@@ -138,7 +138,7 @@ def measure(buckets: Buckets, batch: Tree, grid: Grid | None) -> Spans:
 
 def misfit_error(buckets: Buckets, misfits: list[str]) -> ValueError:
     """Returns the error for arrays that the model reads, and that have no place in a microbatch."""
-    fix = "Say what to trim with trim=lambda microbatch, width: ..."
+    fix = "Say what to cut with trim=lambda microbatch, width: ..."
     if buckets.pack:
         fix = (
             "Read an array that covers only the answers in the `loss` of whole_batch, or pad it "

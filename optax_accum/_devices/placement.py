@@ -17,7 +17,7 @@ def check_axes(argument: str, axes: Axes, mesh: Mesh | AbstractMesh) -> None:
     """Raises `ValueError` unless the `axes` of an `argument` are distinct axes of `mesh`."""
     if not axes or len(set(axes).intersection(mesh.axis_names)) != len(axes):
         raise ValueError(
-            f"{argument}={axes} does not fit the mesh. Name one or more of its axes, each once: "
+            f"{argument}={axes} does not fit. Name one or more of the mesh's axes, each once: "
             f"{mesh.axis_names}."
         )
 

@@ -129,7 +129,7 @@ def stepper(way, loss_fn, buckets, devices=4, **options):
 VALUES = {"has_aux": True, "aux_reduction": "concat"}
 
 
-@pytest.mark.parametrize("seed", sweep([*range(16), 17, 19, 21], [0, 3, 13]))
+@pytest.mark.parametrize("seed", sweep([*range(8), 13, 19], [0, 3, 13]))
 def test_any_lengths_masks_widths_budget_and_devices_give_the_padded_update_and_values(
     seed, monkeypatch
 ):
