@@ -130,7 +130,8 @@ def no_model(cut: oa.Buckets, devices: int = 1) -> Any:
     """A step that only cuts its batch, and gives the positions. The budget is each device's."""
 
     def loss_fn(param: Any, rows: Any, segment_ids: Any = None, positions: Any = None) -> Any:
-        return param * rows.sum(), (rows != PAD if segment_ids is None else segment_ids != 0).sum()
+        is_real = rows != PAD if segment_ids is None else segment_ids != 0
+        return param * rows.mean(where=is_real), is_real.sum()
 
     tx = oa.accumulate(optax.identity(), axis_name="data")
     step = oa.make_step(loss_fn, tx, buckets=cut)
