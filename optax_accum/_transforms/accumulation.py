@@ -217,6 +217,7 @@ class Accumulator:
 
         Returns the updates or the new parameters, the new state, and the outcome.
         """
+        call = call.with_grads(call.grads)  # A lazy gradient is computed once from here on.
         self._check(call, state)
         keywords = dict(call.extra_args)
         weight, loss = keywords.pop("weight", None), keywords.pop("value", None)

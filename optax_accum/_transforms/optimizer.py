@@ -72,6 +72,7 @@ class Optimizer:
 
     def _update_on_device(self, call: Call, state: Tree) -> tuple[Tree, Tree, jax.Array]:
         """As `update`, for parameters and a state that are all in device memory."""
+        call = call.with_grads(call.grads)  # A lazy gradient is computed once from here on.
         # An `accumulate` further in handles the FP8 state itself.
         has_window = bool(States(state).accumulators)
         grads = call.grads if has_window else arithmetic.without_fp8(call.grads)

@@ -48,8 +48,8 @@ class Blocks:
     def from_arrays(cls, where: jax.Array, arrays: Sequence[jax.Array]) -> Self:
         """Returns the blocks for `where`, by the shardings of it and of the `arrays`."""
         shardings = [jax.typeof(x).sharding for x in (*arrays, where)]
-        meshes = [jax.sharding.get_abstract_mesh(), *(x.mesh for x in shardings)]
-        mesh = next((x for x in meshes if not x.empty), meshes[0])
+        mesh = placement.current_mesh((arrays, where))
+        mesh = jax.sharding.get_abstract_mesh() if mesh is None else mesh
         spec = max((tuple(x.spec)[: where.ndim] for x in shardings), key=lambda x: any(x))
         # Which Auto axes split the rows cannot be seen, so there is a block for all of them.
         parts = math.prod(
