@@ -18,8 +18,7 @@ from optax_accum._state.metrics import (
 from optax_accum._state.reasons import Reason
 from optax_accum._state.sharding import init_sharded, state_shardings, state_specs
 from optax_accum._state.states import OptimizationStep, Outcome, WeightedAccumulationState
-from optax_accum._step.evaluate import make_eval_step, make_map
-from optax_accum._step.evaluation import Evaluation
+from optax_accum._step.evaluation import Evaluation, make_eval_step, make_map
 from optax_accum._step.train import make_step
 from optax_accum._step.whole_batch import whole_batch
 from optax_accum._transforms.accumulation import accumulate, flush

@@ -1,14 +1,30 @@
-"""Length buckets: what the user says, and the shapes of microbatches that follow from it."""
+"""`Buckets`, the user's options for trimming and packing, and what they say about a batch.
+
+`Grid` is the shape of the batch's positions, and `Spans` says where the real ones lie. With
+`lengths=lambda tokens: tokens != 0`:
+
+    tokens   7 8 9 0      grid    2 rows of 4 columns
+             0 0 4 5      spans   starts 0 and 2, lengths 3 and 2
+"""
 
 import dataclasses
+import math
 import numbers
 from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from optax_accum._util import checks
+from optax_accum._batching.batch_arrays import count_rows, named_leaves
+from optax_accum._jaxpr.traced import Traced
+from optax_accum._util import checks, trees
 from optax_accum._util.trees import Tree
+
+# A length that is beyond that of any row, and still fits an int32.
+_LONGEST = 2**30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,15 +149,168 @@ class Buckets:
             raise ValueError("`lengths` must hold integers, of which some are positive.")
         sample = sample[sample > 0].astype(np.int64)
         rounded = np.minimum(-(-sample // multiple) * multiple, sample.max())
-        widths, rows = np.unique(rounded, return_counts=True)
-        rows = rows.cumsum()
-        # For each last width: the fewest positions that hold all rows up to it, and their widths.
-        costs = widths * rows
+        widths, row_counts = np.unique(rounded, return_counts=True)
+        rows_up_to = row_counts.cumsum()
+        # Dynamic programming. For each last width, `costs` has the fewest positions that hold all
+        # rows up to it, and `choices` the widths that do so. Each round allows one more width.
+        costs = widths * rows_up_to
         choices: list[tuple[int, ...]] = [(int(width),) for width in widths]
         for _ in range(count - 1):
-            earlier, chosen = costs.copy(), list(choices)
+            earlier_costs, earlier_choices = costs.copy(), list(choices)
             for last in range(1, len(widths)):
-                options = earlier[:last] + (rows[last] - rows[:last]) * widths[last]
+                rows_in_last = rows_up_to[last] - rows_up_to[:last]
+                options = earlier_costs[:last] + rows_in_last * widths[last]
                 best = int(options.argmin())
-                costs[last], choices[last] = options[best], (*chosen[best], int(widths[last]))
+                costs[last] = options[best]
+                choices[last] = (*earlier_choices[best], int(widths[last]))
         return choices[-1]
+
+
+class Grid(NamedTuple):
+    """The shape `[*lead, columns]` of an array with an entry for each position of the batch.
+
+    Each index of the `lead` axes is one *sequence*: a row, or with `axis=2` one answer of a row.
+    """
+
+    lead: tuple[int, ...]
+    columns: int
+
+    @classmethod
+    def from_batch(cls, buckets: Buckets, batch: Tree) -> Self:
+        """Returns the shape of the positions in `batch`.
+
+        It is that of the mask that `buckets.lengths` returns, or else of the widest array that this
+        function reads. If it reads only stored counts, it is that of the batch's widest array.
+        """
+        axis = buckets.axis
+        leaves = jax.tree.leaves(batch)
+        traced = Traced.from_function(lambda batch: jnp.asarray(buckets.lengths(batch)), batch)
+        read_leaves = traced.dependencies(trees.unflatten_like(batch, range(len(leaves))))
+        all_shapes = [x.shape[: axis + 1] for x in leaves if x.ndim > axis]
+        if not all_shapes:
+            raise ValueError(
+                f"Buckets takes axis {axis} for the positions, but no array of the batch has such "
+                "an axis. Name theirs with `axis`, or say what to cut with `trim`."
+            )
+
+        is_mask = traced.result_types.ndim == axis + 1
+        if is_mask:
+            shapes = [traced.result_types.shape]
+        else:
+            read = [leaves[index] for index in sorted(read_leaves)]
+            shapes = [x.shape[: axis + 1] for x in read if x.ndim > axis]
+        shapes = [shape for shape in shapes if shape[axis] != 1] or all_shapes
+        width = max(shape[axis] for shape in shapes)
+        if not width:
+            raise ValueError(
+                f"The batch has no positions along axis {axis}. Pad it to one or more."
+            )
+        # `lengths` may have read an array of labels, which has one column less than the tokens.
+        if not is_mask and any(shape[axis] == width + 1 for shape in all_shapes):
+            width += 1
+        shapes += [shape for shape in all_shapes if shape[axis] == width]
+        *lead, _ = map(max, zip(*shapes))
+        return cls(tuple(lead), width)
+
+    @property
+    def answers(self) -> int:
+        """The number of sequences in one row."""
+        return math.prod(self.lead[1:])
+
+    def has_positions(self, x: jax.Array) -> bool:
+        """Whether `x` has an entry for each position, or for each label."""
+        axis = len(self.lead)
+        return x.ndim > axis and x.shape[axis] in (self.columns, max(1, self.columns - 1))
+
+    def fits(self, x: jax.Array) -> bool:
+        """Whether `x` has positions, or one value for each row or each sequence."""
+        is_constant = x.ndim <= len(self.lead) or x.shape[len(self.lead)] == 1
+        has_lead = all(n in (1, size) for n, size in zip(x.shape, self.lead))
+        return has_lead and (is_constant or self.has_positions(x))
+
+    def describe_misfits(self, batch: Tree, fits: Callable[[jax.Array], bool]) -> dict[int, str]:
+        """Returns a phrase on each leaf of the batch for which `fits` is false, by its number."""
+        positions = f"but the positions have {(*self.lead, self.columns)}"
+        return {
+            number: f"{name} has the shape {x.shape}, {positions}"
+            for number, (name, x) in enumerate(named_leaves(batch).items())
+            if not fits(x)
+        }
+
+
+class Spans(NamedTuple):
+    """Where each sequence's real positions lie.
+
+    Attributes:
+        starts: `[*lead]`, the first real column, or `None` if that is always 0.
+        lengths: `[*lead]`, the number of columns from there to the last real one.
+        mask: `[*lead, columns]`, if `lengths` gave a mask. It may have gaps inside a span.
+    """
+
+    starts: jax.Array | None
+    lengths: jax.Array
+    mask: jax.Array | None = None
+
+    def for_whole_rows(self) -> "Spans":
+        """Returns for each row the span that holds all of its sequences."""
+        starts, lengths = self.starts, self.lengths
+        answer_axes = tuple(range(1, lengths.ndim))
+        if starts is None:
+            return Spans(None, lengths.max(answer_axes))
+        ends = jnp.where(lengths > 0, starts + lengths, 0).max(answer_axes)
+        starts = jnp.minimum(jnp.where(lengths > 0, starts, _LONGEST).min(answer_axes), ends)
+        return Spans(starts, ends - starts)
+
+    def is_real(self, columns: int) -> jax.Array:
+        """Returns a `[*lead, columns]` mask that is true at the real positions."""
+        if self.mask is not None:
+            return self.mask
+        return jnp.arange(columns, dtype=jnp.int32) < self.lengths[..., None]
+
+
+def measure(buckets: Buckets, batch: Tree, grid: Grid | None) -> Spans:
+    """Calls `buckets.lengths` on `batch`, and returns where each sequence's real positions lie.
+
+    It raises `ValueError` if the result is neither a count for each row nor a mask in the shape of
+    `grid`. With the user's own `trim`, `grid` is `None`.
+    """
+    given = jnp.asarray(buckets.lengths(batch))
+    lead, columns = grid or ((count_rows(batch),), None)
+    if given.dtype == bool and given.shape == (*lead, columns):
+        starts = given.argmax(-1).astype(jnp.int32)
+        ends = (given * jnp.arange(1, given.shape[-1] + 1, dtype=jnp.int32)).max(-1)
+        return Spans(starts, ends - starts, given)
+    if given.dtype == bool or given.shape not in (lead[:1], lead):
+        mask = f", or a boolean mask of the shape {(*lead, columns)}, as in attention_mask == 1"
+        other = ". A mask cannot be combined with `trim`" if buckets.trim else mask
+        if not buckets.trim and given.ndim > len(lead) + (given.dtype == bool):
+            other += f". If the positions are not axis {buckets.axis}, name theirs with `axis`"
+        raise ValueError(
+            f"`lengths` gave {given.dtype}{list(given.shape)} for {lead[0]} rows. Return one count "
+            f"for each row, as in attention_mask.sum(1){other}."
+        )
+    if trees.is_half(given):
+        raise ValueError(f"`lengths` gave {given.dtype}, which rounds. Sum the mask as integers.")
+    # A NaN is taken for the longest row, which is not trimmed.
+    counts = jnp.ceil(jnp.nan_to_num(jax.lax.stop_gradient(given), nan=_LONGEST))
+    if counts.dtype.itemsize >= 4:  # A narrower dtype could not hold the bound.
+        counts = counts.clip(0, _LONGEST)
+    counts = counts.astype(jnp.int32)
+    counts = jnp.expand_dims(counts, range(counts.ndim, len(lead)))
+    return Spans(None, jnp.broadcast_to(counts, lead))
+
+
+def misfit_error(buckets: Buckets, misfits: list[str]) -> ValueError:
+    """Returns the error for arrays that the model reads, and that have no place in a microbatch."""
+    fix = "Say what to cut with trim=lambda microbatch, width: ..."
+    if buckets.pack:
+        fix = (
+            "Read an array that covers only the answers in the `loss` of whole_batch, or pad it "
+            "to the whole row. If an array has a vector for each row, give it one column, as in "
+            f"jnp.expand_dims(x, {buckets.axis}). Make keys with jax.random.key."
+        )
+    return ValueError(
+        f"{'. '.join(misfits)}. All arrays that the model reads need the same number of columns, "
+        f"or one less for a value for each label, or none. {fix} If the positions have another "
+        "shape, let `lengths` return their mask."
+    )

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from optax_accum._batching import plan
+from optax_accum._batching.batch_arrays import count_rows, divisors
 from optax_accum._util import checks
 from optax_accum._util.trees import Tree
 
@@ -62,8 +62,8 @@ def fit_microbatch_size(
     """
     if memory_limit is not None:
         checks.check_number("memory_limit", memory_limit)
-    rows = plan.count_rows(batch)
-    sizes = _ladder(batch, rows) if sizes is None else list(sizes)
+    rows = count_rows(batch)
+    sizes = _default_sizes(batch, rows) if sizes is None else list(sizes)
     if not sizes:
         raise ValueError("`sizes` is empty. Pass one or more, or leave it out.")
     for size in sizes:
@@ -72,7 +72,7 @@ def fit_microbatch_size(
 
     @functools.cache
     def excess(size: int) -> tuple[float, str]:
-        """By how many bytes the step is over the limit, and that in words."""
+        """Returns by how many bytes the step is over the limit, and a phrase that says so."""
         step = build(size)
         if not hasattr(step, "lower"):
             raise TypeError("`build` must return a jitted step, as in jax.jit(make_step(...)).")
@@ -85,9 +85,13 @@ def fit_microbatch_size(
             return math.inf, f"is rejected by the compiler: {str(error).splitlines()[0]}"
         # The wrappers of NNX hold JAX's own object.
         compiled = getattr(compiled, "compiled", compiled)
-        needed, limit = _peak(compiled), memory_limit or _usable_memory(compiled)
-        words = f"needs {_show(needed)}, which is {_show(needed - limit)} over {_show(limit)}"
-        return needed - limit, words
+        needed = _peak_memory(compiled)
+        limit = memory_limit or _usable_memory(compiled)
+        description = (
+            f"needs {_format_bytes(needed)}, which is {_format_bytes(needed - limit)} over "
+            f"{_format_bytes(limit)}"
+        )
+        return needed - limit, description
 
     def fits(size: int) -> bool:
         return excess(size)[0] <= 0
@@ -96,10 +100,11 @@ def fit_microbatch_size(
         return sizes[-1]
     # A remainder has activations of its own, and a size that does not divide over the shards is
     # not split among them. Either may need more than a larger size, so each kind is searched apart.
-    shards, best = rows // _rows_in_a_shard(batch, rows), 0
+    shards = rows // _rows_in_a_shard(batch, rows)
+    best = 0
     for kind in itertools.product((False, True), repeat=2):
-        alike = [size for size in sizes if (size % shards > 0, rows % size > 0) == kind]
-        best = max(best, _largest([size for size in alike if size > best], fits))
+        of_this_kind = [size for size in sizes if (size % shards > 0, rows % size > 0) == kind]
+        best = max(best, _largest_that_fits([size for size in of_this_kind if size > best], fits))
     if not best:
         raise ValueError(
             f"No size fits. The smallest, {sizes[0]}, {excess(sizes[0])[1]}. Donate the parameters "
@@ -109,14 +114,18 @@ def fit_microbatch_size(
     return best
 
 
-def _largest(sizes: list[int], fits: Callable[[int], bool]) -> int:
-    """Bisects, but believes a failure only if the next size fails too. 0 if nothing fits."""
+def _largest_that_fits(sizes: list[int], fits: Callable[[int], bool]) -> int:
+    """Returns the largest of the ascending `sizes` that `fits`, or 0 if none does.
+
+    It bisects. Memory does not always grow with the size, so it believes a failure only if the next
+    size fails too.
+    """
     low, high = -1, len(sizes)
     while high - low > 1:
         middle = (low + high) // 2
         low, high = (middle, high) if fits(sizes[middle]) else (low, middle)
     if high + 1 < len(sizes) and fits(sizes[high + 1]):
-        return max(sizes[high + 1], _largest(sizes[high + 2 :], fits))
+        return max(sizes[high + 1], _largest_that_fits(sizes[high + 2 :], fits))
     return sizes[low] if low >= 0 else 0
 
 
@@ -126,27 +135,34 @@ def _rows_in_a_shard(batch: Tree, rows: int) -> int:
     return min(s.shard_shape(shape)[0] if s else rows for s, shape in shardings)
 
 
-def _ladder(batch: Tree, rows: int) -> list[int]:
-    """Sizes that divide each shard's rows, with powers of two where those are far apart."""
-    local = _rows_in_a_shard(batch, rows)
-    even = plan.divisors(local)
-    powers = [2**n for n in range(local.bit_length())]
-    fill = [n for n in powers if not any(n <= size < 2 * n for size in even)]
-    return [rows // local * size for size in even + fill]
+def _default_sizes(batch: Tree, rows: int) -> list[int]:
+    """Returns the sizes of microbatch to try for a batch of so many `rows`.
+
+    They are those that divide each shard's rows, with powers of two where those are far apart.
+    """
+    shard_rows = _rows_in_a_shard(batch, rows)
+    dividing = divisors(shard_rows)
+    powers = [2**n for n in range(shard_rows.bit_length())]
+    in_between = [n for n in powers if not any(n <= size < 2 * n for size in dividing)]
+    return [rows // shard_rows * size for size in dividing + in_between]
 
 
-def _peak(compiled: Any) -> int:
+def _peak_memory(compiled: Any) -> int:
     """Returns a `compiled` step's peak memory on one device, in bytes, with its constants."""
     account = compiled.memory_analysis()
     results = account.output_size_in_bytes - account.alias_size_in_bytes
-    held = account.argument_size_in_bytes + results + account.temp_size_in_bytes
-    return held + _constants(compiled.as_text())
+    buffers = account.argument_size_in_bytes + results + account.temp_size_in_bytes
+    # The compiler's account leaves the constants out.
+    return buffers + _constant_bytes(compiled.as_text())
 
 
-def _constants(program: str) -> int:
-    """The bytes of the arrays that are built into a program, which the account leaves out."""
-    found = re.findall(r"= [a-z]+(\d*)\w*\[([\d,]+)\]\S* constant\(\{\.\.\.\}\)", program)
-    return sum(int(bits or 8) * math.prod(map(int, shape.split(","))) for bits, shape in found) // 8
+def _constant_bytes(program: str) -> int:
+    """Returns the bytes of the arrays that are built into the HLO text `program`."""
+    constants = re.findall(r"= [a-z]+(\d*)\w*\[([\d,]+)\]\S* constant\(\{\.\.\.\}\)", program)
+    return (
+        sum(int(bits or 8) * math.prod(map(int, shape.split(","))) for bits, shape in constants)
+        // 8
+    )
 
 
 def _usable_memory(compiled: Any) -> float:
@@ -168,7 +184,7 @@ def _usable_memory(compiled: Any) -> float:
     return (1 - _MARGIN) * memory
 
 
-def _show(size: float) -> str:
+def _format_bytes(size: float) -> str:
     """Returns a `size` in bytes as text, such as "1.5 GiB"."""
     if size < 2**20:
         return f"{size:.0f} bytes"

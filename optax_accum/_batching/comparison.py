@@ -47,13 +47,13 @@ class Sample(NamedTuple):
     gradient: jax.Array
 
     @property
-    def shows_something(self) -> jax.Array:
+    def is_informative(self) -> jax.Array:
         """Whether a fault could show on this sample, because not all of it is 0.
 
         It is false for rows without labels or without an advantage.
         """
-        telling = [self.gradient] if self.gradient.size else [*self.values, *self.totals]
-        return jnp.array([(abs(x) > 0).any() for x in telling], bool).any()
+        compared = [self.gradient] if self.gradient.size else [*self.values, *self.totals]
+        return jnp.array([(abs(x) > 0).any() for x in compared], bool).any()
 
 
 def differ(
@@ -96,9 +96,18 @@ def weights_differ(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def tolerance_for(model: Traced) -> jax.Array:
-    """A GPU rounds the operands of a float32 multiplication to TF32, and a TPU to bfloat16."""
+    """Returns the relative difference that rounding may cause in the results of `model`.
+
+    It is a float32 scalar, and follows the model's coarsest dtype and the platform. A GPU rounds
+    the operands of a float32 multiplication to TF32, and a TPU to bfloat16.
+    """
     bits = arithmetic.fewest_mantissa_bits(model)
-    on_a_cpu = TOLERANCES["float32" if bits > 10 else "tensorfloat32" if bits > 7 else "bfloat16"]
+    if bits > 10:
+        on_a_cpu = TOLERANCES["float32"]
+    elif bits > 7:  # Float16 has as many bits as TF32.
+        on_a_cpu = TOLERANCES["tensorfloat32"]
+    else:
+        on_a_cpu = TOLERANCES["bfloat16"]
     return lax.platform_dependent(
         cpu=lambda: jnp.float32(on_a_cpu),
         tpu=lambda: jnp.float32(TOLERANCES["bfloat16"]),

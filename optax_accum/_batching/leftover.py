@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_accum._batching import plan
+from optax_accum._batching.batch_arrays import count_rows
 from optax_accum._batching.plan import Carry, Microbatch, Plan, Positions, Usage
 from optax_accum._util.trees import Tree
 
@@ -23,10 +24,14 @@ _LAST = 2**30
 
 
 def padded_order(rows: int, devices: int) -> np.ndarray:
-    """The batch's rows in the order in which the devices hold them."""
-    share, left = divmod(rows, devices)
-    last = share * devices + np.arange(devices) % left
-    return np.column_stack([np.arange(share * devices).reshape(devices, share), last]).ravel()
+    """Returns the indices of the batch's `rows`, in the order in which the `devices` hold them.
+
+    Some appear twice, so that all devices get equally many. For 5 rows on 2 devices, that is `0 1
+    4, 2 3 4`.
+    """
+    share, left_over = divmod(rows, devices)
+    last_rows = share * devices + np.arange(devices) % left_over
+    return np.column_stack([np.arange(share * devices).reshape(devices, share), last_rows]).ravel()
 
 
 def places(rows: int, devices: int) -> np.ndarray:
@@ -56,7 +61,8 @@ class WithLeftover:
 
         `make_plan` plans each of the two parts. `is_real` and `rows` are as in the attributes.
         """
-        pieces = [slice(None, -1)] * (plan.count_rows(batch) > 1) + [slice(-1, None)]
+        share, last_row = slice(None, -1), slice(-1, None)
+        pieces = [share, last_row] if count_rows(batch) > 1 else [last_row]
         parts = (make_plan(jax.tree.map(operator.itemgetter(x), batch)) for x in pieces)
         return cls(tuple(parts), is_real, rows)
 
@@ -111,7 +117,11 @@ class WithLeftover:
         ]
 
     def to_batch(self, store: list[Tree]) -> jax.Array:
-        """The shares come first in the batch, then the rows that are left over, and then copies."""
+        """Returns the values in the `store` of each part, in the rows of the batch of all devices.
+
+        The devices' equal shares come first in the batch, and then the rows that are left over. The
+        copies after those are dropped.
+        """
         pieces = [part.to_batch(x) for part, x in zip(self.parts, store)]
         return jnp.concatenate(pieces)[: self.rows]
 

@@ -35,20 +35,42 @@ import jax
 import jax.numpy as jnp
 
 from optax_accum._batching import plan, prefix_tree, sequences
-from optax_accum._batching.buckets import Buckets
+from optax_accum._batching.batch_arrays import (
+    added_at,
+    count_rows,
+    from_blocks,
+    reshape,
+    sharded_like,
+    size_in_bytes,
+    take,
+    to_blocks,
+)
+from optax_accum._batching.buckets import Buckets, Grid, measure
 from optax_accum._batching.layout import Layout, Prefixes
-from optax_accum._batching.lengths import Grid, measure
-from optax_accum._batching.loops import Schedule, Shape
-from optax_accum._batching.plan import Carry, Microbatch, PackedRows, Positions, Usage
+from optax_accum._batching.plan import (
+    Carry,
+    Microbatch,
+    PackedRows,
+    Positions,
+    Schedule,
+    Shape,
+    Usage,
+)
 from optax_accum._batching.sequences import Sequences, Slots
-from optax_accum._batching.shards import DataShards, sharded_like, size_in_bytes, take
+from optax_accum._batching.shards import DataShards
 from optax_accum._devices import array_types
 from optax_accum._util.barriers import materialize
 from optax_accum._util.trees import Tree
 
 
 class Level(enum.IntEnum):
-    """How tightly the sequences are packed, from the fastest way to the plainest."""
+    """How tightly the sequences are packed, from the fastest way to the plainest.
+
+    Attributes:
+        SHARED: Several sequences lie in a row, and a common prefix is computed once.
+        PACKED: Several sequences lie in a row, each of them whole.
+        APART: Each sequence has a row to itself.
+    """
 
     SHARED = 0
     PACKED = 1
@@ -90,26 +112,41 @@ class Packing:
     layout: Any = None
 
     @classmethod
-    def from_batch(cls, batch: Tree, buckets: Buckets, axes: array_types.Axes, shares: int) -> Self:
-        """This batch gets one of `shares` equal parts of `max_tokens`."""
+    def from_batch(
+        cls, batch: Tree, buckets: Buckets, axes: array_types.Axes, budget_shares: int
+    ) -> Self:
+        """Measures the sequences of `batch`, and returns a plan that has not laid them out yet.
+
+        `axes` are the named axes of the other devices. `max_tokens` is divided by `budget_shares`,
+        which under `data_axis` is the number of devices, and otherwise 1.
+        """
         batch = jax.tree.map(jnp.asarray, batch)
-        plan.count_rows(batch)
+        count_rows(batch)  # It raises unless all leaves have the same rows.
         grid = Grid.from_batch(buckets, batch)
         spans = measure(buckets, batch, grid)
         local = Sequences.from_batch(batch, grid, spans)
         widths = sorted({*buckets.widths, max(grid.columns, buckets.widths[-1])}, reverse=True)
-        shards = DataShards.from_batch(batch, buckets.max_tokens // shares // widths[0], axes)
+        shards = DataShards.from_batch(
+            batch, buckets.max_tokens // budget_shares // widths[0], axes
+        )
         places = len(local.lengths) // shards.local_count
-        budget = buckets.max_tokens // shards.local_count // shares
+        budget = buckets.max_tokens // shards.local_count // budget_shares
 
         def shape(width: int) -> Shape:
             most_rows = -(-places // max(1, width // grid.columns))
             return Shape(width, max(1, min(budget // width, most_rows)))
 
-        paddings, shapes = sequences.padding_values(local), [*map(shape, widths)]
-        structure, has_mask = jax.tree.structure(batch), spans.mask is not None
-        misfits = grid.describe_misfits(batch, grid.fits)
-        return cls(buckets, grid, structure, local, paddings, shapes, shards, has_mask, misfits)
+        return cls(
+            buckets=buckets,
+            grid=grid,
+            structure=jax.tree.structure(batch),
+            local=local,
+            paddings=sequences.padding_values(local),
+            shapes=[shape(width) for width in widths],
+            shards=shards,
+            has_mask=spans.mask is not None,
+            misfits=grid.describe_misfits(batch, grid.fits),
+        )
 
     @property
     def places(self) -> int:
@@ -138,13 +175,13 @@ class Packing:
         needed = jnp.where((needed > 0) & (self.level == Level.APART), self.apart_width, needed)
         place, counts = jnp.int32(0), []
         for shape, narrower in zip(self.shapes, [*(x.width for x in self.shapes[1:]), 0]):
-            left = jnp.maximum((needed > narrower).sum(dtype=jnp.int32) - place, 0)
-            counts.append(-(-left // shape.rows))
+            remaining = jnp.maximum((needed > narrower).sum(dtype=jnp.int32) - place, 0)
+            counts.append(-(-remaining // shape.rows))
             place += counts[-1] * shape.rows
         return Schedule(self.shapes, counts, 0, self.most_microbatches)
 
     def examples(self) -> list[Microbatch]:
-        """Returns microbatches that hold only padding."""
+        """Returns a microbatch of each shape, which holds only padding."""
 
         def example(shape: Shape) -> Microbatch:
             def of_shard(_: None, pool: Sequences, rank: jax.Array) -> tuple[list[Any], Slots]:
@@ -163,13 +200,14 @@ class Packing:
         `usage` says what the model allows. The rows are laid out here only if no check is going to
         do that.
         """
-        returned = sum(size_in_bytes(x) // math.prod(x.shape[:2]) for x in usage.value_types)
-        read = list(itertools.compress(self.local.arrays, usage.reads))
-        size = size_in_bytes(read) + returned * self.local.is_real.size
-        shards = self.shards.sharing_if_small(size) if usage.may_move else self.shards
+        # What the model returns for one position has to travel back.
+        value_bytes = sum(size_in_bytes(x) // math.prod(x.shape[:2]) for x in usage.value_types)
+        read_arrays = list(itertools.compress(self.local.arrays, usage.reads))
+        moved_bytes = size_in_bytes(read_arrays) + value_bytes * self.local.is_real.size
+        shards = self.shards.sharing_if_small(moved_bytes) if usage.may_move else self.shards
         # One value for each position may have been shifted either way, so both of its neighbours
         # have to be the same as in a row by itself. A value for a label needs only the next one.
-        repeated = 1 + any(x.shape[1:2] == (self.shapes[-1].width,) for x in usage.value_types)
+        recomputed = 1 + any(x.shape[1:2] == (self.shapes[-1].width,) for x in usage.value_types)
 
         def prepare(_: None, pool: Sequences) -> tuple[Sequences, Prefixes | None]:
             if self.has_mask:
@@ -178,13 +216,13 @@ class Packing:
                 pool = pool._replace(
                     is_real=jnp.arange(pool.width, dtype=jnp.int32) < pool.lengths[:, None]
                 )
-            shares = self.buckets.prefix and usage.may_share
-            prefixes = _find_prefixes(pool, usage.reads, repeated) if shares else None
+            shares_prefixes = self.buckets.prefix and usage.may_share
+            prefixes = _find_prefixes(pool, usage.reads, recomputed) if shares_prefixes else None
             return pool._replace(arrays=[]), prefixes
 
         pool = shards.pooled(self.local)
-        indices, prefixes = shards.map_pools(prepare, None, pool)
-        pool = indices._replace(arrays=pool.arrays)
+        without_arrays, prefixes = shards.map_pools(prepare, None, pool)
+        pool = without_arrays._replace(arrays=pool.arrays)
         paddings = sequences.padding_values(self.local, usage.drops_padding)
         prepared = dataclasses.replace(
             self, paddings=paddings, shards=shards, pool=pool, prefixes=prefixes
@@ -193,14 +231,18 @@ class Packing:
 
     def at_level(self, level: jax.Array | int) -> Self:
         """Returns the plan with its layout, for a `Level` that may be traced."""
-        widths, groups = zip(*((x.width, x.rows * self.shards.per_pool) for x in self.shapes[::-1]))
+        narrowest_first = self.shapes[::-1]
+        widths = [shape.width for shape in narrowest_first]
+        group_sizes = [shape.rows * self.shards.per_pool for shape in narrowest_first]
 
         def lay_out(level: jax.Array, pool: tuple[jax.Array, Prefixes | None]) -> Layout:
             lengths, prefixes = pool
             if prefixes:
                 prefixes = prefixes._replace(skips=prefixes.skips * (level == Level.SHARED))
-            columns, is_apart = self.grid.columns, level == Level.APART
-            return Layout.from_lengths(lengths, prefixes, columns, widths, groups, is_apart)
+            is_apart = level == Level.APART
+            return Layout.from_lengths(
+                lengths, prefixes, self.grid.columns, widths, group_sizes, is_apart
+            )
 
         level = jnp.asarray(level, jnp.int32)
         layout = self.shards.map_pools(lay_out, level, (self.pool.lengths, self.prefixes))
@@ -213,7 +255,11 @@ class Packing:
         return self.schedule.loop(self.microbatch, body, carry)
 
     def empty_store(self, name: str, types: list[Any]) -> jax.Array:
-        """Returns `[local shards, sequences of a pool, positions, ...]` zeros."""
+        """Returns zeros in which to collect the value `name`, from its `types` on the examples.
+
+        They are `[local shards, sequences of a pool, positions, ...]`. It raises `ValueError`
+        unless the value has an entry for each position or for each label.
+        """
         sizes = []
         for shape, x in zip(self.shapes, types):
             rows = self.shards.local_count * shape.rows
@@ -228,17 +274,21 @@ class Packing:
         The result covers the batch of all devices, with zeros for what other devices compute.
         """
 
-        def of_shard(_: None, pool: Tree, rank: jax.Array, values: jax.Array) -> jax.Array:
-            return pool[0].to_columns(values, pool[1] and pool[1].owners)
+        def of_shard(_: None, pooled: Tree, rank: jax.Array, values: jax.Array) -> jax.Array:
+            pool, tree = pooled
+            return pool.to_columns(values, tree.owners if tree else None)
 
         placed = self.shards.map_shards(of_shard, None, (self.pool, self.layout.tree), store)
         values = self.shards.to_all_rows(sharded_like(placed, store))
         lead = len(values) // self.grid.answers, *self.grid.lead[1:]
         axes = jax.typeof(values).sharding.spec[0], *[None] * (len(lead) - 1)
-        return plan.reshape(values, 1, lead, axes)
+        return reshape(values, 1, lead, axes)
 
     def positions(self) -> Positions:
-        """A position that is shared counts as real once for each time that it is computed."""
+        """Returns how many positions this device computes, and how many of them are not padding.
+
+        A position that several rows share counts once for each time that it is computed.
+        """
 
         def real(_: None, used: jax.Array, rank: jax.Array) -> jax.Array:
             return take(used.reshape(-1, self.shards.per_pool).sum(0, jnp.int32), rank)
@@ -256,14 +306,15 @@ class Packing:
             sizes = layout.sizes.at[rows].get(mode="fill", fill_value=0)
             return pool.gather(slots), slots, sizes.sum(dtype=jnp.int32)
 
-        def write_shard(_: None, __: None, ___: Any, store: Any, slots: Slots, x: Any) -> jax.Array:
+        def write_shard(store: jax.Array, slots: Slots, x: jax.Array) -> jax.Array:
+            # Padding gets a position past the last, where it is dropped.
             position = jnp.where(slots.segment > 0, slots.position, self.grid.columns)
             index = slots.sequence[:, : x.shape[1]], position[:, : x.shape[1]]
-            return plan.added_at(store, index, x, mode="drop")
+            return added_at(store, index, x, mode="drop")
 
         def write(store: jax.Array, x: jax.Array) -> jax.Array:
-            x = plan.to_blocks(x.astype(store.dtype), len(store))
-            new = self.shards.map_shards(write_shard, None, None, store, slots, x)
+            x = to_blocks(x.astype(store.dtype), len(store))
+            new = self.shards.map_local(write_shard, store, slots, x)
             return sharded_like(new, store)
 
         arrays, slots, sizes = self.shards.map_shards(of_shard, place, (self.pool, self.layout))
@@ -284,18 +335,18 @@ class Packing:
                 wherever the segment is not 0.
         """
         is_kept = is_kept or [slots.segment > 0] * len(arrays)
-        arrays, slots, is_kept = jax.tree.map(plan.from_blocks, (arrays, slots, is_kept))
+        arrays, slots, is_kept = jax.tree.map(from_blocks, (arrays, slots, is_kept))
         arrays = [*map(sharded_like, arrays, self.local.arrays)]
-        rows = self.structure.unflatten(map(sequences.filled, arrays, is_kept, self.paddings))
+        rows = self.structure.unflatten(map(sequences.with_padding, arrays, is_kept, self.paddings))
         parents = 0 * slots.segment if slots.parent is None else slots.parent
         prefix_ids = parents if self.buckets.prefix else None
         return Microbatch(PackedRows(rows, slots.segment, slots.position, prefix_ids), jnp.int32(0))
 
 
-def _find_prefixes(pool: Sequences, reads: list[bool], repeated: int) -> Prefixes:
+def _find_prefixes(pool: Sequences, reads: list[bool], recomputed: int) -> Prefixes:
     """Returns a depth-first order of the pool's sequences, and what each can skip.
 
-    Only the leaves that the model `reads` are compared. Each branch computes the last `repeated`
+    Only the leaves that the model `reads` are compared. Each branch computes the last `recomputed`
     common positions again.
     """
     contents = pool.contents(reads)
@@ -303,4 +354,4 @@ def _find_prefixes(pool: Sequences, reads: list[bool], repeated: int) -> Prefixe
         sequences.fingerprints(contents, pool.lengths, pool.width)
     )
     common = prefix_tree.common_lengths(contents, pool.lengths, order, pool.width)
-    return Prefixes(order, jnp.maximum(common - repeated, 0))
+    return Prefixes(order, jnp.maximum(common - recomputed, 0))

@@ -1,9 +1,7 @@
-"""What every way of splitting a batch offers, and the layout of rows that they share.
+"""What every way of splitting a batch offers, and the loop that trimming and packing share.
 
-A batch is seen as equal blocks of rows, none of which spans two devices. A microbatch takes the
-same number of rows from each block, so splitting sends nothing. `shards.py` may move rows first.
-
-A value that the model returns for each row is collected in a *store*, whose layout is the plan's:
+A `Plan` runs a function on each `Microbatch`. A value that the model returns for each row is
+collected in a *store*, whose layout is the plan's:
 
     store = plan.empty_store(name, types)
     store = microbatch.write(store, value)   # For each microbatch.
@@ -12,16 +10,16 @@ A value that the model returns for each row is collected in a *store*, whose lay
 Both steps are linear, so their transposes take a cotangent of the batch back to a microbatch.
 """
 
-import math
-from collections.abc import Callable, Hashable, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import lax
-from jax.sharding import PartitionSpec
 
+from optax_accum._devices.array_types import zeros_of_type
 from optax_accum._util.trees import Tree
 
 Carry = TypeVar("Carry")
@@ -133,33 +131,7 @@ class Plan(Protocol):
         """
 
     def positions(self) -> Positions | None:
-        """Returns `None` if the plan does not know the rows' lengths."""
-
-
-def window(x: jax.Array, shape: tuple[int, ...], offsets: jax.Array | None) -> jax.Array:
-    """A part of each row. Along the axes that `shape` shortens, it begins at the row's offset."""
-    if offsets is None or x.shape == shape:
-        return x[tuple(map(slice, shape))]
-
-    def one(row: jax.Array, offset: jax.Array) -> jax.Array:
-        return lax.dynamic_slice(row, _corner(row.shape, shape[1:], offset), shape[1:])
-
-    return jax.vmap(one)(x, offsets)
-
-
-def from_window(x: jax.Array, shape: tuple[int, ...], offsets: jax.Array) -> jax.Array:
-    """Undoes `window`, with zeros around it."""
-
-    def one(part: jax.Array, offset: jax.Array) -> jax.Array:
-        row = jnp.zeros_like(part, shape=shape[1:])
-        return lax.dynamic_update_slice(row, part, _corner(row.shape, part.shape, offset))
-
-    return x if x.shape == shape else jax.vmap(one)(x, offsets)
-
-
-def _corner(whole: tuple[int, ...], part: tuple[int, ...], offset: jax.Array) -> list[Any]:
-    """Returns where a slice of the shape `part` starts: at `offset` on its shorter axes."""
-    return [offset if n != m else jnp.zeros((), offset.dtype) for n, m in zip(whole, part)]
+        """Returns this device's computed and real positions, or `None` without lengths."""
 
 
 def map_tagged(fn: Callable[..., object], tree: Tree, *rest: Tree) -> Tree:
@@ -212,70 +184,75 @@ def concatenate_outputs(*stacks: Tree) -> Tree:
     return map_tagged(join, *stacks)
 
 
-def added_at(store: jax.Array, index: tuple[Any, ...], x: jax.Array, **options: Any) -> jax.Array:
-    """Returns the store with `x` in places that held zeros. Unlike a `set`, this is linear."""
-    places = store.at[index]
-    return places.max(x, **options) if store.dtype == bool else places.add(x, **options)
+class Shape(NamedTuple):
+    """A kind of microbatch: its number of columns, and of `rows` from each data shard."""
+
+    width: int
+    rows: int
 
 
-def zeroed(x: jax.Array, keep: jax.Array) -> jax.Array:
-    """Returns `x` with zeros where `keep`, which has only its leading axes, is false."""
-    return jnp.where(jnp.expand_dims(keep, range(keep.ndim, x.ndim)), x, jnp.zeros((), x.dtype))
+class Schedule(NamedTuple):
+    """Which microbatches run, if their number is known only at run time.
 
+    Trimming and packing both put each data shard's work in an order. A *place* is an index in that
+    order: of a row under trimming, and of a packed row under packing.
 
-def named_leaves(batch: Tree) -> dict[str, Any]:
-    """Returns the leaves of the batch in their order, by the names that an error gives them."""
-    return {f"batch{jax.tree_util.keystr(path)}": x for path, x in jax.tree.leaves_with_path(batch)}
-
-
-def reshape(x: jax.Array, old: int, lead: tuple[int, ...], axes: tuple[Hashable, ...]) -> jax.Array:
-    """Turns the first `old` axes into `lead`, which on an Explicit mesh are split over `axes`."""
-    sharding = jax.typeof(x).sharding
-    spec = PartitionSpec(*axes, *sharding.spec[old:])
-    explicit = sharding.update(spec=spec) if sharding.mesh.explicit_axes else None
-    return lax.reshape(x, (*lead, *x.shape[old:]), out_sharding=explicit)
-
-
-def to_blocks(x: jax.Array, blocks: int) -> jax.Array:
-    """Reshapes `[rows, ...]` to `[blocks, rows / blocks, ...]`, split over devices by block."""
-    return reshape(x, 1, (blocks, len(x) // blocks), (jax.typeof(x).sharding.spec[0], None))
-
-
-def from_blocks(x: jax.Array) -> jax.Array:
-    """Reshapes `[blocks, rows, ...]` to `[blocks * rows, ...]`. This undoes `to_blocks`."""
-    return reshape(x, 2, (x.shape[0] * x.shape[1],), (jax.typeof(x).sharding.spec[0],))
-
-
-def count_rows(batch: Tree) -> int:
-    """Returns the batch's number of rows, or raises unless all leaves have the same, above 0."""
-    rows = {name: jnp.shape(leaf)[:1] for name, leaf in named_leaves(batch).items()}
-    sizes = set(rows.values())
-    if len(sizes) != 1 or sizes & {(), (0,)}:
-        counts = ", ".join(f"{name} has {n[0] if n else 'none'}" for name, n in rows.items())
-        raise ValueError(
-            f"Every leaf of the batch needs the same, positive number of rows, but "
-            f"{counts or 'it has no leaves'}. Pass what is not per row after the batch."
-        )
-    return sizes.pop()[0]
-
-
-def count_shards(batch: Tree) -> tuple[int, list[int]]:
-    """The shards that the rows are known to be in, and the sizes of the Auto axes.
-
-    An Auto axis does not tell how an array is split, so any of them may split the rows further.
+    Attributes:
+        shapes: Their shapes, in the order in which they run.
+        counts: How many of each shape there are.
+        first_place: The place at which the first begins. Each next one follows directly.
+        most_microbatches: A static upper bound on the sum of the counts.
     """
-    shardings = [jax.typeof(leaf).sharding for leaf in jax.tree.leaves(batch)]
-    known = math.lcm(*(_shards(s.mesh, s.spec[0]) for s in shardings))
-    auto = {name: s.mesh.shape[name] for s in shardings for name in s.mesh.auto_axes}
-    return known, list(auto.values())
+
+    shapes: Sequence[Shape]
+    counts: Sequence[jax.Array | int]
+    first_place: jax.Array | int
+    most_microbatches: int
+
+    @property
+    def positions(self) -> jax.Array:
+        """The number of positions that one data shard computes."""
+        sizes = (count * x.rows * x.width for x, count in zip(self.shapes, self.counts))
+        return jnp.int32(sum(sizes))
+
+    def loop(
+        self,
+        microbatch_at: Callable[[Shape, jax.Array], Microbatch],
+        body: Callable[[Carry, Microbatch], tuple[Carry, Tree]],
+        carry: Carry,
+    ) -> tuple[Carry, Tree]:
+        """Scans `body(carry, microbatch)` over the scheduled microbatches, as `Plan.loop` does.
+
+        `microbatch_at(shape, place)` builds one of them.
+        """
+
+        def visit(shape: Shape, carry: Carry, place: jax.Array, number: jax.Array) -> Tree:
+            return body(carry, microbatch_at(shape, place)._replace(number=number))
+
+        def iteration(visit: Callable[..., Tree], shape: Shape, _: jax.Array, state: Tree) -> Tree:
+            carry, stacks, place, number = state
+            carry, outputs = visit(carry, place, number)
+            stacks = jax.tree.map(functools.partial(_write_at, number), stacks, outputs)
+            return carry, stacks, place + shape.rows, number + 1
+
+        def empty_stack(*outputs: Any) -> Any:
+            if isinstance(last := outputs[-1], Tagged):
+                check_one_shape(last.name, [x.shape for x in jax.tree.leaves(outputs)])
+            return jax.tree.map(
+                lambda x: lax.broadcast(x, [self.most_microbatches]), zeros_of_type(last)
+            )
+
+        # The cache of `jit` lets one trace serve both `eval_shape` and the loop.
+        visits = [jax.jit(functools.partial(visit, shape)) for shape in self.shapes]
+        place, number = jnp.int32(self.first_place), jnp.int32(0)
+        output_types = [visit.eval_shape(carry, place, number)[1] for visit in visits]
+        state = carry, map_tagged(empty_stack, *output_types), place, number
+        for shape, visit, count in zip(self.shapes, visits, self.counts):
+            state = lax.fori_loop(0, count, functools.partial(iteration, visit, shape), state)
+        carry, stacks, _, _ = state
+        return carry, stacks
 
 
-def divisors(number: int) -> list[int]:
-    """Returns the positive divisors of `number`, ascending."""
-    return [n for n in range(1, number + 1) if number % n == 0]
-
-
-def _shards(mesh: jax.sharding.AbstractMesh, axes: Hashable) -> int:
-    """Returns the number of devices along `axes`, which is one entry of a `PartitionSpec`."""
-    names = axes if isinstance(axes, tuple) else () if axes is None else (axes,)
-    return math.prod(mesh.shape[name] for name in names)
+def _write_at(number: jax.Array, stack: jax.Array, x: jax.Array) -> jax.Array:
+    """Returns `stack` with `x` written at the index `number` of its first axis."""
+    return lax.dynamic_update_slice_in_dim(stack, jnp.asarray(x, stack.dtype)[None], number, 0)

@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_accum._batching.shards import take
+from optax_accum._batching.batch_arrays import take
 from optax_accum._devices.array_types import match_type
 from optax_accum._util import randomness
 
@@ -43,16 +43,19 @@ def depth_first_order(fingerprints: jax.Array) -> jax.Array:
         rows = take(fingerprints, order)
         common = _leading_true(rows == take(rows, group_start))
         token = take(rows, numbers, jnp.minimum(common, width - 1))
+        # Within a group, the random last key decides which row is the next pivot.
         *keys, _, order = lax.sort((group_start, -common, token, shuffle[order], order), num_keys=4)
         is_first = jnp.stack([key != jnp.roll(key, 1) for key in keys]).any(0)
-        return order, lax.cummax(numbers * is_first), (common < width).any()
+        has_split = (common < width).any()
+        return order, lax.cummax(numbers * is_first), has_split
 
     # Inside `shard_map`, the start of a loop has to be each device's own already.
     start = jax.tree.map(
         lambda x: match_type(x, fingerprints[0, 0].astype(x.dtype)),
         (numbers, 0 * numbers, jnp.array(True)),
     )
-    return lax.while_loop(lambda state: state[2], refine, start)[0]
+    order, _, _ = lax.while_loop(lambda state: state[2], refine, start)
+    return order
 
 
 def common_lengths(
@@ -105,16 +108,18 @@ def room_needed(lengths: jax.Array, skips: jax.Array, width: int, capacity: int)
     ends = jnp.pad(
         lax.cummin(leaves_at, 0, reverse=True)[1:], ((0, 1), (0, 0)), constant_values=count
     )
-    end = take(ends, numbers, skips)
-    size = appended_before[end] - appended_before[:-1]
+    subtree_end = take(ends, numbers, skips)
+    subtree_size = appended_before[subtree_end] - appended_before[:-1]
 
+    # A family is all the sequences that share the prefix which this one skips.
     last_shared = jnp.maximum(skips - 1, 0)
     first_sibling = take(owners(skips, width), numbers, last_shared)
     family_size = appended_before[take(ends, numbers, last_shared)] - appended_before[first_sibling]
     family_fits = family_size + skips[first_sibling] <= capacity
-    starts_run = (skips == 0) | (~family_fits & (skips * _NOT_WORTH_SHARING <= size))
-    keeping_subtrees = jnp.where(starts_run, capacity + 1, size)
-    return jnp.stack([keeping_subtrees, jnp.where(end - numbers <= 2, size, lengths - skips)])
+    starts_run = (skips == 0) | (~family_fits & (skips * _NOT_WORTH_SHARING <= subtree_size))
+    keeping_subtrees = jnp.where(starts_run, capacity + 1, subtree_size)
+    keeping_pairs = jnp.where(subtree_end - numbers <= 2, subtree_size, lengths - skips)
+    return jnp.stack([keeping_subtrees, keeping_pairs])
 
 
 def _leading_true(flags: jax.Array) -> jax.Array:

@@ -17,9 +17,8 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from optax_accum._batching import plan
-from optax_accum._batching.lengths import Grid, Spans
-from optax_accum._batching.shards import take
+from optax_accum._batching.batch_arrays import reshape, take, zeroed
+from optax_accum._batching.buckets import Grid, Spans
 from optax_accum._util import randomness, trees
 from optax_accum._util.randomness import is_key
 from optax_accum._util.trees import Tree
@@ -59,14 +58,18 @@ class Sequences(NamedTuple):
 
     @classmethod
     def from_batch(cls, batch: Tree, grid: Grid, spans: Spans) -> Self:
-        """An array that does not fit the grid counts as one value for its row."""
+        """Returns the sequences of `batch`, with the leading axes of `grid` merged into one.
+
+        `spans` says where their real positions lie. An array that does not fit the grid counts as
+        one value for its row.
+        """
 
         def flatten(x: jax.Array, fits: bool = True) -> jax.Array:
             axis = len(grid.lead)
             x = jnp.expand_dims(x, range(x.ndim if fits else 1, axis + 1))
             x = jnp.broadcast_to(x, (*grid.lead, *x.shape[axis:]))
             rows = jax.typeof(x).sharding.spec[0]
-            return plan.reshape(x, axis, (math.prod(grid.lead),), (rows,))
+            return reshape(x, axis, (math.prod(grid.lead),), (rows,))
 
         arrays = [flatten(x, grid.fits(x)) for x in jax.tree.leaves(batch)]
         is_real = flatten(spans.is_real(grid.columns))
@@ -83,7 +86,10 @@ class Sequences(NamedTuple):
         return jnp.maximum(self.is_real.cumsum(1, jnp.int32) - 1, 0)
 
     def with_gaps_closed(self) -> Self:
-        """Returns the sequences with their `columns`."""
+        """Returns these sequences with `columns` filled in: the column of each real position.
+
+        Gathering through it skips padding on the left, and any gap inside a sequence.
+        """
         columns = jnp.arange(self.width, dtype=jnp.int32)
         targets = jnp.where(self.is_real, self.positions, self.width)
         inverse = jax.vmap(lambda x: (0 * x).at[x].set(columns, mode="drop"))(targets)
@@ -99,7 +105,11 @@ class Sequences(NamedTuple):
     def gather_columns(
         self, sequence: jax.Array, column: jax.Array, label_column: jax.Array
     ) -> list[jax.Array]:
-        """Returns `x[sequence, column]` of each array, or `label_column` of one for labels."""
+        """Returns `x[sequence, column]` for each of the arrays, as `[rows, width, ...]`.
+
+        All three indices are `[rows, width]`. An array for labels is read at `label_column`
+        instead, and comes back with one column less.
+        """
 
         def pick(x: jax.Array) -> jax.Array:
             is_labels = 1 < x.shape[1] < self.width
@@ -124,7 +134,7 @@ class Sequences(NamedTuple):
             if x.shape[1] == 1:
                 return words
             if x.shape[1] < self.width:
-                return plan.zeroed(take(words, sequence, jnp.maximum(column - 1, 0)), position > 0)
+                return zeroed(take(words, sequence, jnp.maximum(column - 1, 0)), position > 0)
             return words if self.columns is None else take(words, sequence, column)
 
         return [by_position(x) for x, is_read in zip(self.arrays, reads) if is_read and x.size]
@@ -148,7 +158,7 @@ class Sequences(NamedTuple):
             is_valid = (is_valid & (position > 0))[:, 1:]
             owner, position = owner[:, 1:], previous[:, 1:]
         is_in_place = self.columns is None and owners is None
-        return plan.zeroed(stored if is_in_place else take(stored, owner, position), is_valid)
+        return zeroed(stored if is_in_place else take(stored, owner, position), is_valid)
 
     def _column(self, sequence: jax.Array, position: jax.Array) -> jax.Array:
         """Returns the column in the batch of each `position` of each `sequence`."""
@@ -164,7 +174,7 @@ def fingerprints(contents: list[jax.Array], lengths: jax.Array, width: int) -> j
     return jnp.where(jnp.arange(width, dtype=jnp.int32) < lengths[:, None], total | 1, 0)
 
 
-def own_padding(x: jax.Array, is_real: jax.Array) -> jax.Array:
+def padding_in_batch(x: jax.Array, is_real: jax.Array) -> jax.Array:
     """Returns what the `[sequences, columns, ...]` array is padded with, in the shape `[...]`.
 
     That is its value far from any token: at the outer end of the shortest sequence that is not
@@ -197,13 +207,13 @@ def padding_values(sequences: Sequences, drops_padding: bool = False) -> list[ja
         if is_key(x) or (drops_padding and x.shape[1] == 1):
             return None
         if can_be_padded(x) and not trees.is_inexact(x):
-            return own_padding(x, sequences.is_real)
+            return padding_in_batch(x, sequences.is_real)
         return jnp.zeros((), x.dtype)
 
     return [padding(x) for x in sequences.arrays]
 
 
-def filled(x: jax.Array, is_kept: jax.Array, padding: jax.Array | None) -> jax.Array:
+def with_padding(x: jax.Array, is_kept: jax.Array, padding: jax.Array | None) -> jax.Array:
     """Returns the `[rows, width, ...]` array with `padding` where `is_kept` is false."""
     if padding is None:
         return x
@@ -211,7 +221,11 @@ def filled(x: jax.Array, is_kept: jax.Array, padding: jax.Array | None) -> jax.A
 
 
 def missing_columns(name: str, value: Any, rows: int, width: int) -> int:
-    """For a value of packed rows, returns 0 if it has one entry a position, or 1 if one a label."""
+    """Returns how many columns the `value` of packed rows lacks: 0, or 1 if it is for labels.
+
+    It raises `ValueError`, with its `name`, unless the shape is `[rows, width, ...]` or `[rows,
+    width - 1, ...]`.
+    """
     if value.shape[:2] not in ((rows, width), (rows, width - 1)):
         raise ValueError(
             f"{name} has shape {value.shape} on {rows} packed rows of {width} positions. With "

@@ -1,8 +1,9 @@
 """The data shards that a microbatch's rows are assigned to, and how rows move between them.
 
-A data shard is a block of rows on one device, as in `plan.py`. A planner picks each shard's rows
-from a *pool*. Either each shard's own rows are its pool, or all shards share one pool. For that,
-every device gets a copy of the whole batch, which for tokens and masks is small beside a gradient.
+A data shard is a block of rows on one device, as in `batch_arrays.py`. A planner picks each shard's
+rows from a *pool*. Either each shard's own rows are its pool, or all shards share one pool. For
+that, every device gets a copy of the whole batch, which for tokens and masks is small beside a
+gradient.
 """
 
 import dataclasses
@@ -15,7 +16,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from optax_accum._batching import plan
+from optax_accum._batching.batch_arrays import (
+    count_rows,
+    count_shards,
+    divisors,
+    from_blocks,
+    to_blocks,
+)
 from optax_accum._devices import array_types, collectives
 from optax_accum._devices.array_types import zeros_of_type
 from optax_accum._util import checks
@@ -50,16 +57,17 @@ class DataShards:
         axes might make. But there are no more than the larger of `microbatch_rows`, which counts
         this program's rows in one microbatch, and the size of one mesh axis.
         """
-        known, auto = plan.count_shards(batch)
-        limit = max(1, microbatch_rows // known, *auto)
-        options = plan.divisors(math.gcd(plan.count_rows(batch) // known, math.prod(auto)))
-        count = known * max(n for n in options if n <= limit)
+        known_shards, auto_sizes = count_shards(batch)
+        limit = max(1, microbatch_rows // known_shards, *auto_sizes)
+        factors = divisors(math.gcd(count_rows(batch) // known_shards, math.prod(auto_sizes)))
+        count = known_shards * max(n for n in factors if n <= limit)
         leaves = [x for x in jax.tree.leaves(batch) if x.size and not is_key(x)]
         leaf = next((x for x in leaves if jax.typeof(x).sharding.spec[0]), leaves[0])
         # An Auto axis does not tell how the rows are split, so the compiler is led to copy that.
-        first = plan.to_blocks(leaf, count)[(slice(None), *[0] * leaf.ndim)] != 0
-        never = lax.optimization_barrier(False)
-        return cls(jnp.arange(count, dtype=jnp.int32) + (never & first), axes)
+        # The shards' numbers get a term that is always 0, but seems to depend on each one's rows.
+        first_entries = to_blocks(leaf, count)[(slice(None), *[0] * leaf.ndim)] != 0
+        hidden_false = lax.optimization_barrier(False)
+        return cls(jnp.arange(count, dtype=jnp.int32) + (hidden_false & first_entries), axes)
 
     @property
     def local_count(self) -> int:
@@ -87,8 +95,8 @@ class DataShards:
     def pooled(self, tree: Tree) -> Tree:
         """Returns arrays of this program's rows as pooled arrays."""
         if self.share_a_pool:
-            return jax.tree.map(self._whole, tree)
-        return jax.tree.map(lambda x: plan.to_blocks(x, self.local_count), tree)
+            return jax.tree.map(self._all_gathered, tree)
+        return jax.tree.map(lambda x: to_blocks(x, self.local_count), tree)
 
     def map_pools(self, function: Callable[[Tree, Tree], Tree], common: Tree, pooled: Tree) -> Tree:
         """Calls `function(common, pool)` once for each pool. The results are pooled arrays."""
@@ -105,13 +113,18 @@ class DataShards:
         axis of local shards.
         """
 
-        def of_shard(shared: Tree, own_pool: Tree, number: jax.Array, *local: Tree) -> Tree:
-            pool = shared[1] if self.share_a_pool else own_pool
-            return function(shared[0], pool, number % self.per_pool, *local)
+        def of_shard(unmapped: Tree, own_pool: Tree, number: jax.Array, *local: Tree) -> Tree:
+            common, shared_pool = unmapped
+            pool = shared_pool if self.share_a_pool else own_pool
+            return function(common, pool, number % self.per_pool, *local)
 
         first = collectives.index_and_count(self.axes)[0] * self.local_count if self.axes else 0
         shared_pool, own_pools = (pooled, None) if self.share_a_pool else (None, pooled)
         return self._map(of_shard, (common, shared_pool), own_pools, first + self.blocks, *local)
+
+    def map_local(self, function: Callable[..., Tree], *local: Tree) -> Tree:
+        """Calls `function(*local)` for each local shard, along the leading axis of `local`."""
+        return self._map(lambda _, *arguments: function(*arguments), None, *local)
 
     def largest_at_each_place(self, pooled: jax.Array) -> jax.Array:
         """Returns `[places]`: at each place, the largest entry of any shard on any device.
@@ -126,13 +139,16 @@ class DataShards:
     def empty_store(self, like: Any, rows_per_shard: int, shape: tuple[int, ...]) -> jax.Array:
         """Returns `[local shards, rows of a pool, *shape]` zeros with the dtype of `like`."""
         rows = self.local_count * rows_per_shard * self.per_pool
-        store = plan.to_blocks(zeros_of_type(like.update(shape=(rows, *shape))), self.local_count)
+        store = to_blocks(zeros_of_type(like.update(shape=(rows, *shape))), self.local_count)
         return array_types.mark_varying(store, self.axes)
 
     def to_all_rows(self, store: jax.Array) -> jax.Array:
-        """Returns such a store as the rows of all devices, with zeros for what others compute."""
+        """Returns the values in a store from `empty_store` as `[rows of all devices, ...]`.
+
+        The rows that other devices compute hold zeros.
+        """
         if not self.share_a_pool:
-            return collectives._among_all_rows(plan.from_blocks(store), self.axes)
+            return collectives.among_all_rows(from_blocks(store), self.axes)
         # Each shard has zeros for all that the others have computed.
         total = store.any(0) if store.dtype == bool else store.sum(0, store.dtype)
         sharding = jax.typeof(store).sharding
@@ -146,10 +162,12 @@ class DataShards:
         """The number of devices along the named axes, each with its own batch."""
         return lax.axis_size(self.axes) if self.axes else 1
 
-    def _whole(self, x: Any) -> jax.Array:
+    def _all_gathered(self, x: Any) -> jax.Array:
         """All-gathers `x` along its first axis, so that every device has all of it."""
         if is_key(x):
-            return jax.random.wrap_key_data(self._whole(jax.random.key_data(x)), dtype=x.dtype)
+            return jax.random.wrap_key_data(
+                self._all_gathered(jax.random.key_data(x)), dtype=x.dtype
+            )
         if self.axes:
             x = lax.all_gather(array_types.mark_varying(x, self.axes), self.axes, tiled=True)
         sharding = jax.typeof(x).sharding
@@ -161,24 +179,7 @@ class DataShards:
 
     def _map(self, function: Callable[..., Tree], common: Tree, *local: Tree) -> Tree:
         """Maps `function(common, *local)` over the leading axis of shards in `local`."""
-        each = jax.vmap(function, (None, *[0] * len(local)))
+        mapped = jax.vmap(function, (None, *[0] * len(local)))
         sharding = jax.typeof(self.blocks).sharding
-        if axes := sharding.mesh.explicit_axes:  # They have no rule for indexing under `vmap`.
-            each = jax.sharding.auto_axes(each, axes=axes, out_sharding=sharding)
-        return each(common, *local)
-
-
-def take(x: jax.Array, *index: jax.Array) -> jax.Array:
-    """Returns `x[index]`, for indices that are known to be in range."""
-    return x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-def sharded_like(x: jax.Array, like: Any) -> jax.Array:
-    """Returns `x` with the Explicit sharding of `like`, which has the same rank."""
-    sharding = jax.typeof(like).sharding
-    return jax.sharding.reshard(x, sharding) if sharding.mesh.explicit_axes else x
-
-
-def size_in_bytes(tree: Tree) -> int:
-    """Returns the total size of the leaves of `tree`, which may be arrays or their types."""
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+        # Explicit axes have no rule for indexing under `vmap`.
+        return array_types.with_auto_axes(mapped, sharding.mesh, sharding)(common, *local)

@@ -11,7 +11,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from optax_accum._batching import plan
-from optax_accum._batching.plan import Carry, Microbatch, Usage, reshape
+from optax_accum._batching.batch_arrays import (
+    count_rows,
+    count_shards,
+    divisors,
+    from_blocks,
+    reshape,
+    to_blocks,
+)
+from optax_accum._batching.plan import Carry, Microbatch, Usage
 from optax_accum._devices import array_types, collectives
 from optax_accum._devices.array_types import match_type, zeros_of_type
 from optax_accum._util.trees import Tree
@@ -19,7 +27,7 @@ from optax_accum._util.trees import Tree
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """A `Plan` that deals the rows of each block to the microbatches, like cards.
+    """A `Plan` in which the microbatches take the rows of each block in turn.
 
     Rows are never padded, since only the loss knows how to give a row no weight. Instead there are
     up to two stacks of microbatches, each of one size, with a leading axis to scan over.
@@ -46,17 +54,18 @@ class Split:
         block.
         """
         batch = jax.tree.map(jnp.asarray, batch)
-        rows = plan.count_rows(batch)
+        rows = count_rows(batch)
         blocks = _count_blocks(batch, rows, steps, size)
-        local = rows // blocks
+        rows_in_a_block = rows // blocks
         if size is not None:
-            full, rest = divmod(local, size // blocks)
-            stacks = [(full, size // blocks), (1, rest)]
+            full_count, remainder = divmod(rows_in_a_block, size // blocks)
+            stacks = [(full_count, size // blocks), (1, remainder)]
         else:
             assert steps is not None
-            small, larger = divmod(local, steps)
-            stacks = [(larger, small + 1), (steps - larger, small)]
-        return cls(batch, blocks, tuple(stack for stack in stacks if all(stack)), axes)
+            small_size, large_count = divmod(rows_in_a_block, steps)
+            stacks = [(large_count, small_size + 1), (steps - large_count, small_size)]
+        nonempty = tuple((count, taken) for count, taken in stacks if count and taken)
+        return cls(batch, blocks, nonempty, axes)
 
     @property
     def most_microbatches(self) -> int:
@@ -93,21 +102,24 @@ class Split:
             write = functools.partial(_write, stack, index)
             return body(carry, Microbatch(rows, first + index, size, write))
 
-        outputs, row, number = [], 0, 0
+        outputs, first_row, first_number = [], 0, 0
         for stack, (count, rows_per_block) in enumerate(self.stacks):
             rows = jax.tree.map(
-                functools.partial(self._stack, row, count, rows_per_block), self.batch
+                functools.partial(self._stack, first_row, count, rows_per_block), self.batch
             )
             indices = jnp.arange(count, dtype=jnp.int32)
             carry, output = lax.scan(
-                functools.partial(visit, stack, number), carry, (rows, indices)
+                functools.partial(visit, stack, first_number), carry, (rows, indices)
             )
             outputs.append(output)
-            row, number = row + count * rows_per_block, number + count
+            first_row, first_number = first_row + count * rows_per_block, first_number + count
         return carry, plan.concatenate_outputs(*outputs)
 
     def empty_store(self, name: str, types: list[Any]) -> list[jax.Array]:
-        """Returns a `[microbatches, rows, ...]` array for each stack."""
+        """Returns zeros in which to collect the value `name`, from its `types` on the examples.
+
+        There is one `[microbatches, rows, ...]` array for each stack.
+        """
         for x, (_, rows_per_block) in zip(types, self.stacks):
             plan.check_per_row(name, x.shape, self.blocks * rows_per_block, types[0].shape[1:])
         store = [
@@ -116,17 +128,18 @@ class Split:
         return array_types.mark_varying(store, self.axes)
 
     def to_batch(self, store: list[jax.Array]) -> jax.Array:
-        """Undoes `_stack`."""
+        """Returns the values in `store` in the rows of the batch of all devices.
+
+        This undoes `_stack`. What other devices compute is 0 here.
+        """
         pieces = []
         for x, (count, rows_per_block) in zip(store, self.stacks):
-            rows = jax.typeof(x).sharding.spec[1]
-            x = jnp.moveaxis(
-                reshape(x, 2, (count, self.blocks, rows_per_block), (None, rows, None)), 0, 2
-            )
-            pieces.append(reshape(x, 3, (self.blocks, rows_per_block * count), (rows, None)))
-        return collectives._among_all_rows(
-            plan.from_blocks(jnp.concatenate(pieces, axis=1)), self.axes
-        )
+            row_axes = jax.typeof(x).sharding.spec[1]
+            x = reshape(x, 2, (count, self.blocks, rows_per_block), (None, row_axes, None))
+            x = jnp.moveaxis(x, 0, 2)
+            pieces.append(reshape(x, 3, (self.blocks, rows_per_block * count), (row_axes, None)))
+        local_rows = from_blocks(jnp.concatenate(pieces, axis=1))
+        return collectives.among_all_rows(local_rows, self.axes)
 
     def positions(self) -> None:
         """Returns `None`, since this plan does not know the rows' lengths."""
@@ -137,14 +150,12 @@ class Split:
 
         They take the rows of each block from `start` on, in turn.
         """
-        rows = jax.typeof(x).sharding.spec[0]
-        x = lax.slice_in_dim(
-            plan.to_blocks(x, self.blocks), start, start + count * rows_per_block, axis=1
-        )
-        x = reshape(x, 2, (self.blocks, rows_per_block, count), (rows, None, None))
-        return reshape(
-            jnp.moveaxis(x, 2, 0), 3, (count, self.blocks * rows_per_block), (None, rows)
-        )
+        row_axes = jax.typeof(x).sharding.spec[0]
+        x = to_blocks(x, self.blocks)
+        x = lax.slice_in_dim(x, start, start + count * rows_per_block, axis=1)
+        x = reshape(x, 2, (self.blocks, rows_per_block, count), (row_axes, None, None))
+        x = jnp.moveaxis(x, 2, 0)
+        return reshape(x, 3, (count, self.blocks * rows_per_block), (None, row_axes))
 
 
 def _write(stack: int, index: jax.Array, store: list[jax.Array], x: jax.Array) -> list[jax.Array]:
@@ -160,14 +171,14 @@ def _count_blocks(batch: Tree, rows: int, steps: int | None, size: int | None) -
     Each microbatch takes equally many rows from each block. `steps` is the number of microbatches
     and `size` their rows, and either may be `None`.
     """
-    known, auto = plan.count_shards(batch)
+    known, auto = count_shards(batch)
     if size is not None and size % known:
         raise ValueError(
             f"microbatch_size={size} does not divide over the {known} shards of the batch. "
             f"Pass a multiple of {known}."
         )
-    return known * max(
-        n
-        for n in plan.divisors(math.gcd(rows // known, math.prod(auto), (size or 0) // known))
-        if n == 1 or size is not None or rows // (known * n) >= (steps or 1)
-    )
+    # Auto axes may split each known shard further, by any of these factors.
+    factors = divisors(math.gcd(rows // known, math.prod(auto), (size or 0) // known))
+    if size is None:  # Each block needs a row for every microbatch.
+        factors = [n for n in factors if n == 1 or rows // (known * n) >= (steps or 1)]
+    return known * max(factors)

@@ -23,11 +23,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_accum._batching import plan
-from optax_accum._batching.buckets import Buckets
-from optax_accum._batching.lengths import Grid, measure
-from optax_accum._batching.loops import Schedule, Shape
-from optax_accum._batching.plan import Carry, Microbatch, Positions, Usage
-from optax_accum._batching.shards import DataShards, sharded_like, size_in_bytes, take
+from optax_accum._batching.batch_arrays import (
+    added_at,
+    count_rows,
+    from_blocks,
+    named_leaves,
+    pad_rows,
+    sharded_like,
+    size_in_bytes,
+    slice_rows,
+    take,
+    to_blocks,
+)
+from optax_accum._batching.buckets import Buckets, Grid, measure
+from optax_accum._batching.plan import Carry, Microbatch, Positions, Schedule, Shape, Usage
+from optax_accum._batching.shards import DataShards
 from optax_accum._devices import array_types
 from optax_accum._util import trees
 from optax_accum._util.trees import Tree
@@ -76,25 +86,33 @@ class Trimming:
     skipped: jax.Array | int = 0
 
     @classmethod
-    def from_batch(cls, batch: Tree, buckets: Buckets, axes: array_types.Axes, shares: int) -> Self:
-        """This batch gets one of `shares` equal parts of `max_tokens`."""
+    def from_batch(
+        cls, batch: Tree, buckets: Buckets, axes: array_types.Axes, budget_shares: int
+    ) -> Self:
+        """Measures the rows of `batch`, and returns a plan with each shard's rows sorted by length.
+
+        `axes` are the named axes of the other devices. `max_tokens` is divided by `budget_shares`,
+        which under `data_axis` is the number of devices, and otherwise 1.
+        """
         batch = jax.tree.map(jnp.asarray, batch)
-        row_count = plan.count_rows(batch)
+        row_count = count_rows(batch)
         grid = None if buckets.trim else Grid.from_batch(buckets, batch)
         shapes = shapes_for(buckets, grid, batch)
-        shards = DataShards.from_batch(batch, shapes[-1].rows // shares, axes)
+        shards = DataShards.from_batch(batch, shapes[-1].rows // budget_shares, axes)
 
         spans = measure(buckets, batch, grid)
         sizes = spans.lengths.clip(0, shapes[-1].width) if spans.mask is None else spans.mask
         sizes = sizes.sum(range(1, sizes.ndim), jnp.int32)
-        starts, lengths, _ = spans.of_rows()
+        starts, lengths, _ = spans.for_whole_rows()
 
-        places, parts = row_count // shards.local_count, shares * shards.local_count
+        places = row_count // shards.local_count
+        parts = budget_shares * shards.local_count
+        # The widest microbatch takes `unit` rows from each shard, and the others a multiple of it.
         unit = min(max(1, shapes[-1].rows // parts), places)
         # With a few rows on each of many devices, a large microbatch would never be filled.
-        most = places if shards.count == 1 else places // len(shapes)
+        most_rows = places if shards.count == 1 else places // len(shapes)
         shapes = [
-            Shape(width, max(unit, min(rows // parts, most) // unit * unit))
+            Shape(width, max(unit, min(rows // parts, most_rows) // unit * unit))
             for width, rows in shapes
         ]
         if places % unit:
@@ -145,9 +163,9 @@ class Trimming:
         if self.shapes[0].width == self.full_width or not usage.may_move:
             return self
         rows_of_example = self.shards.local_count * self.shapes[-1].rows
-        returned = size_in_bytes(usage.value_types) // rows_of_example * len(self.local.lengths)
-        read = list(itertools.compress(jax.tree.leaves(self.local.batch), usage.reads))
-        shards = self.shards.sharing_if_small(size_in_bytes(read) + returned)
+        value_bytes = size_in_bytes(usage.value_types) // rows_of_example * len(self.local.lengths)
+        read_arrays = list(itertools.compress(jax.tree.leaves(self.local.batch), usage.reads))
+        shards = self.shards.sharing_if_small(size_in_bytes(read_arrays) + value_bytes)
         return dataclasses.replace(self, shards=shards)._sorted() if shards.share_a_pool else self
 
     def loop(
@@ -157,7 +175,10 @@ class Trimming:
         return self.schedule.loop(self.microbatch, body, carry)
 
     def empty_store(self, name: str, types: list[Any]) -> jax.Array:
-        """Returns `[local shards, rows of a pool, ...]` zeros, as wide as the widest value."""
+        """Returns zeros in which to collect the value `name`, from its `types` on the examples.
+
+        They are `[local shards, rows of a pool, ...]`, and as wide as the widest of those.
+        """
         for shape, x in zip(self.shapes, types):
             plan.check_per_row(name, x.shape, self.shards.local_count * shape.rows, x.shape[1:])
         sizes = [x.shape[1:] for x in types]
@@ -167,7 +188,8 @@ class Trimming:
                 "we cannot tell which positions it stands for. Pad it to the batch's width "
                 "yourself, or return one entry for each position."
             )
-        return self.shards.empty_store(types[-1], len(self.needed), (*map(max, zip(*sizes)),))
+        widest = tuple(map(max, zip(*sizes)))
+        return self.shards.empty_store(types[-1], len(self.needed), widest)
 
     def to_batch(self, store: jax.Array) -> jax.Array:
         """Returns the values in `store` in the rows of the batch of all devices.
@@ -197,37 +219,41 @@ class Trimming:
             batch = trim(batch)
         else:
             sizes = jax.eval_shape(trim, batch)
-            batch = jax.tree.map(lambda x, size: plan.window(x, size.shape, offsets), batch, sizes)
+            batch = jax.tree.map(lambda x, size: slice_rows(x, size.shape, offsets), batch, sizes)
 
-        def write_shard(_: None, __: None, ___: Any, store: Any, numbers: Any, x: Any) -> jax.Array:
-            return plan.added_at(store, (numbers, *map(slice, x.shape[1:])), x, unique_indices=True)
+        def write_shard(store: jax.Array, numbers: jax.Array, x: jax.Array) -> jax.Array:
+            return added_at(store, (numbers, *map(slice, x.shape[1:])), x, unique_indices=True)
 
         def write(store: jax.Array, x: jax.Array) -> jax.Array:
             if offsets is not None:
-                x = plan.from_window(x, (len(x), *store.shape[2:]), offsets)
-            x = plan.to_blocks(x.astype(store.dtype), len(store))
-            new = self.shards.map_shards(write_shard, None, None, store, numbers, x)
+                x = pad_rows(x, (len(x), *store.shape[2:]), offsets)
+            x = to_blocks(x.astype(store.dtype), len(store))
+            new = self.shards.map_local(write_shard, store, numbers, x)
             return sharded_like(new, store)
 
         return Microbatch(batch, jnp.int32(0), rows.sizes.sum(), write)
 
     def columns(self, shape: Shape, place: jax.Array) -> tuple[jax.Array | None, jax.Array]:
-        """Says which columns of the batch that microbatch has.
+        """Returns which columns of the batch the microbatch of this `shape` at this `place` has.
 
         Returns:
-            The column at which each of its rows begins, or `None` for 0, and a `[rows, width]` mask
-            of those that lie between a row's first and last real position.
+            `[rows]`, the column at which each of its rows begins, or `None` for 0. And a `[rows,
+            width]` mask of the columns that lie between a row's first and last real position.
         """
         rows = self._rows_at(shape, place)[1]
         offsets = self._offsets(shape, rows)
-        first = (
-            0 * rows.lengths if rows.starts is None or offsets is None else rows.starts - offsets
-        )
+        if rows.starts is None or offsets is None:
+            first = 0 * rows.lengths
+        else:
+            first = rows.starts - offsets
         since_first = jnp.arange(shape.width, dtype=jnp.int32) - first[:, None]
         return offsets, (since_first >= 0) & (since_first < rows.lengths[:, None])
 
     def _rows_at(self, shape: Shape, place: jax.Array) -> tuple[jax.Array, Rows]:
-        """Returns their `[local shards, rows]` numbers in the pool, and the rows themselves."""
+        """Returns the rows of the microbatch of this `shape` at this `place`, still untrimmed.
+
+        The first result has their numbers in the pool, as `[local shards, rows]`.
+        """
 
         def of_shard(place: jax.Array, pool: tuple[jax.Array, Rows], rank: jax.Array) -> Tree:
             order, rows = pool
@@ -236,10 +262,14 @@ class Trimming:
             return numbers, jax.tree.map(lambda x: take(x, numbers), rows)
 
         numbers, rows = self.shards.map_shards(of_shard, place, (self.order, self.pool))
-        return numbers, jax.tree.map(plan.from_blocks, rows)
+        return numbers, jax.tree.map(from_blocks, rows)
 
     def _offsets(self, shape: Shape, rows: Rows) -> jax.Array | None:
-        """Returns a row from where it starts, or from as near to that as leaves enough columns."""
+        """Returns `[rows]`: the column at which each row's slice of `shape.width` columns begins.
+
+        That is its first real column, or an earlier one if too few columns follow. It returns
+        `None` if all rows begin at 0.
+        """
         if rows.starts is None:
             return None
         return jnp.minimum(rows.starts, self.full_width - shape.width)
@@ -261,7 +291,11 @@ class Trimming:
         return dataclasses.replace(self, pool=pool, order=order, needed=needed)
 
     def _differ_as_positions_do(self, sizes: list[tuple[int, ...]]) -> bool:
-        """Whether zeros can fill up a value that has these shapes, one on each example."""
+        """Whether a value with these shapes, one on each example, can be padded to the full width.
+
+        `sizes` leave out the axis of rows. If rows may begin at any column, each axis that differs
+        between the examples must follow the width exactly.
+        """
         if self.grid is None or len(set(map(len, sizes))) > 1:
             return False
         return self.local.starts is None or all(
@@ -277,7 +311,8 @@ def trim(buckets: Buckets, grid: Grid | None, batch: Tree, width: int) -> Tree:
         assert grid
         if not grid.has_positions(x) or x.shape[buckets.axis] == 1:
             return x
-        return x[*[slice(None)] * buckets.axis, : width - grid.columns + x.shape[buckets.axis]]
+        missing = grid.columns - x.shape[buckets.axis]  # An array for labels lacks one column.
+        return x[*[slice(None)] * buckets.axis, : width - missing]
 
     if buckets.trim is None:
         return jax.tree.map(narrow, batch)
@@ -306,8 +341,9 @@ def shapes_for(buckets: Buckets, grid: Grid | None, batch: Tree) -> list[Shape]:
         if full_width <= width:
             return shapes
     # A divisor of the rows before it, so that this rare shape takes no rows from the others.
-    most, before = budget // full_width, shapes[-1].rows
-    return [*shapes, Shape(full_width, next((n for n in range(most, 0, -1) if before % n == 0), 0))]
+    descending = range(budget // full_width, 0, -1)
+    rows = next((n for n in descending if shapes[-1].rows % n == 0), 0)
+    return [*shapes, Shape(full_width, rows)]
 
 
 def _full_width(buckets: Buckets, batch: Tree, width: int) -> int:
@@ -319,7 +355,7 @@ def _full_width(buckets: Buckets, batch: Tree, width: int) -> int:
 
 def _check_axis(batch: Tree, axis: int, columns: int, widths: Sequence[int]) -> None:
     """Raises for widths that were evidently chosen for a later axis of the tokens or their mask."""
-    for name, leaf in plan.named_leaves(batch).items():
+    for name, leaf in named_leaves(batch).items():
         fits_better = widths[-1] in leaf.shape[axis + 1 :] and not trees.is_inexact(leaf)
         if fits_better and widths[0] < columns < widths[-1]:
             raise ValueError(

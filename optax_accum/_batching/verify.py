@@ -22,13 +22,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_accum._batching import comparison, plan, sequences, weighing
+from optax_accum._batching import comparison, sequences, weighing
+from optax_accum._batching.batch_arrays import from_blocks, slice_rows, zeroed
 from optax_accum._batching.comparison import Sample
 from optax_accum._batching.layout import Layout
 from optax_accum._batching.leftover import WithLeftover
-from optax_accum._batching.loops import Shape
 from optax_accum._batching.packing import Level, Packing
-from optax_accum._batching.plan import Microbatch, Plan
+from optax_accum._batching.plan import Microbatch, Plan, Shape
 from optax_accum._batching.sequences import Sequences, Slots
 from optax_accum._batching.trimming import Trimming
 from optax_accum._devices import array_types, collectives
@@ -65,7 +65,12 @@ class Model(NamedTuple):
 
 @jax.named_scope("check_buckets")
 def verified(unchecked: Plan, model: Model) -> tuple[Plan, jax.Array]:
-    """Returns the plan to run, and the `Reason` why that is not the one that was given."""
+    """Checks a plan that trims or packs, on a sample of its rows.
+
+    Returns:
+        The plan to run, which trims or packs less if the check has failed. And an int32 scalar: the
+        `Reason` for that or for rejecting the batch, or 0.
+    """
     if isinstance(unchecked, WithLeftover):
         parts, causes = zip(*(verified(part, model) for part in unchecked.parts))
         return dataclasses.replace(unchecked, parts=parts), reasons.first(*causes)
@@ -80,7 +85,8 @@ def _verified_trimming(trimming: Trimming, model: Model) -> tuple[Plan, jax.Arra
     full_shapes = [shape for shape in trimming.shapes if shape.width == trimming.full_width]
     if full_shapes == trimming.shapes:
         return trimming, jnp.int32(Reason.NONE)
-    axes, has_changed = trimming.shards.axes, _trimmed_sample_differs(trimming, model)
+    axes = trimming.shards.axes
+    has_changed = _trimmed_sample_differs(trimming, model)
     if model.weigh:
         untrimmed = dataclasses.replace(trimming, shapes=full_shapes, skipped=0)
         weights = (weighing.total_weight(x, model.weigh, axes) for x in (trimming, untrimmed))
@@ -89,16 +95,23 @@ def _verified_trimming(trimming: Trimming, model: Model) -> tuple[Plan, jax.Arra
 
 
 def _trimmed_sample_differs(trimming: Trimming, model: Model) -> jax.Array:
-    """A length that is too small does harm first to the row that has the least room to spare."""
+    """Returns whether the model gives other results on a sample of the rows once they are trimmed.
+
+    The result is a boolean scalar, and the same on all devices. The sample has the rows with the
+    fewest columns to spare, since a length that is too small does harm to those first.
+    """
     widths = [shape.width for shape in trimming.shapes if shape.width < trimming.full_width]
     rows = min(_TRIMMED_ROWS, max(1, trimming.shapes[len(widths)].rows // 2))
-    schedule, places = trimming.schedule, jnp.arange(len(trimming.needed), dtype=jnp.int32)
-    taken = [count * shape.rows for count, shape in zip(schedule.counts, schedule.shapes)]
-    ends = trimming.skipped + jnp.stack(taken[: len(widths)]).cumsum(dtype=jnp.int32)
-    kinds = (places[:, None] >= ends).sum(1, jnp.int32)  # For each place, its index in `widths`.
-    is_trimmed = (places >= trimming.skipped) & (kinds < len(widths))
-    spare = jnp.array([*widths, 0], jnp.int32)[kinds] - trimming.needed
-    ranked = jnp.argsort(jnp.where(is_trimmed, spare, trimming.full_width)).astype(jnp.int32)
+    schedule = trimming.schedule
+    places = jnp.arange(len(trimming.needed), dtype=jnp.int32)
+    rows_by_shape = [count * shape.rows for count, shape in zip(schedule.counts, schedule.shapes)]
+    shape_ends = trimming.skipped + jnp.stack(rows_by_shape[: len(widths)]).cumsum(dtype=jnp.int32)
+    width_indices = (places[:, None] >= shape_ends).sum(1, jnp.int32)
+    is_trimmed = (places >= trimming.skipped) & (width_indices < len(widths))
+    spare_columns = jnp.array([*widths, 0], jnp.int32)[width_indices] - trimming.needed
+    tightest_first = jnp.argsort(jnp.where(is_trimmed, spare_columns, trimming.full_width)).astype(
+        jnp.int32
+    )
 
     def compare(width: int, place: jax.Array, reference: Sample) -> jax.Array:
         trial = model.sample(trimming.microbatch(Shape(width, rows), place))
@@ -107,29 +120,29 @@ def _trimmed_sample_differs(trimming: Trimming, model: Model) -> jax.Array:
         def aligned(part: jax.Array, whole: jax.Array) -> tuple[jax.Array, jax.Array]:
             if not _fits_into(part, whole):  # That raises an error when the value is collected.
                 return part, part
-            axis, windowed = trimming.buckets.axis, plan.window(whole, part.shape, offsets)
+            axis = trimming.buckets.axis
+            sliced = slice_rows(whole, part.shape, offsets)
             if trimming.grid is None or part.shape[axis : axis + 1] not in ((width,), (width - 1,)):
-                return part, windowed
+                return part, sliced
             if part.shape[axis] == whole.shape[axis]:
-                return part, windowed
+                return part, sliced
             # A value of padding may follow the width, as that of a query without any key does.
             keep = is_real if part.shape[axis] == width else is_real[:, 1:] & is_real[:, :-1]
             keep = jnp.expand_dims(keep, range(1, axis))
-            return plan.zeroed(part, keep), plan.zeroed(windowed, keep)
+            return zeroed(part, keep), zeroed(sliced, keep)
 
         pairs = list(map(aligned, trial.values, reference.values))
-        trial, reference = (
-            x._replace(values=[pair[n] for pair in pairs]) for n, x in enumerate((trial, reference))
-        )
+        trial = trial._replace(values=[part for part, _ in pairs])
+        reference = reference._replace(values=[whole for _, whole in pairs])
         differs = comparison.differ(trial, reference, model.tolerance)
         return array_types.mark_varying(differs, trimming.shards.axes)
 
     def attempt(number: jax.Array) -> tuple[jax.Array, jax.Array]:
-        place = jnp.maximum(ranked[number] + 1 - rows, 0)
+        place = jnp.maximum(tightest_first[number] + 1 - rows, 0)
         reference = model.sample(trimming.microbatch(Shape(trimming.full_width, rows), place))
         branches = [functools.partial(compare, width) for width in widths]
-        differs = lax.switch(kinds[ranked[number]], branches, place, reference)
-        return reference.shows_something, differs
+        differs = lax.switch(width_indices[tightest_first[number]], branches, place, reference)
+        return reference.is_informative, differs
 
     return _first_sample_differs(attempt, is_trimmed.sum(dtype=jnp.int32), trimming.shards.axes)
 
@@ -162,11 +175,15 @@ def _verified_packing(packing: Packing, model: Model) -> tuple[Plan, jax.Array]:
             has_changed |= differs & (level == Level.PACKED)
         return level, laid_out.layout, has_changed
 
-    first = zeros_of_type(attempt.eval_shape(jnp.int32(0))[1])
+    def needs_a_plainer_level(state: tuple[jax.Array, Layout, jax.Array]) -> jax.Array:
+        level, _, has_changed = state
+        return has_changed & (level < Level.APART)
+
+    # The loop starts as if a level before the best had failed.
+    _, layout_types, _ = attempt.eval_shape(jnp.int32(0))
+    start = jnp.int32(packing.best_level - 1), zeros_of_type(layout_types), jnp.array(True)
     level, layout, has_changed = lax.while_loop(
-        lambda state: state[2] & (state[0] < Level.APART),
-        lambda state: attempt(state[0] + 1),
-        (jnp.int32(packing.best_level - 1), first, jnp.array(True)),
+        needs_a_plainer_level, lambda state: attempt(state[0] + 1), start
     )
     reason = reasons.first(
         reason,
@@ -178,9 +195,10 @@ def _verified_packing(packing: Packing, model: Model) -> tuple[Plan, jax.Array]:
 
 
 def _packed_sample_differs(packing: Packing, model: Model) -> jax.Array:
-    """Compares the last sequence of a packed row with that sequence by itself.
+    """Returns whether the last sequence of a packed row gives other results than it does by itself.
 
-    Totals and gradients mix the sequences, so for those the rest of the row is run by itself too.
+    The result is a boolean scalar, and the same on all devices. Totals and gradients mix the
+    sequences, so for those the rest of the row is run by itself too.
     """
     # By itself a sequence may get more padding than it has in the batch, so that must not matter.
     # Other padding could add to a correct loss's totals, so those are tried only as a last resort.
@@ -190,16 +208,14 @@ def _packed_sample_differs(packing: Packing, model: Model) -> jax.Array:
 
     def run(number: jax.Array, form: jax.Array) -> Sample:
         build = functools.partial(_sample_row, packing, model.weight_reads)
-        common, pooled = (
-            (packing.level, tries_padding, number, form),
-            (packing.pool, packing.layout),
-        )
+        common = packing.level, tries_padding, number, form
+        pooled = packing.pool, packing.layout
         arrays, slots, is_kept, compared = packing.shards.map_shards(build, common, pooled)
         sample = model.sample(packing.assembled(arrays, slots, is_kept))
 
         def by_position(x: jax.Array) -> jax.Array:
-            sequences.missing_columns("A value", x, *plan.from_blocks(slots.segment).shape)
-            return packing.shards.map_shards(_compared_values, None, None, x, compared)
+            sequences.missing_columns("A value", x, *from_blocks(slots.segment).shape)
+            return packing.shards.map_local(_compared_values, x, compared)
 
         return sample._replace(values=[by_position(x) for x in sample.values])
 
@@ -208,8 +224,10 @@ def _packed_sample_differs(packing: Packing, model: Model) -> jax.Array:
         last, row, *others = (
             jax.tree.map(operator.itemgetter(n), samples) for n in range(len(forms))
         )
-        last, row = (x._replace(values=_telling_part(x.values, last.values)) for x in (last, row))
-        return last.shows_something, comparison.differ(row, last, model.tolerance, *others)
+        last, row = (
+            x._replace(values=_informative_values(x.values, last.values)) for x in (last, row)
+        )
+        return last.is_informative, comparison.differ(row, last, model.tolerance, *others)
 
     used = packing.shards.largest_at_each_place(packing.layout.used)
     is_reference = (packing.level == Level.APART) & ~tries_padding
@@ -238,8 +256,22 @@ class _Compared(NamedTuple):
 def _sample_row(
     packing: Packing, weight_reads: list[bool], common: Tree, pooled: Tree, rank: jax.Array
 ) -> tuple[list[jax.Array], Slots, list[jax.Array], _Compared]:
-    """Returns one shard's row of a sample, as `Packing.assembled` takes it, and what to compare."""
-    (level, tries_padding, number, form), (pool, layout) = common, pooled
+    """Builds one shard's packed row for a sample of the check.
+
+    Args:
+        packing: The plan.
+        weight_reads: For each leaf of the batch, whether the loss's weight depends on it.
+        common: The `Level`, whether to try other padding, the number of the sample, and its form,
+            which is `_LAST`, `_ROW` or `_OTHERS`.
+        pooled: The sequences of this shard's pool, and their layout.
+        rank: The number of this shard among those of the pool.
+
+    Returns:
+        The three arguments of `Packing.assembled` for that one row, and where its values to compare
+        lie.
+    """
+    level, tries_padding, number, form = common
+    pool, layout = pooled
     width = packing.shapes[0].width
     row = _ranked_rows(layout, pool)[(number * packing.shards.per_pool + rank) % len(layout.used)]
     last, offset = (x[row] for x in layout.last_members())
@@ -265,11 +297,9 @@ def _sample_row(
     owners = layout.tree.owners[sequence, packed.position] if layout.tree else sequence
     on_path = (packed.segment > 0) & (packed.sequence == owners)
     positions = jnp.arange(pool.width, dtype=jnp.int32)
-    path = (
-        (0 * positions)
-        .at[jnp.where(on_path, packed.position, pool.width)]
-        .set(columns, mode="drop")
-    )
+    # For each position of the last sequence, the column of the packed row that computes it.
+    position_of_column = jnp.where(on_path, packed.position, pool.width)
+    path = (0 * positions).at[position_of_column].set(columns, mode="drop")
     compared = _Compared(
         columns=jnp.where(form == _ROW, path, positions),
         is_inner=(positions > 0) & (positions < length - 1) & (path == jnp.roll(path, 1) + 1),
@@ -281,7 +311,10 @@ def _sample_row(
 
 
 def _ranked_rows(layout: Layout, pool: Sequences) -> jax.Array:
-    """Returns the packed rows, first those whose last sequence shares, has company, and is long."""
+    """Returns `[rows]`: the numbers of the packed rows, with the best samples for the check first.
+
+    The best is one whose last sequence shares a prefix, follows other sequences, and is long.
+    """
     last, offsets = layout.last_members()
     # At a round offset, attention in blocks of columns would be as it is for the sequence alone.
     merits = jnp.stack([layout.skips[last] > 0, offsets > 0, offsets % 8 > 0]).sum(0, jnp.int32)
@@ -289,17 +322,24 @@ def _ranked_rows(layout: Layout, pool: Sequences) -> jax.Array:
     return jnp.argsort(jnp.where(layout.used > 0, -score, 0)).astype(jnp.int32)
 
 
-def _compared_values(
-    _: None, __: None, ___: jax.Array, x: jax.Array, compared: _Compared
-) -> jax.Array:
-    """From one row's `[width, ...]` values, returns `[2, positions, ...]`: inner ones, and ends."""
+def _compared_values(x: jax.Array, compared: _Compared) -> jax.Array:
+    """Returns the values of a sample's last sequence, from the `[width, ...]` values of its row.
+
+    The result is `[2, positions, ...]`. The first part has the inner positions, and the second the
+    first and the last. All other entries are 0.
+    """
     values = x.at[compared.columns].get(mode="clip")
     if len(x) < len(compared.width):
-        return jnp.stack([plan.zeroed(values, compared.has_label), jnp.zeros_like(values)])
-    return jnp.stack([plan.zeroed(values, compared.is_inner), plan.zeroed(values, compared.is_end)])
+        return jnp.stack([zeroed(values, compared.has_label), jnp.zeros_like(values)])
+    return jnp.stack(
+        [
+            zeroed(values, compared.is_inner),
+            zeroed(values, compared.is_end),
+        ]
+    )
 
 
-def _telling_part(values: list[jax.Array], references: list[jax.Array]) -> list[jax.Array]:
+def _informative_values(values: list[jax.Array], references: list[jax.Array]) -> list[jax.Array]:
     """Returns the inner values, or those of the ends if the reference has no other.
 
     After a shift, a value at either end comes from a neighbouring sequence, and is never used. But
@@ -313,20 +353,23 @@ def _first_sample_differs(
     count: jax.Array,
     axes: array_types.Axes,
 ) -> jax.Array:
-    """Tries up to `count` samples, until one shows something. Returns whether any has differed.
+    """Tries up to `count` samples, until one is informative. Returns whether any has differed.
 
-    `attempt(number)` returns whether that sample shows something, and whether it differs.
+    `attempt(number)` returns whether that sample is informative, which is to say not all zeros, and
+    whether it differs. The devices along `axes` agree after each.
     """
 
-    def goes_on(state: Tree) -> jax.Array:
-        number, shows_something, differs = state
-        return (number < jnp.minimum(count, _MOST_SAMPLES)) & ~shows_something & ~differs
+    def should_continue(state: Tree) -> jax.Array:
+        number, is_informative, differs = state
+        return (number < jnp.minimum(count, _MOST_SAMPLES)) & ~is_informative & ~differs
 
     def visit(state: Tree) -> Tree:
         flags = collectives.any_device(attempt(state[0]), axes)
         return state[0] + 1, *map(match_type, flags, state[1:])
 
-    return lax.while_loop(goes_on, visit, (jnp.int32(0), jnp.array(False), jnp.array(False)))[2]
+    start = jnp.int32(0), jnp.array(False), jnp.array(False)
+    _, _, differs = lax.while_loop(should_continue, visit, start)
+    return differs
 
 
 def _fits_into(part: jax.Array, whole: jax.Array) -> bool:

@@ -15,12 +15,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from optax_accum._batching import comparison, sequences
+from optax_accum._batching.batch_arrays import take
 from optax_accum._batching.leftover import WithLeftover
-from optax_accum._batching.loops import Shape
 from optax_accum._batching.packing import Level, Packing
-from optax_accum._batching.plan import Microbatch, Plan
+from optax_accum._batching.plan import Microbatch, Plan, Shape
 from optax_accum._batching.sequences import Sequences, Slots
-from optax_accum._batching.shards import take
 from optax_accum._batching.trimming import Trimming
 from optax_accum._devices import array_types, collectives
 from optax_accum._util import trees
@@ -31,40 +30,45 @@ Weigh: TypeAlias = Callable[[Microbatch], jax.Array]
 OTHER_PADDINGS = 0, -100, -1
 
 
-def total_weight(given: Plan, weigh: Weigh, axes: array_types.Axes) -> jax.Array:
-    """Returns the weights of all microbatches on all devices, added up."""
-    _, weights = given.loop(lambda _, microbatch: (None, trees.widen(weigh(microbatch))), None)
+def total_weight(microbatches: Plan, weigh: Weigh, axes: array_types.Axes) -> jax.Array:
+    """Returns the sum of `weigh(microbatch)` over a plan's `microbatches` and all devices."""
+    _, weights = microbatches.loop(
+        lambda _, microbatch: (None, trees.widen(weigh(microbatch))), None
+    )
     return collectives.psum(lax.stop_gradient(weights).sum(0), axes)
 
 
-def without_empty_rows(given: Plan, weigh: Weigh) -> Plan:
-    """Returns a plan that leaves out whole microbatches of length 0, unless they have weight."""
-    if isinstance(given, WithLeftover):
-        *share, last = given.parts
+def without_empty_rows(microbatches: Plan, weigh: Weigh) -> Plan:
+    """Returns a trimming plan that skips its microbatches of empty rows, unless one has weight.
+
+    A row is empty if its length is 0. Any other kind of plan is returned as it is.
+    """
+    if isinstance(microbatches, WithLeftover):
+        *share, last = microbatches.parts
         return dataclasses.replace(
-            given, parts=(*(without_empty_rows(x, weigh) for x in share), last)
+            microbatches, parts=(*(without_empty_rows(x, weigh) for x in share), last)
         )
-    if not isinstance(given, Trimming):  # Packing never computes an empty sequence.
-        return given
-    shape, axes = given.shapes[0], given.shards.axes
-    empty = (given.needed <= 0).sum(dtype=jnp.int32) // shape.rows
+    if not isinstance(microbatches, Trimming):  # Packing never computes an empty sequence.
+        return microbatches
+    shape, axes = microbatches.shapes[0], microbatches.shards.axes
+    empty_count = (microbatches.needed <= 0).sum(dtype=jnp.int32) // shape.rows
 
     def visit(number: jax.Array, has_weight: jax.Array) -> jax.Array:
-        return has_weight | (weigh(given.microbatch(shape, number * shape.rows)) != 0).any()
+        return has_weight | (weigh(microbatches.microbatch(shape, number * shape.rows)) != 0).any()
 
     has_weight = lax.fori_loop(
-        jnp.int32(0), empty, visit, array_types.mark_varying(jnp.array(False), axes)
+        jnp.int32(0), empty_count, visit, array_types.mark_varying(jnp.array(False), axes)
     )
-    skipped = jnp.where(collectives.any_device(has_weight, axes), 0, empty * shape.rows)
-    return dataclasses.replace(given, skipped=skipped)
+    skipped = jnp.where(collectives.any_device(has_weight, axes), 0, empty_count * shape.rows)
+    return dataclasses.replace(microbatches, skipped=skipped)
 
 
-def unshared(given: Plan) -> Plan:
+def unshared(microbatches: Plan) -> Plan:
     """Returns the same packing, but with a common prefix computed for each sequence that has it."""
-    if isinstance(given, WithLeftover):
-        return dataclasses.replace(given, parts=tuple(map(unshared, given.parts)))
-    assert isinstance(given, Packing)
-    return given.at_level(jnp.maximum(given.level, Level.PACKED))
+    if isinstance(microbatches, WithLeftover):
+        return dataclasses.replace(microbatches, parts=tuple(map(unshared, microbatches.parts)))
+    assert isinstance(microbatches, Packing)
+    return microbatches.at_level(jnp.maximum(microbatches.level, Level.PACKED))
 
 
 def with_uncounted_padding(
@@ -80,12 +84,12 @@ def with_uncounted_padding(
     """
 
     def padded_with(choice: jax.Array) -> Packing:
-        def choose(x: jax.Array, own: Any, is_read: bool) -> Any:
+        def choose(x: jax.Array, batch_padding: Any, is_read: bool) -> Any:
             if not (is_read and sequences.can_be_padded(x)) or trees.is_inexact(x):
-                return own
+                return batch_padding
             is_signed = jnp.issubdtype(x.dtype, jnp.signedinteger)
-            others = (jnp.full_like(own, n * is_signed) for n in OTHER_PADDINGS)
-            return jnp.stack([own, *others])[choice]
+            others = (jnp.full_like(batch_padding, n * is_signed) for n in OTHER_PADDINGS)
+            return jnp.stack([batch_padding, *others])[choice]
 
         paddings = map(choose, packing.local.arrays, packing.paddings, weight_reads)
         return dataclasses.replace(packing, paddings=list(paddings))
@@ -93,9 +97,8 @@ def with_uncounted_padding(
     choices = jnp.arange(1 + len(OTHER_PADDINGS), dtype=jnp.int32)
     weights = lax.map(lambda choice: weigh(padded_with(choice).examples()[0]).max(), choices)
     # A weight of up to 1 may be a floor under the count.
-    return padded_with(weights.argmin()), collectives.any_device(
-        weights.min() > 1, packing.shards.axes
-    )
+    counts_padding = collectives.any_device(weights.min() > 1, packing.shards.axes)
+    return padded_with(weights.argmin()), counts_padding
 
 
 def reference_weight(packing: Packing, weigh: Weigh) -> tuple[jax.Array, jax.Array]:
@@ -148,10 +151,23 @@ def _one_sequence_a_row(
     pool: Sequences,
     rank: jax.Array,
 ) -> tuple[list[jax.Array], Slots, list[jax.Array]]:
-    """Returns one shard's rows from a place on, in a `_Form`, as `Packing.assembled` takes them."""
-    (form, place), count = common, len(pool.lengths)
+    """Builds `shape.rows` packed rows for one shard, each of which holds a single sequence.
+
+    Args:
+        shape: The number of rows, and their width.
+        per_pool: The number of shards that pick from the pool.
+        common: The `_Form` of the rows, and the place of the first.
+        pool: The sequences.
+        rank: The number of this shard among those of the pool.
+
+    Returns:
+        The three arguments of `Packing.assembled`.
+    """
+    form, place = common
+    count = len(pool.lengths)
     places = place + jnp.arange(shape.rows, dtype=jnp.int32)[:, None]
-    numbers, columns = places * per_pool + rank, jnp.arange(shape.width, dtype=jnp.int32)
+    numbers = places * per_pool + rank
+    columns = jnp.arange(shape.width, dtype=jnp.int32)
     length = pool.lengths.at[numbers].get(mode="fill", fill_value=0)
     sequence, column = jnp.broadcast_arrays(
         jnp.minimum(numbers, count - 1), jnp.minimum(columns, pool.width - 1)

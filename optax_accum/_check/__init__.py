@@ -1,4 +1,4 @@
-"""This package implements `check_loss`, which tests whether a loss accumulates exactly.
+"""`check_loss`, which tests whether a loss accumulates exactly.
 
 A loss function, its parameters and a few real rows enter. If accumulating over microbatches gives
 the gradient of the whole batch, a `LossCheck` report leaves. Otherwise the call raises an
@@ -19,12 +19,12 @@ Each file imports only from those below it:
 
 | file | job |
 | --- | --- |
-| `api.py` | It has the public function and the report that it returns. |
-| `checker.py` | It chooses the trials and their order. |
-| `batching.py` | It prepares the trials with `buckets`, and names the cause if one fails. |
-| `causes.py` | It names the cause of any other failure, and words all errors. |
-| `padding.py` | It finds the batch's padding value, and shortens or empties rows with it. |
-| `trial.py` | It decides whether two gradients differ by more than rounding. |
-| `probe.py` | It runs the step's own loop once, and brings the result to the host. |
-| `subject.py` | It wraps and traces the user's loss. |
+| `api.py` | Has the public function and the report that it returns |
+| `checker.py` | Chooses the trials and their order |
+| `batching.py` | Prepares the trials with `buckets`, and names the cause if one fails |
+| `causes.py` | Names the cause of any other failure, and words all errors |
+| `padding.py` | Finds the batch's padding value, and shortens or empties rows with it |
+| `trial.py` | Decides whether two gradients differ by more than rounding |
+| `probe.py` | Runs the step's own loop once, and brings the result to the host |
+| `subject.py` | Wraps and traces the user's loss |
 """

@@ -1,4 +1,4 @@
-"""This file has the public function `check_loss`, and the report that it returns."""
+"""The public function `check_loss`, and the report that it returns."""
 
 import dataclasses
 import warnings
@@ -24,7 +24,7 @@ __tracebackhide__ = True  # pytest then shows the message alone.
 
 
 class Line(NamedTuple):
-    """A line of the report describes one trial that has passed.
+    """One line of the report: a trial that has passed.
 
     Attributes:
         name: The batch and how it was split, in words.
@@ -37,7 +37,7 @@ class Line(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class LossCheck:
-    """`check_loss` returns this report if no trial fails. It is meant to be printed.
+    """The report that `check_loss` returns if no trial fails. It is meant to be printed.
 
     Attributes:
         lines: One entry for each trial.
@@ -134,12 +134,7 @@ def check_loss(
         AssertionError: The gradient is 15% off the whole batch's, ...
         Cause: the weight counts something other than what the loss averages over. ...
     """
-    options = Options(
-        has_aux=has_aux,
-        reduction=reduction,
-        compute_dtype=compute_dtype,
-        keep_float32=keep_float32,
-    )
+    options = Options.from_arguments(locals(), buckets=None)  # Each trial chooses its own split.
     loss_fn = adapt_loss(loss_fn, Options(buckets=buckets))
     leaves = jax.tree.leaves((params, batch, args))
     if any(checks.is_traced(x) or isinstance(x, jax.ShapeDtypeStruct) for x in leaves):

@@ -1,4 +1,4 @@
-"""This file tests whether trimming, packing or sharing prefixes changes the gradient, and why.
+"""Testing whether trimming, packing or sharing prefixes changes the gradient, and why.
 
 The step makes the same comparison in `_batching/verify.py`, on a sample of the rows. Here it covers
 all rows and the whole gradient, under buckets that are chosen to expose a fault.
@@ -22,15 +22,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_accum._batching import plan, sequences, trimming
-from optax_accum._batching.buckets import Buckets
-from optax_accum._batching.lengths import Grid, Spans, measure
+from optax_accum._batching import sequences, trimming
+from optax_accum._batching.batch_arrays import named_leaves
+from optax_accum._batching.buckets import Buckets, Grid, Spans, measure
 from optax_accum._batching.sequences import Sequences
 from optax_accum._check.causes import Cause, describe_failure, percent
 from optax_accum._check.probe import Measurement
 from optax_accum._check.subject import Placement, Subject, one_sequence_per_row
 from optax_accum._check.trial import Trial
-from optax_accum._jaxpr import draws
+from optax_accum._jaxpr import random_samples
 from optax_accum._jaxpr.traced import Traced
 from optax_accum._state.reasons import Reason
 from optax_accum._util import trees
@@ -97,7 +97,7 @@ def buckets_for_trimming(
     only if `loss_supports` returns true for the batch that is trimmed to it.
     """
     _, spans = _grid_and_spans(buckets, batch)
-    lengths = np.asarray(spans.of_rows().lengths)
+    lengths = np.asarray(spans.for_whole_rows().lengths)
     *narrow_widths, full_width = _trimming_widths(buckets, batch)
     fitting_widths = [width for width in narrow_widths if (lengths <= width).any()]
     widths = fitting_widths[:1]
@@ -126,11 +126,11 @@ def describe_dropped_content(buckets: Buckets, batch: Tree, reads: list[bool]) -
         return None
     pool = Sequences.from_batch(batch, grid, spans)
     is_outside = np.asarray(~pool.is_real & (pool.lengths > 0)[:, None])
-    for name, leaf, is_read in zip(plan.named_leaves(batch), pool.arrays, reads):
+    for name, leaf, is_read in zip(named_leaves(batch), pool.arrays, reads):
         if not is_read or not sequences.can_be_padded(leaf) or trees.is_inexact(leaf):
             continue
         values = np.asarray(leaf)
-        is_padding = values == np.asarray(sequences.own_padding(leaf, pool.is_real))
+        is_padding = values == np.asarray(sequences.padding_in_batch(leaf, pool.is_real))
         has_content_outside = not is_padding[is_outside[:, -leaf.shape[1] :]].all()
         # Position numbers, and a value that is repeated along each row, are no tokens.
         increments = np.diff(values.astype(np.int64), axis=1)
@@ -152,7 +152,7 @@ def check_random_samples(whole: Traced, fewer_rows: Traced, narrower: Traced) ->
     rows but not with the width. The arguments are the loss, traced on the whole batch, on fewer
     rows, and on fewer columns.
     """
-    shapes = map(draws.sample_shapes, (whole, fewer_rows, narrower))
+    shapes = map(random_samples.sample_shapes, (whole, fewer_rows, narrower))
     for shape, shape_for_fewer_rows, shape_for_narrower in zip(*shapes):
         if shape != shape_for_fewer_rows and shape == shape_for_narrower:
             raise Cause(

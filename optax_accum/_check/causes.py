@@ -1,4 +1,4 @@
-"""This file finds why a trial without buckets has failed, or why a cast spoils the gradient.
+"""Finding why a trial without buckets has failed, or why a cast spoils the gradient.
 
 The search runs further trials, each of which rules out some causes:
 
@@ -37,7 +37,7 @@ _MIN_CAST_ERROR_RATIO = 3
 
 
 class Cause(NamedTuple):
-    """A cause explains a failure to the user.
+    """The explanation of a failure, as the user reads it.
 
     Attributes:
         title: A phrase that is fixed for each kind of fault, so that it can be searched for.

@@ -17,7 +17,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_accum._batching import comparison, plan
+from optax_accum._batching import comparison
+from optax_accum._batching.batch_arrays import count_rows, count_shards
 from optax_accum._batching.buckets import Buckets
 from optax_accum._check import batching
 from optax_accum._check.causes import Cause, check_gradient, inconclusive_error, percent
@@ -25,7 +26,7 @@ from optax_accum._check.padding import PaddedBatch
 from optax_accum._check.probe import Probe, SplitRule
 from optax_accum._check.subject import SHAPE_ERRORS, Subject, abstract_batch
 from optax_accum._check.trial import MIN_NOISE, Trial, take_rows
-from optax_accum._jaxpr import draws
+from optax_accum._jaxpr import random_samples
 from optax_accum._jaxpr.traced import Traced
 from optax_accum._state.reasons import Reason
 from optax_accum._util.trees import Tree
@@ -39,7 +40,7 @@ _MAX_USEFUL_TOLERANCE = 0.5
 
 
 class Checker:
-    """A checker runs all trials for one loss and one batch, and collects remarks for the report.
+    """Runs all trials for one loss and one batch, and collects remarks for the report.
 
     Attributes:
         subject: The loss under test.
@@ -60,7 +61,7 @@ class Checker:
         self.doubts: list[str] = []
         self._batch = batch
         self._buckets = buckets
-        self._num_rows = plan.count_rows(batch)
+        self._num_rows = count_rows(batch)
 
         host_batch = jax.device_get(batch)
         whole_trace = subject.trace(batch)
@@ -69,7 +70,7 @@ class Checker:
                 "the batch has one row, or only copies of it", "pass a few real rows, such as 8."
             )
         self._microbatch_size, microbatch_trace = self._choose_microbatch_size()
-        num_shards, _ = plan.count_shards(batch)
+        num_shards, _ = count_shards(batch)
         if num_shards == 1 and not subject.try_trace(abstract_batch(batch, 1)):
             self.untested.append(
                 "The loss fails on one row, which a batch may leave as a microbatch."
@@ -109,7 +110,7 @@ class Checker:
         Two rows are preferred, since pairs can be formed in more than one way. It raises
         `AssertionError` if the batch cannot be split at all.
         """
-        num_shards, _ = plan.count_shards(self._batch)
+        num_shards, _ = count_shards(self._batch)
         preferred_sizes = [2] if self._num_rows > 3 else []
         for size in [*preferred_sizes, *range(1, self._num_rows)]:
             if size % num_shards:
@@ -134,7 +135,7 @@ class Checker:
 
     def _choose_constant_axes(
         self, whole_trace: Traced, microbatch_trace: Traced
-    ) -> draws.ConstantAxes:
+    ) -> random_samples.ConstantAxes:
         """Returns the axes along which the probe must hold the loss's random samples constant.
 
         Those are the axes whose sizes follow the rows, or the columns if buckets may move a token.
@@ -146,12 +147,15 @@ class Checker:
         if buckets:
             batches = batching.narrower_batches(buckets, self._batch)
             narrower_traces = list(filter(None, map(self.subject.try_trace, batches)))
-            # With a `min_width`, the loss sees the same width in every trace.
+            # With a `min_width`, the loss sees the same width in every trace. And the first of the
+            # batches may have the full width, so only a later one is sure to be narrower.
             if buckets.pack and not self.subject.min_width and len(narrower_traces) > 1:
                 batching.check_random_samples(whole_trace, microbatch_trace, narrower_traces[-1])
-        if draws.sample_shapes(whole_trace):
+        if random_samples.sample_shapes(whole_trace):
             self.notes.append("For the comparison, every row got the same random numbers.")
-        return draws.axes_that_follow_the_batch([whole_trace, microbatch_trace, *narrower_traces])
+        return random_samples.axes_that_follow_the_batch(
+            [whole_trace, microbatch_trace, *narrower_traces]
+        )
 
     def _check_reference(self) -> None:
         """Raises `AssertionError` if the whole batch gives no gradient to compare with."""

@@ -33,7 +33,7 @@ _SHORT_LENGTHS = (2, 7, 3, 11)
 
 @dataclasses.dataclass(frozen=True)
 class PaddedBatch:
-    """This is a batch together with its padding values. Leaves go by their flat index.
+    """A batch together with its padding values. Leaves go by their flat index.
 
     Attributes:
         batch: The rows, on the host.

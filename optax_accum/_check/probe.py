@@ -18,10 +18,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_accum._batching import plan
+from optax_accum._batching.batch_arrays import count_rows
 from optax_accum._batching.buckets import Buckets
 from optax_accum._check.subject import Subject
-from optax_accum._jaxpr import draws
+from optax_accum._jaxpr import random_samples
 from optax_accum._jaxpr.arithmetic import computing_dtypes
 from optax_accum._jaxpr.traced import Traced
 from optax_accum._state import reasons
@@ -44,7 +44,7 @@ _ARRAY_TYPES = jax.Array | np.ndarray
 
 
 class Measurement(NamedTuple):
-    """A measurement is what the optimizer and the metrics would get from one batch, on the host.
+    """What the optimizer and the metrics would get from one batch, on the host.
 
     Attributes:
         gradient: `[sketch_size]`, the sketches of all leaves of the mean gradient, concatenated.
@@ -95,7 +95,7 @@ class Measurement(NamedTuple):
 
 
 class Probe:
-    """A probe measures one subject on any batch, with the loss's random samples held constant.
+    """Measures one subject on any batch, with the loss's random samples held constant.
 
     It compiles once for each `SplitRule` and shape of the batch, whatever the values are.
 
@@ -104,7 +104,7 @@ class Probe:
     """
 
     def __init__(
-        self, subject: Subject, example_batch: Tree, constant_axes: draws.ConstantAxes
+        self, subject: Subject, example_batch: Tree, constant_axes: random_samples.ConstantAxes
     ) -> None:
         """Prepares to measure `subject` on batches that it shards as `example_batch` is sharded.
 
@@ -188,11 +188,11 @@ class Probe:
             return _run_step(subject, split, loss_scale)
 
         traced = Traced.from_function(run, arrays, loss_scale)
-        return draws.with_constant_samples(traced, self._constant_axes)(arrays, loss_scale)
+        return random_samples.with_constant_samples(traced, self._constant_axes)(arrays, loss_scale)
 
 
 class _ReferenceSumming(Summing):
-    """This `Summing` builds the reference's gradient in one piece, as `jax.grad` does."""
+    """A `Summing` that builds the reference's gradient in one piece, as `jax.grad` does."""
 
     adds_in_place = False
 
@@ -216,7 +216,7 @@ def _run_step(subject: Subject, split: SplitRule, loss_scale: jax.Array) -> tupl
         if subject.takes_prefix_ids and not options.shares:
             loss_fn = with_prefix_ids(loss_fn)
 
-    is_reference = split == plan.count_rows(arguments.batch)
+    is_reference = split == count_rows(arguments.batch)
     summing_class = _ReferenceSumming if is_reference else Summing
     summing = summing_class(trees.working_dtype(arguments.params), options.reduction)
     start = Start(loss_scale.astype(summing.dtype))

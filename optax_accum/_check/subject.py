@@ -18,11 +18,12 @@ from typing import Any, Literal, Self, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from optax_accum._batching import plan, sequences
-from optax_accum._batching.buckets import Buckets
-from optax_accum._batching.lengths import Grid, measure
+from optax_accum._batching import sequences
+from optax_accum._batching.batch_arrays import count_rows, reshape
+from optax_accum._batching.buckets import Buckets, Grid, measure
 from optax_accum._batching.plan import Microbatch, PackedRows, Usage
 from optax_accum._batching.sequences import Sequences, Slots
+from optax_accum._devices.array_types import with_auto_axes
 from optax_accum._jaxpr.traced import Traced
 from optax_accum._step.loss import Loss, usage_of
 from optax_accum._step.model import Arguments, TracedModel
@@ -51,7 +52,7 @@ Placement: TypeAlias = Literal["first", "after zeros", "after a copy", "as given
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Subject:
-    """A subject is the loss under test, together with all its arguments but the batch.
+    """The loss under test, together with all its arguments but the batch.
 
     Attributes:
         loss_fn: The loss as a pure function of padded rows. Its `aux` is empty.
@@ -147,7 +148,7 @@ class Subject:
         def forward(float_params: Tree, rows: Tree) -> Tree:
             """Returns the dicts of the losses and of their weights."""
             model = self._model(self.loss_fn, self.options, float_params, rows)
-            microbatch = Microbatch(rows, jnp.int32(0), plan.count_rows(rows))
+            microbatch = Microbatch(rows, jnp.int32(0), count_rows(rows))
             out = model.only(lambda out: Output(out.value, None, terms=out.terms), microbatch, {})
             if out.terms is None:
                 return {"": out.value}, {"": out.weight}
@@ -234,7 +235,7 @@ def one_sequence_per_row(
                 )
             row_axes = jax.typeof(feature).sharding.spec[0]
             lead_axes = (row_axes, *[None] * len(grid.lead[1:]))
-            return plan.reshape(feature, 1, grid.lead, lead_axes)
+            return reshape(feature, 1, grid.lead, lead_axes)
 
         has_state = "model_state" in keywords
         features, weight, *rest = checked_results(results, whole_batch, True, has_state)
@@ -288,7 +289,7 @@ def _pack_singly(
 
     arrays, slots, is_kept = _call_with_auto_axes(gather, pool, like=pool.lengths)
     paddings = sequences.padding_values(pool, drops_padding)
-    arrays = [sequences.filled(x, is_kept, padding) for x, padding in zip(arrays, paddings)]
+    arrays = [sequences.with_padding(x, is_kept, padding) for x, padding in zip(arrays, paddings)]
     prefix_ids = 0 * slots.segment if has_prefix_ids else None
     return PackedRows(trees.unflatten_like(rows, arrays), slots.segment, slots.position, prefix_ids)
 
@@ -319,9 +320,7 @@ def _call_with_auto_axes(function: Callable[..., Tree], *args: Tree, like: jax.A
     The rows of each result are then sharded as the vector `like` is.
     """
     sharding = jax.typeof(like).sharding
-    if axes := sharding.mesh.explicit_axes:
-        function = jax.sharding.auto_axes(function, axes=axes, out_sharding=sharding)
-    return function(*args)
+    return with_auto_axes(function, sharding.mesh, sharding)(*args)
 
 
 def _with_empty_aux(loss_fn: LossFn, has_aux: bool, has_state: bool) -> LossFn:

@@ -21,8 +21,9 @@ import math
 import jax
 import numpy as np
 
+from optax_accum._batching.batch_arrays import count_rows
 from optax_accum._batching.buckets import Buckets
-from optax_accum._batching.plan import Microbatch, count_rows
+from optax_accum._batching.plan import Microbatch
 from optax_accum._batching.split import Split
 from optax_accum._check.probe import Measurement, Probe, SplitRule
 from optax_accum._util.trees import Tree
@@ -39,7 +40,7 @@ _MAX_RELU_FLIP_ERROR = 1e-2
 
 @dataclasses.dataclass(eq=False)
 class Trial:
-    """A trial compares the accumulated gradient of one batch with that of the whole batch.
+    """A comparison of one batch's accumulated gradient with its gradient as a whole.
 
     Each run happens only when a result first needs it. Every error, noise and tolerance of a
     gradient is a fraction of the norm of the whole batch's gradient.

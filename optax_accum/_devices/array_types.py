@@ -6,15 +6,19 @@ the gradient for a value that does not vary is all-reduced automatically, which 
 each microbatch. `pmap` and `check_vma=False` track nothing.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import AbstractMesh
 from jax.typing import ArrayLike
 
 from optax_accum._util.trees import Tree
+
+# The names of some axes of devices, of a mesh or of `pmap`.
+Axes: TypeAlias = tuple[Hashable, ...]
 
 
 def match_type(x: ArrayLike, like: ArrayLike | jax.ShapeDtypeStruct) -> jax.Array:
@@ -33,9 +37,6 @@ def match_type(x: ArrayLike, like: ArrayLike | jax.ShapeDtypeStruct) -> jax.Arra
 def zeros_of_type(types: Tree) -> Tree:
     """Returns zeros for a tree of types from `jax.eval_shape`, sharded and varying alike."""
     return jax.tree.map(lambda like: match_type(jnp.zeros(like.shape, like.dtype), like), types)
-
-
-Axes: TypeAlias = tuple[Hashable, ...]
 
 
 def as_axes(axis_name: Hashable | Sequence[Hashable] | None) -> Axes:
@@ -62,6 +63,20 @@ def is_local(tree: Tree) -> bool:
         *(jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree)),
     )
     return all(x.shape[axis] == 1 for x in meshes for axis in (*x.auto_axes, *x.explicit_axes))
+
+
+def with_auto_axes(
+    function: Callable[..., Tree], mesh: AbstractMesh, out_sharding: Tree
+) -> Callable[..., Tree]:
+    """Returns `function`, wrapped so that the Explicit axes of `mesh` are Auto inside it.
+
+    On an Explicit axis, indexing and many other operations need each sharding spelled out. On an
+    Auto axis the compiler picks them. The results get `out_sharding`, which is a prefix tree of
+    them. Without Explicit axes, `function` is returned as it is.
+    """
+    if not mesh.explicit_axes:
+        return function
+    return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=out_sharding)
 
 
 def varying_axes(x: object) -> frozenset[Hashable]:

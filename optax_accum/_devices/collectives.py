@@ -48,7 +48,7 @@ def pmax(tree: Tree, axes: Axes) -> Tree:
     return lax.pmax(mark_varying(tree, axes), axes) if axes else tree
 
 
-def _among_all_rows(x: jax.Array, axes: Axes) -> jax.Array:
+def among_all_rows(x: jax.Array, axes: Axes) -> jax.Array:
     """From this device's `[rows, ...]`, returns `[devices * rows, ...]` padded with zeros.
 
     The device's rows lie where they do in the batch of all devices.
@@ -73,7 +73,7 @@ def all_gather(x: Tree, axes: Axes) -> jax.Array:
     """From each device's `[rows, ...]`, returns `[devices * rows, ...]`, the same on all."""
     if is_key(x):
         return jax.random.wrap_key_data(all_gather(jax.random.key_data(x), axes), dtype=x.dtype)
-    return merge_disjoint(_among_all_rows(x, axes), axes)
+    return merge_disjoint(among_all_rows(x, axes), axes)
 
 
 def any_device(flags: Tree, axes: Axes) -> Tree:

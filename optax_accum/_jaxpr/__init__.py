@@ -21,10 +21,19 @@ The rewrites. Each opens with what it preserves, and what it does on a JAX that 
 | `in_place.py` | Adds a backward pass's gradients straight into their sums |
 | `empty_losses.py` | Keeps the NaNs of an empty loss out of a shared backward pass |
 | `replica.py` | Takes the data axis out of a model that names it |
-| `draws.py` | Finds random samples, and holds them constant for a comparison |
+| `random_samples.py` | Finds random samples, and holds them constant for a comparison |
 | `loop_counts.py` | Lets devices agree on the length of the loop of `map_where` |
 
-`backward.py` holds a traced backward pass. `arithmetic.py`, `communication.py`, `copies.py`,
-`optimizers.py` and `shards.py` only read. `dropped.py` watches what JAX prunes.
+The analyses, which only read:
+
+| file | question |
+| --- | --- |
+| `arithmetic.py` | How precise is a function, and is its gradient linear in the cotangent? |
+| `communication.py` | Which axes of devices does it use? |
+| `copies.py` | Which of its results are mere copies of its arguments? |
+| `optimizers.py` | What would an optimizer make of a NaN in each leaf? |
+| `sharded_optimizer.py` | Does an optimizer give the same on shards as on whole arrays? |
+
+`backward.py` holds a traced backward pass. `dropped.py` notices a result that JAX prunes.
 `conditional.py` has a conditional and a loop that copy no buffer, and that have derivatives.
 """

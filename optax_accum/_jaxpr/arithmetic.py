@@ -26,7 +26,7 @@ _LINEAR_IN_COTANGENT = (
 
 
 def fewest_mantissa_bits(traced: Traced) -> int:
-    """The precision of the function's coarsest value, but at most that of float32."""
+    """Returns the fewest mantissa bits of any value in the function, but at most float32's 23."""
     bits = [_FLOAT32_MANTISSA_BITS]
     for equation in walk.equations(traced.function):
         bits.append(equation.params.get("mantissa_bits", _FLOAT32_MANTISSA_BITS))
@@ -36,7 +36,7 @@ def fewest_mantissa_bits(traced: Traced) -> int:
 
 
 def computing_dtypes(traced: Traced) -> set[np.dtype]:
-    """The dtypes in which the function adds and multiplies."""
+    """Returns the dtypes in which the function adds and multiplies."""
     equations = filter(primitives.ARITHMETIC.matches, walk.equations(traced.function))
     return {np.dtype(walk.result_type(equation).dtype) for equation in equations}
 
@@ -44,9 +44,12 @@ def computing_dtypes(traced: Traced) -> set[np.dtype]:
 def has_scalable_gradient(traced: Traced) -> bool:
     """Whether the gradient for any cotangent is known to be a multiple of the gradient for 1.
 
-    A custom gradient may not be linear, and any call that we do not know may hide one. In float16
-    the cotangent holds the loss scale, without which a gradient underflows. A collective mixes
-    devices whose cotangents may differ. So does a copy to the devices, whose gradient is one.
+    That is not known in three cases:
+
+    - A custom gradient may not be linear, and any call that we do not know may hide one.
+    - In float16 the cotangent holds the loss scale, without which a gradient underflows.
+    - A collective mixes devices whose cotangents may differ. So does a copy to the devices, whose
+      gradient is an all-reduce.
     """
 
     def is_scalable(equation: JaxprEqn) -> bool:

@@ -35,8 +35,9 @@ class Backward(struct.PyTreeNode):
 
         Its half-precision sums are rewritten to add up in float32.
         """
-        self = cls.from_function(lambda cotangents: pullback(cotangents)[0], value)
-        return self.replace(function=wide_sums.widen(self.function, self._inputs(NOTHING)))
+        backward = cls.from_function(lambda cotangents: pullback(cotangents)[0], value)
+        widened = wide_sums.widen(backward.function, backward._argument_dependencies(NOTHING))
+        return backward.replace(function=widened)
 
     @classmethod
     def from_function(cls, function: Callable[[Tree], Tree], cotangents: Tree) -> Self:
@@ -52,7 +53,7 @@ class Backward(struct.PyTreeNode):
         return self.structure.unflatten(walk.run(self.function, self.arguments(cotangents)))
 
     def arguments(self, cotangents: Tree) -> list[Any]:
-        """The flat arguments of `function`."""
+        """Returns the flat arguments of `function`: the residuals, and then the `cotangents`."""
         return [*self.residuals, *jax.tree.leaves(cotangents)]
 
     def crosses(self, axes: Axes) -> bool:
@@ -62,11 +63,13 @@ class Backward(struct.PyTreeNode):
     @property
     def is_zero(self) -> bool:
         """Whether no gradient depends on a cotangent."""
-        return not any(Dataflow().analyze(self.function, self._inputs(NOTHING)).results)
+        return not any(
+            Dataflow().analyze(self.function, self._argument_dependencies(NOTHING)).results
+        )
 
     def dependencies(self) -> Tree:
         """Returns what each gradient depends on: `COTANGENTS`, `RESIDUALS`, both, or nothing."""
-        analysis = Dataflow().analyze(self.function, self._inputs(RESIDUALS))
+        analysis = Dataflow().analyze(self.function, self._argument_dependencies(RESIDUALS))
         return self.structure.unflatten(analysis.results)
 
     def used_cotangents(self) -> list[bool]:
@@ -79,7 +82,8 @@ class Backward(struct.PyTreeNode):
     def costs(self) -> list[int | None]:
         """Returns for each gradient how many layers of the model the cotangent passes on its way.
 
-        A gradient that does not depend on the cotangent has `None`.
+        A layer is a costly operation, such as a matrix multiplication. The list follows the leaves
+        of the gradient, and has `None` for one that does not depend on the cotangent.
         """
 
         def rule(equation: JaxprEqn, operands: list[Dependencies]) -> Dependencies:
@@ -87,10 +91,12 @@ class Backward(struct.PyTreeNode):
             is_layer = inherited and primitives.COSTLY.matches(equation)
             return inherited | {id(equation)} if is_layer else inherited
 
-        results = Dataflow(rule).analyze(self.function, self._inputs(NOTHING)).results
+        results = (
+            Dataflow(rule).analyze(self.function, self._argument_dependencies(NOTHING)).results
+        )
         return [len(x - COTANGENTS) if x else None for x in results]
 
-    def _inputs(self, of_residuals: Dependencies) -> Sequence[Dependencies]:
+    def _argument_dependencies(self, of_residuals: Dependencies) -> Sequence[Dependencies]:
         """Returns the dependencies of each argument: `of_residuals`, or else `COTANGENTS`."""
         cotangent_count = len(self.function.invars) - len(self.residuals)
         return [of_residuals] * len(self.residuals) + [COTANGENTS] * cotangent_count

@@ -18,13 +18,14 @@ _ROWS, _DEVICE = "rows", "device"
 
 
 def named_axes(equation: JaxprEqn) -> set[Hashable]:
-    """The axes that the equation itself names, whatever the functions inside it do.
+    """Returns the device axes that `equation` itself names, whatever the functions inside it do.
 
     JAX records most of them twice, as a parameter and as an effect. Either is enough here.
     """
     params = equation.params
-    names = set(array_types.as_axes(params.get("axis_name", params.get("axes", ()))))
-    names = {name for name in names if not isinstance(name, numbers.Integral)}
+    in_params = array_types.as_axes(params.get("axis_name", params.get("axes", ())))
+    # An integer in "axes" is an axis of an array, as in a plain sum.
+    names = {name for name in in_params if not isinstance(name, numbers.Integral)}
     if equation.effects and not walk.inner_functions(equation):
         effects: Any = filter(primitives.is_axis_effect, equation.effects)
         names.update(effect.name for effect in effects)
@@ -32,7 +33,11 @@ def named_axes(equation: JaxprEqn) -> set[Hashable]:
 
 
 def free_axes(equation: JaxprEqn, only_sending: bool = False) -> set[Hashable]:
-    """The axes of enclosing maps that the equation or any inside it names, or sends along."""
+    """Returns the axes of enclosing maps that `equation`, or any equation inside it, names.
+
+    The axes of a `shard_map` inside the equation are left out. With `only_sending`, so is an axis
+    along which no value is sent, as in `lax.axis_index`.
+    """
     inner_axes = {
         axis
         for body in walk.inner_functions(equation)
@@ -50,7 +55,10 @@ def communicates(equation: JaxprEqn, axes: Axes) -> bool:
 
 
 def axes_used_by(traced: Traced, only_sending: bool = False) -> Axes:
-    """The `free_axes` of a whole function."""
+    """Returns the sorted axes of enclosing maps that any equation of the function names.
+
+    With `only_sending`, it returns only those along which values are sent.
+    """
     equations = walk.jaxpr_of(traced.function).eqns
     return tuple(sorted({x for eqn in equations for x in free_axes(eqn, only_sending)}, key=str))
 
@@ -70,12 +78,13 @@ def depends_on_device(traced: Traced, axes: Axes, *is_row: Tree) -> bool:
     def rule(equation: JaxprEqn, operands: list[Dependencies]) -> Dependencies:
         inherited = union(operands)
         sends_rows = _ROWS in inherited and communicates(equation, axes)
-        asks = primitives.AXIS_INDEX.matches(equation)
-        return inherited | {_DEVICE} if asks or sends_rows else inherited
+        reads_its_index = primitives.AXIS_INDEX.matches(equation)
+        return inherited | {_DEVICE} if reads_its_index or sends_rows else inherited
 
     def may_differ(constant: object) -> bool:
         return checks.is_traced(constant) and array_types.may_differ(constant, axes)
 
     inputs = [frozenset([_ROWS] if True in x else []) for x in traced.named_inputs(*is_row)]
     constants = [frozenset([_DEVICE] if may_differ(x) else []) for x in traced.function.consts]
-    return _DEVICE in union(Dataflow(rule).analyze(traced.function, inputs, constants).results)
+    analysis = Dataflow(rule).analyze(traced.function, inputs, constants)
+    return _DEVICE in union(analysis.results)

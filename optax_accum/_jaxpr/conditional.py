@@ -27,23 +27,26 @@ def run_if(
         return condition, body(carry) if condition else carry
 
     def once(state: tuple[jax.Array, jax.Array, Tree]) -> tuple[jax.Array, jax.Array, Tree]:
-        going, _, carry = state
-        return (
-            match_type(False, going),
-            going,
-            trees.unflatten_like(carry, jax.tree.leaves(body(carry))),
-        )
+        should_run, _, carry = state
+        finished = match_type(False, should_run)
+        new_carry = trees.unflatten_like(carry, jax.tree.leaves(body(carry)))
+        return finished, should_run, new_carry
 
+    # The loop's state is whether it has yet to run, whether it has run, and the carry.
     start = condition, match_type(False, condition), carry
-    return bounded_while(lambda state: state[0], once, start, most=1)[1:]
+    _, has_run, result = bounded_while(lambda state: state[0], once, start, max_iterations=1)
+    return has_run, result
 
 
 def bounded_while(
-    goes_on: Callable[[Tree], jax.Array], body: Callable[[Tree], Tree], carry: Tree, most: int
+    should_continue: Callable[[Tree], jax.Array],
+    body: Callable[[Tree], Tree],
+    carry: Tree,
+    max_iterations: int,
 ) -> Tree:
-    """Runs `lax.while_loop(goes_on, body, carry)`, with a reverse-mode derivative.
+    """Runs `lax.while_loop(should_continue, body, carry)`, with a reverse-mode derivative.
 
-    The loop must end after at `most` so many iterations, which the derivative unrolls.
+    The loop must end after at most `max_iterations`, which the derivative unrolls.
     """
     # A custom derivative may close over no tracer, so those of `body` become arguments.
     traced, constants = Traced.from_function(body, carry).closure_converted()
@@ -52,20 +55,21 @@ def bounded_while(
         return trees.unflatten_like(carry, jax.tree.leaves(traced(constants, carry)))
 
     def unrolled(carry: Tree, constants: list[jax.Array]) -> Tree:
-        for _ in range(most):
-            going, inputs = goes_on(carry), (carry, constants)
+        for _ in range(max_iterations):
+            is_running = should_continue(carry)
+            inputs = carry, constants
             if traced.has_effects:
-                carry = lax.cond(going, run, lambda carry, _: carry, *inputs)
+                carry = lax.cond(is_running, run, lambda carry, _: carry, *inputs)
                 continue
             # Under `vmap`, the derivative of a `lax.cond` cannot be transposed. The inner `where`
             # keeps a NaN out of the derivative when `body` is not chosen.
-            inputs = optax.tree.where(going, inputs, lax.stop_gradient(inputs))
-            carry = optax.tree.where(going, run(*inputs), carry)
+            inputs = optax.tree.where(is_running, inputs, lax.stop_gradient(inputs))
+            carry = optax.tree.where(is_running, run(*inputs), carry)
         return carry
 
     @jax.custom_jvp
     def loop(carry: Tree, constants: list[jax.Array]) -> Tree:
-        return lax.while_loop(goes_on, lambda carry: run(carry, constants), carry)
+        return lax.while_loop(should_continue, lambda carry: run(carry, constants), carry)
 
     loop.defjvp(lambda primals, tangents: _jvp(unrolled, primals, tangents), symbolic_zeros=True)
     return loop(carry, constants)
@@ -78,17 +82,18 @@ def _jvp(fun: Callable[..., Tree], primals: Tree, tangents: Tree) -> tuple[Tree,
     """
     leaves = jax.tree.leaves(primals)
     nonzero = {i: t for i, t in enumerate(jax.tree.leaves(tangents)) if type(t) is not SymbolicZero}
-    seen: list[Tree] = []
-    watch = jax.custom_jvp(lambda results: results)
+    # `jax.jvp` turns symbolic zeros into arrays, so an identity notes the tangents before that.
+    symbolic_tangents: list[Tree] = []
+    observed_identity = jax.custom_jvp(lambda results: results)
 
-    @functools.partial(watch.defjvp, symbolic_zeros=True)
+    @functools.partial(observed_identity.defjvp, symbolic_zeros=True)
     def note_tangents(primals: Tree, tangents: Tree) -> tuple[Tree, Tree]:
-        seen.append(tangents[0])
+        symbolic_tangents.append(tangents[0])
         return primals[0], tangents[0]
 
-    def of_perturbed(values: dict[int, jax.Array]) -> Tree:
+    def perturbed_fun(values: dict[int, jax.Array]) -> Tree:
         arguments = trees.unflatten_like(primals, (values.get(i, x) for i, x in enumerate(leaves)))
-        return watch(fun(*arguments))
+        return observed_identity(fun(*arguments))
 
-    results, tangents = jax.jvp(of_perturbed, ({i: leaves[i] for i in nonzero},), (nonzero,))
-    return results, seen[0] if seen else tangents
+    results, tangents = jax.jvp(perturbed_fun, ({i: leaves[i] for i in nonzero},), (nonzero,))
+    return results, symbolic_tangents[0] if symbolic_tangents else tangents

@@ -47,9 +47,8 @@ class Scan:
             return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner))
 
         carry_count = count_unstacked(equation.outvars, body.outvars)
-        return cls(
-            equation, count_unstacked(equation.invars, body.invars) - carry_count, carry_count
-        )
+        constant_count = count_unstacked(equation.invars, body.invars) - carry_count
+        return cls(equation, constant_count, carry_count)
 
     @property
     def body(self) -> Function:
@@ -57,12 +56,12 @@ class Scan:
         return self.equation.params["jaxpr"]
 
     def split_operands(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
-        """The entries for the constants, for the carry, and for the sliced arrays."""
+        """Splits a list with an entry for each operand into constants, carry and sliced arrays."""
         start, end = self.constant_count, self.constant_count + self.carry_count
         return list(operands[:start]), list(operands[start:end]), list(operands[end:])
 
     def split_results(self, results: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        """The entries for the carry, and for the stacked outputs."""
+        """Splits a list with an entry for each result into the carry and the stacked outputs."""
         return list(results[: self.carry_count]), list(results[self.carry_count :])
 
     def rebuild(
@@ -79,7 +78,8 @@ class Scan:
         constants, first_carry, sliced = self.split_operands(operands)
 
         def iteration(carried: tuple[list[Any], Tree], slices: list[Any]) -> Tree:
-            results, extra = run_body([*constants, *carried[0], *slices], carried[1])
+            carry, extra = carried
+            results, extra = run_body([*constants, *carry, *slices], extra)
             carry, outputs = self.split_results(results)
             return (carry, extra), outputs
 
@@ -90,8 +90,24 @@ class Scan:
         return [*carry, *stacked], extra_carry
 
 
+def split_while_operands(
+    equation: JaxprEqn, operands: Sequence[Any]
+) -> tuple[list[Any], list[Any], list[Any]]:
+    """Splits a list with an entry for each operand of a `while` equation into three.
+
+    They are the constants of its condition, the constants of its body, and the carry.
+    """
+    start = equation.params["cond_nconsts"]
+    end = start + equation.params["body_nconsts"]
+    return list(operands[:start]), list(operands[start:end]), list(operands[end:])
+
+
 def can_rebuild_call(equation: JaxprEqn) -> bool:
-    """A custom derivative has rules for its own arguments, so it can take no more."""
+    """Whether `rebuild_call` can give `equation` another body and more operands.
+
+    It can for a `jit`, a `shard_map`, a conditional or a plain call. A custom derivative has rules
+    for its own arguments, so it can take no more.
+    """
     kinds = primitives.JIT, primitives.SHARD_MAP, primitives.COND, primitives.PLAIN_CALLS
     return any(kind.matches(equation) for kind in kinds)
 
@@ -135,7 +151,7 @@ def as_call(equation: JaxprEqn, body: Function) -> JaxprEqn:
 
 
 def _plain_jit_params() -> dict[str, Any]:
-    """The parameters of a `jax.jit` without options, of one operand and one result."""
+    """Returns the parameters of a `jax.jit` with no options, one operand and one result."""
     with jax.disable_jit(False):
         return jax.make_jaxpr(jax.jit(lax.neg))(0.0).eqns[0].params
 

@@ -33,16 +33,21 @@ class Origin:
 
 
 def argument_origins(traced: Traced) -> tuple[Tree, ...]:
-    """An `Origin` for each leaf of the arguments."""
-    return trees.unflatten_like(traced.argument_types, map(_itself, traced.function.jaxpr.invars))
+    """Returns the function's arguments with an `Origin` for each leaf: that leaf itself."""
+    return trees.unflatten_like(
+        traced.argument_types, map(_own_origin, traced.function.jaxpr.invars)
+    )
 
 
 def result_origins(traced: Traced) -> Tree:
-    """An `Origin` for each leaf of the result."""
+    """Returns the function's result with an `Origin` for each leaf: the value that it is a copy of.
+
+    A leaf that equals one from `argument_origins` is that argument, unchanged.
+    """
     return trees.unflatten_like(traced.result_types, _origins(traced.function))
 
 
-def _itself(atom: Any) -> Origin:
+def _own_origin(atom: Any) -> Origin:
     """Returns the origin of a variable or a literal that is no copy of another."""
     source = id(atom) if walk.is_literal(atom) else atom
     return Origin(source, range(getattr(atom.aval, "ndim", 0)))
@@ -51,9 +56,9 @@ def _itself(atom: Any) -> Origin:
 def _origins(function: Function) -> list[Origin]:
     """Returns for each result of `function` the variable that it is a copy of, or else itself."""
     jaxpr = walk.jaxpr_of(function)
-    arguments = [*map(_itself, jaxpr.invars)]
-    constants = [*map(_itself, jaxpr.constvars)]
-    return walk.interpret(jaxpr, arguments, _follow, literal=_itself, constants=constants)
+    arguments = [*map(_own_origin, jaxpr.invars)]
+    constants = [*map(_own_origin, jaxpr.constvars)]
+    return walk.interpret(jaxpr, arguments, _follow, literal=_own_origin, constants=constants)
 
 
 def _follow(equation: JaxprEqn, operands: list[Origin]) -> list[Origin]:
@@ -61,22 +66,26 @@ def _follow(equation: JaxprEqn, operands: list[Origin]) -> list[Origin]:
 
     It looks through copies, transposes, calls, and the stacked outputs of scans.
     """
-    results = [*map(_itself, equation.outvars)]
+    results = [*map(_own_origin, equation.outvars)]
     if primitives.COPIES.matches(equation):
         return operands[: len(results)]
     if primitives.TRANSPOSE.matches(equation):
         return [operands[0].transposed(equation.params["permutation"])]
     if primitives.SCAN.matches(equation):
         scan = Scan.from_equation(equation)
-        pairs = scan.split_operands([*zip(walk.jaxpr_of(scan.body).invars, operands)])[2]
-        sliced = dict(pairs)
-        for place, inner in scan.split_results([*enumerate(_origins(scan.body))])[1]:
+        _, _, slice_variables = scan.split_operands(walk.jaxpr_of(scan.body).invars)
+        _, _, sliced_origins = scan.split_operands(operands)
+        sliced = dict(zip(slice_variables, sliced_origins))
+        _, stacked_outputs = scan.split_results(list(enumerate(_origins(scan.body))))
+        for index, inner in stacked_outputs:
             if inner.source in sliced:
-                results[place] = sliced[inner.source].transposed([0, *(n + 1 for n in inner.order)])
+                # The stack has the axis of the iterations first, and then those of the slice.
+                order = [0, *(axis + 1 for axis in inner.order)]
+                results[index] = sliced[inner.source].transposed(order)
     elif walk.is_call(equation) and not primitives.SHARD_MAP.matches(equation):
         (body,) = walk.inner_functions(equation)
-        given = dict(zip(walk.jaxpr_of(body).invars, operands))
-        for place, inner in enumerate(_origins(body)):
-            if inner.source in given:
-                results[place] = given[inner.source].transposed(inner.order)
+        origin_of_argument = dict(zip(walk.jaxpr_of(body).invars, operands))
+        for index, inner in enumerate(_origins(body)):
+            if inner.source in origin_of_argument:
+                results[index] = origin_of_argument[inner.source].transposed(inner.order)
     return results

@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 from jax.extend.core import JaxprEqn
 
 from optax_accum._jaxpr import primitives, walk
-from optax_accum._jaxpr.control_flow import Scan
+from optax_accum._jaxpr.control_flow import Scan, split_while_operands
 from optax_accum._jaxpr.walk import Function
 
 Dependencies: TypeAlias = frozenset[Hashable]
@@ -27,7 +27,11 @@ NOTHING: Dependencies = frozenset()
 
 
 def union(sets: Iterable[Dependencies]) -> Dependencies:
-    """Returns one of the sets itself where it can, since a model may have thousands of leaves."""
+    """Returns the union of the `sets`.
+
+    Where one of them holds all others, it is returned itself, since a model may have thousands of
+    leaves.
+    """
     result = NOTHING
     for other in sets:
         if other is not result and not other <= result:
@@ -71,7 +75,9 @@ class Analysis:
         if primitives.SCAN.matches(equation):
             scan = Scan.from_equation(equation)
             constants, _, sliced = scan.split_operands(operands)
-            return constants + scan.split_results(self.read(equation.outvars))[0] + sliced
+            # After the analysis, the final carry depends on all that any iteration's does.
+            carry, _ = scan.split_results(self.read(equation.outvars))
+            return constants + carry + sliced
         return operands[1:] if primitives.COND.matches(equation) else operands
 
 
@@ -93,7 +99,11 @@ class Dataflow:
         arguments: Sequence[Dependencies],
         constants: Sequence[Dependencies] = (),
     ) -> Analysis:
-        """Arguments and constants that are left out at the end depend on nothing."""
+        """Returns what each variable of `function` depends on, by this analysis's rule.
+
+        `arguments` and `constants` have the dependencies of each of its arguments and constants.
+        Those that are left out at the end depend on nothing.
+        """
         jaxpr = walk.jaxpr_of(function)
         by_variable = dict(zip(jaxpr.constvars, constants)) | dict(zip(jaxpr.invars, arguments))
         analysis = Analysis(jaxpr, by_variable)
@@ -110,7 +120,7 @@ class Dataflow:
     def follow(
         self, equation: JaxprEqn, operands: list[Dependencies]
     ) -> tuple[list[Dependencies], Dependencies]:
-        """The dependencies of the equation's results, and of what it writes to mutable arrays."""
+        """Returns the dependencies of the equation's results, and of what it writes to refs."""
         bodies = walk.inner_functions(equation)
         if not bodies:
             result = self.rule(equation, operands)
@@ -119,9 +129,11 @@ class Dataflow:
             body = self.analyze(bodies[0], operands)
             return body.results, body.written
         if primitives.COND.matches(equation):
-            index, branches = operands[0], [self.analyze(x, operands[1:]) for x in bodies]
-            results = [index | self.either(x) for x in zip(*(x.results for x in branches))]
-            return results, index | union(x.written for x in branches)
+            branch_index, *arguments = operands
+            branches = [self.analyze(body, arguments) for body in bodies]
+            alternatives = zip(*(branch.results for branch in branches))
+            results = [branch_index | self.either(choices) for choices in alternatives]
+            return results, branch_index | union(branch.written for branch in branches)
         if primitives.SCAN.matches(equation):
             return self._follow_scan(Scan.from_equation(equation), operands)
         if primitives.WHILE.matches(equation):
@@ -154,11 +166,10 @@ class Dataflow:
         Both include those of its condition. The body is analyzed again until they stop growing.
         """
         params = equation.params
-        start, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-        carry = operands[end:]
+        cond_constants, body_constants, carry = split_while_operands(equation, operands)
         while True:
-            (predicate,) = self.analyze(params["cond_jaxpr"], operands[:start] + carry).results
-            body = self.analyze(params["body_jaxpr"], operands[start:end] + carry)
+            (predicate,) = self.analyze(params["cond_jaxpr"], cond_constants + carry).results
+            body = self.analyze(params["body_jaxpr"], body_constants + carry)
             new_carry = [union([x, predicate]) for x in body.results]
             if all(new <= old for new, old in zip(new_carry, carry)):
                 return carry, body.written | predicate
@@ -169,7 +180,8 @@ class Dataflow:
 
         It is the rule's, with whatever the rule adds inside the equation's inner functions.
         """
-        result, everything = self.rule(equation, operands), union(operands)
+        result = self.rule(equation, operands)
+        everything = union(operands)
         for body in walk.inner_functions(equation):
             inputs = [everything] * len(walk.jaxpr_of(body).invars)
             # Only what the rule adds in there, since the rule has spoken for the operands.

@@ -5,6 +5,7 @@ It may ask several times, as it does for the carry of a scan, and only its last 
 our equation merely notes what is left of it, and raises when it is lowered.
 """
 
+import itertools
 from typing import Any
 
 import jax
@@ -36,10 +37,10 @@ def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     equation = rest[-1]  # JAX 0.12 passes one more list before it.
     if not any(used):
         return used, None
-    invars, outvars = (
-        [x for x, kept in zip(atoms, used) if kept] for atoms in (equation.invars, equation.outvars)
-    )
-    params = equation.params | {"result_count": sum(used[: equation.params["result_count"]])}
+    invars = list(itertools.compress(equation.invars, used))
+    outvars = list(itertools.compress(equation.outvars, used))
+    results_left = sum(used[: equation.params["result_count"]])
+    params = equation.params | {"result_count": results_left}
     return used, equation.replace(invars=invars, outvars=outvars, params=params)
 
 

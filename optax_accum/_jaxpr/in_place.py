@@ -17,6 +17,7 @@ needed. A `jit` is opened only if it holds a scan or a lookup, and sets no shard
 import collections
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -72,14 +73,15 @@ class _Destination(NamedTuple):
         return not self.start and self.axes == tuple(sorted(self.axes))
 
     def at_layer(self, index: jax.Array) -> "_Destination":
-        """The destination of `value[index]`."""
+        """Returns the destination of `value[index]`, if this is the destination of `value`."""
         return self._replace(axes=self.axes[1:], start=self.start | {self.axes[0]: index})
 
     def add(self, total: jax.Array, x: jax.Array) -> jax.Array:
         """Returns the sum `total` with the value `x` added at its place."""
         if self.is_whole:
             return self.sink.add(total, x, None)
-        x = jnp.expand_dims(jnp.transpose(x, np.argsort(self.axes).tolist()), tuple(self.start))
+        x = jnp.transpose(x, np.argsort(self.axes).tolist())
+        x = jnp.expand_dims(x, tuple(self.start))
         start = tuple(self.start.get(axis, np.int32(0)) for axis in range(total.ndim))
         old = lax.dynamic_slice(total, start, x.shape, allow_negative_indices=False)
         new = self.sink.add(old, x, Block(total.shape, start))
@@ -102,14 +104,20 @@ class _Parts:
 
 
 def may_help(backward: Backward) -> bool:
-    """Whether the pass builds a stack of layers or a table."""
+    """Whether `add` could save memory on this backward pass.
+
+    It could if the pass builds a stack of layers by a scan, or a table by a scatter.
+    """
     return any(map(_builds_a_copy, backward.function.eqns))
 
 
 def add(
     totals: Sequence[jax.Array], sinks: Sequence[Sink], backward: Backward, cotangents: Any
 ) -> list[jax.Array]:
-    """Returns the flat sums, each with its leaf of `backward(cotangents)` added."""
+    """Returns `totals`, each with its leaf of `backward(cotangents)` added as its sink says.
+
+    `totals` and `sinks` have one entry for each leaf of the gradient.
+    """
     destinations = [
         [_Destination(leaf, sinks[leaf], tuple(range(total.ndim)), {})]
         for leaf, total in enumerate(totals)
@@ -126,7 +134,8 @@ def _run(
     totals: _Totals,
 ) -> tuple[list[Any], _Totals]:
     """Returns a function's results, and the sums with each result added at its destinations."""
-    function, totals = _with_calls_opened(function, arguments), dict(totals)
+    function = _with_calls_opened(function, arguments)
+    totals = dict(totals)
     parts = _split_into_parts(walk.jaxpr_of(function), destinations)
 
     def add_whole(value: Any, destinations: Sequence[_Destination]) -> None:
@@ -134,13 +143,14 @@ def _run(
             totals[destination.leaf] = destination.add(totals[destination.leaf], value)
 
     def step(equation: JaxprEqn, operands: list[Any]) -> list[Any]:
-        of_pieces = [parts.in_pieces.get(x, []) for x in equation.outvars]
-        if any(of_pieces) and SCAN.matches(equation):
-            results, new_totals = _add_layers(equation, operands, of_pieces, totals)
+        piece_destinations = [parts.in_pieces.get(x, []) for x in equation.outvars]
+        if any(piece_destinations) and SCAN.matches(equation):
+            results, new_totals = _add_layers(equation, operands, piece_destinations, totals)
             totals.update(new_totals)
         else:
             results = walk.bind(equation, operands)
-            for leaf, sink, _, _ in of_pieces[0] if any(of_pieces) else ():
+            # Only a scatter has any destination here.
+            for leaf, sink, _, _ in itertools.chain(*piece_destinations):
                 totals[leaf] = _add_rows(equation, operands, sink, totals[leaf])
         for variable, value in zip(equation.outvars, results):
             add_whole(value, parts.whole.get(variable, ()))
@@ -161,32 +171,47 @@ def _split_into_parts(jaxpr: Any, destinations: list[list[_Destination]]) -> _Pa
     producers = {x: equation for equation in jaxpr.eqns for x in equation.outvars}
     divisible = _made_of_pieces(jaxpr)
     parts = _Parts(collections.defaultdict(list), collections.defaultdict(list), [])
-    waiting = [(x, goal) for x, goals in zip(jaxpr.outvars, destinations) for goal in goals]
-    while waiting:
-        x, goal = waiting.pop()
-        if goal.sink.weighted and _is_zero(x, producers):
+    pending = [
+        (result, destination)
+        for result, of_result in zip(jaxpr.outvars, destinations)
+        for destination in of_result
+    ]
+    while pending:
+        value, destination = pending.pop()
+        may_add_twice = destination.sink.weighted is not None
+        if may_add_twice and _is_zero(value, producers):
             continue
-        if walk.is_literal(x):
-            parts.literals.append((x, goal))
-        elif x not in divisible:
-            parts.whole[x].append(goal)
-        elif SCAN.matches(producer := producers[x]):
-            parts.in_pieces[x].append(goal)
-        elif SCATTER_ADD.matches(producer) and goal.is_whole and goal.sink.takes_rows:
-            parts.in_pieces[x].append(goal)
-            waiting.append((producer.invars[0], goal))
-        elif CAST.matches(producer) or (ADD_GRADIENTS.matches(producer) and goal.sink.weighted):
-            waiting += [(operand, goal) for operand in producer.invars]
+        if walk.is_literal(value):
+            parts.literals.append((value, destination))
+            continue
+        if value not in divisible:
+            parts.whole[value].append(destination)
+            continue
+
+        producer = producers[value]
+        if SCAN.matches(producer):
+            parts.in_pieces[value].append(destination)
+        elif SCATTER_ADD.matches(producer) and destination.is_whole and destination.sink.takes_rows:
+            # The rows are added as pieces, and the table that they go into is one more part.
+            parts.in_pieces[value].append(destination)
+            pending.append((producer.invars[0], destination))
+        elif CAST.matches(producer) or (ADD_GRADIENTS.matches(producer) and may_add_twice):
+            pending += [(operand, destination) for operand in producer.invars]
         elif TRANSPOSE.matches(producer):
-            axes = tuple(goal.axes[n] for n in np.argsort(producer.params["permutation"]))
-            waiting.append((producer.invars[0], goal._replace(axes=axes)))
+            inverse = np.argsort(producer.params["permutation"])
+            axes = tuple(destination.axes[axis] for axis in inverse)
+            pending.append((producer.invars[0], destination._replace(axes=axes)))
         else:
-            parts.whole[x].append(goal)
+            parts.whole[value].append(destination)
     return parts
 
 
 def _made_of_pieces(jaxpr: Any) -> set[Any]:
-    """The stacks and the scattered tables, and what is only a sum, cast or transpose of some."""
+    """Returns the variables of `jaxpr` that could be added to a sum a layer or a row at a time.
+
+    Those are the stacked outputs of scans, the results of scatters, and any sum, cast or transpose
+    of them.
+    """
     variables: set[Any] = set()
     for equation in jaxpr.eqns:
         results = equation.outvars
@@ -202,7 +227,10 @@ def _made_of_pieces(jaxpr: Any) -> set[Any]:
 
 
 def _is_real_float(variable: Any) -> bool:
-    """A cast to anything narrower, such as float8, is meant to change the gradient."""
+    """Whether `variable` has a real floating-point dtype of at least 16 bits.
+
+    A cast to anything narrower, such as float8, is meant to change the gradient.
+    """
     dtype: Any = getattr(variable.aval, "dtype", bool)
     return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1
 
@@ -237,17 +265,23 @@ def _add_layers(
 
     def run_body(arguments: list[Any], carried: tuple[jax.Array, _Totals]) -> tuple[Any, Any]:
         index, sums = carried
-        of_layer = [[goal.at_layer(index) for goal in goals] for goals in destinations]
-        results, sums = _run(scan.body, arguments, of_layer, sums)
+        layer_destinations = [
+            [destination.at_layer(index) for destination in of_result] for of_result in destinations
+        ]
+        results, sums = _run(scan.body, arguments, layer_destinations, sums)
         return results, (index + stride, sums)
 
-    sums = {goal.leaf: totals[goal.leaf] for goals in destinations for goal in goals}
+    sums = {
+        destination.leaf: totals[destination.leaf]
+        for of_result in destinations
+        for destination in of_result
+    }
     results, (_, sums) = scan.rebuild(operands, run_body, (np.int32(first), sums))
     return results, sums
 
 
 def _with_calls_opened(function: Function, arguments: list[Any]) -> Function:
-    """The same function, with the bodies in place of the calls that hide a scan or a scatter."""
+    """Returns `function` with each call inlined that hides a scan or a scatter."""
 
     def hides_a_copy(equation: JaxprEqn) -> bool:
         return _can_open(equation) and _builds_a_copy(equation)
@@ -268,7 +302,7 @@ def _with_calls_opened(function: Function, arguments: list[Any]) -> Function:
 
 
 def _can_open(equation: JaxprEqn) -> bool:
-    """Whether it is a call that does nothing but run its body."""
+    """Whether `equation` is a call that can be inlined, since it sets no sharding or layout."""
     if not JIT.matches(equation):
         return primitives.CLOSED_CALL.matches(equation)
     params = equation.params

@@ -31,12 +31,15 @@ from optax_accum._jaxpr.traced import Traced
 from optax_accum._jaxpr.walk import Function
 
 
-def safe_count(count: jax.Array, most: int) -> jax.Array:
-    """A number from the integer scalar `count` to `most`, with which no loop can hang."""
+def safe_count(count: jax.Array, max_count: int) -> jax.Array:
+    """Returns a number of iterations with which no loop can hang, for a device that needs `count`.
+
+    It is an integer scalar from `count` to `max_count`, which is the most that any data could need.
+    """
     if array_types.is_local(count):
         return count
     # Which axes are mapped is decided when lowering, since `replica.py` traces on another mesh.
-    return _SAFE_COUNT.bind(count, most=most, agreeing=())
+    return _SAFE_COUNT.bind(count, max_count=max_count, agreeing=())
 
 
 def agree(traced: Traced, axes: Axes) -> Traced:
@@ -64,19 +67,19 @@ def agree(traced: Traced, axes: Axes) -> Traced:
     )
 
 
-def _lowered(count: jax.Array, *, most: int, agreeing: Axes) -> jax.Array:
+def _lowered(count: jax.Array, *, max_count: int, agreeing: Axes) -> jax.Array:
     """Returns the number of iterations that a device runs, if its own rows need `count`.
 
     If the compiler may put collectives into the loop, all devices must agree. That is the largest
     count where they are known to reach this point together, along the `agreeing` axes, and else
-    `most`.
+    `max_count`.
     """
     mapped_axes = jax.sharding.get_abstract_mesh().manual_axes
     if not mapped_axes or array_types.is_local(count):
         return count
     if set(mapped_axes) <= set(agreeing):
         return lax.pmax(count, mapped_axes)
-    return jnp.maximum(count, most)
+    return jnp.maximum(count, max_count)
 
 
 def _batched(counts: Any, batch_axes: Any, **params: Any) -> tuple[jax.Array, int]:

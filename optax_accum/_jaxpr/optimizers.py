@@ -41,27 +41,43 @@ class GradientUse(NamedTuple):
 
 
 def gradient_use(update: Traced) -> GradientUse:
-    """Analyzes an optimizer whose `update(grads, state)` returns `(updates, new_state)`."""
+    """Returns the gradient's leaves in which an optimizer ignores a NaN, or may replace it.
+
+    `update` is the optimizer's traced `update(grads, state) -> (updates, new_state)`.
+    """
     # The leaves of the gradient are numbered first, and then those of the state.
     leaves = jax.tree.leaves_with_path(update.argument_types[0])
+    paths = [path for path, _ in leaves]
     grads = frozenset(range(len(leaves)))
-    nans = _NanFlow(grads, frozenset(leaf for leaf in grads if leaves[leaf][1].ndim))
-    used, may_hold = _follow(update, Dataflow())
-    fatal, must_hold = _follow(update, Dataflow(nans.rule, nans.either))
-    filtered = (used & grads) - fatal
+    arrays = frozenset(number for number, (_, leaf) in enumerate(leaves) if leaf.ndim)
+    nan_flow = _NanFlow(grads, arrays)
+
+    # The first analysis follows every path, and the second only those that nothing can block.
+    may_reach, may_hold = _follow(update, Dataflow())
+    must_reach, must_hold = _follow(update, Dataflow(nan_flow.rule, nan_flow.either))
+    filtered = (may_reach & grads) - must_reach
+
+    def comes_after_a_filter(state_leaf: int) -> bool:
+        holds_filtered = not filtered.isdisjoint(may_hold[state_leaf])
+        return holds_filtered and grads.isdisjoint(must_hold[state_leaf])
+
+    state_leaves = filter(comes_after_a_filter, may_reach - grads)
     return GradientUse(
-        frozen=frozenset(leaves[leaf][0] for leaf in grads - used),
-        filtered=frozenset(leaves[leaf][0] for leaf in filtered),
-        filtered_state=frozenset(
-            leaf - len(grads)
-            for leaf in used - grads
-            if not filtered.isdisjoint(may_hold[leaf]) and grads.isdisjoint(must_hold[leaf])
-        ),
+        frozen=frozenset(paths[leaf] for leaf in grads - may_reach),
+        filtered=frozenset(paths[leaf] for leaf in filtered),
+        filtered_state=frozenset(leaf - len(grads) for leaf in state_leaves),
     )
 
 
 def _follow(update: Traced, dataflow: Dataflow) -> tuple[frozenset[Any], dict[Any, Dependencies]]:
-    """Returns the leaves that reach this or a later update, and those in each new state leaf."""
+    """Follows the leaves of the gradient and of the state through an optimizer's `update`.
+
+    They are numbered in that order.
+
+    Returns:
+        The numbers of those that reach this update or a later one. And, by the number of each leaf
+        of the state, those that its new value depends on.
+    """
     grad_count, state_count = (len(jax.tree.leaves(x)) for x in update.argument_types)
     inputs = [frozenset([leaf]) for leaf in range(grad_count + state_count)]
     results = dataflow.analyze(update.function, inputs).results

@@ -87,7 +87,7 @@ def check_understood(equation: JaxprEqn, operations: tuple[Operation, ...], task
 
 
 def _gradient_of(linear: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array], Any]:
-    """The backward pass of a linear function from float32[2] to float32[2]."""
+    """Returns the backward pass of a `linear` function from float32[2] to float32[2]."""
     return lambda x: jax.linear_transpose(linear, x)(x)
 
 
@@ -167,13 +167,13 @@ class Names(frozenset[str]):
 
 
 def scatter_options(equation: JaxprEqn) -> dict[str, Any]:
-    """The keywords with which `lax.scatter_add` does what this `SCATTER_ADD` equation does."""
+    """Returns the keywords with which `lax.scatter_add` does what this scatter equation does."""
     names = *_SCATTER_PARAMS, "out_sharding"  # Only later releases have the last.
     return {name: equation.params[name] for name in names if name in equation.params}
 
 
 def name_of(equation: JaxprEqn) -> str:
-    """The name of the equation's primitive, for a message."""
+    """Returns the name of the equation's primitive, for a message."""
     return equation.primitive.name
 
 
@@ -201,7 +201,7 @@ AXIS_INDEX = Names("axis_index")
 MARK_VARYING = Names("pvary")
 # `replica.py` takes the data axis out of these. It raises for an unknown one that names the axis.
 ALL_REDUCE_SUM = Names("psum psum_invariant")
-# `shards.py` raises for any other collective on a shard.
+# `sharded_optimizer.py` raises for any other collective on a shard.
 ALL_GATHER = Names("all_gather all_gather_invariant all_gather_reduced")
 
 # The result has the values of the operand. That of an unknown one counts as changed.
@@ -213,7 +213,7 @@ COSTLY = Names("conv_general_dilated dot_general ffi_call pallas_call pure_callb
 # `check_loss` expects the rounding of their dtypes, besides the rounding that it measures.
 ARITHMETIC = Names("add conv_general_dilated dot_general mul")
 
-# `shards.py` accepts these in an optimizer that gets a shard. It raises for an unknown one.
+# `sharded_optimizer.py` accepts these on a shard. It raises for an unknown one.
 ELEMENTWISE = Names(
     """
     abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil clamp

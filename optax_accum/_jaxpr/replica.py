@@ -67,9 +67,8 @@ def trace(
     direct_error = None
     try:
         traced = Traced.from_function(lambda inputs: function(inputs, fixed), inputs)
-        if not any(
-            _names_any(axes, x) for body in _functions(traced) for x in walk.equations(body)
-        ):
+        equations = (x for body in _functions(traced) for x in walk.equations(body))
+        if not any(_names_any(axes, equation) for equation in equations):
             return traced
     except Exception as error:  # JAX has many ways to reject a manual axis.
         direct_error = error
@@ -95,7 +94,7 @@ def trace(
 
 
 def _functions(traced: Traced) -> list[Function]:
-    """The forward pass, and any backward pass that it returns."""
+    """Returns the jaxpr of the forward pass, and that of each backward pass among its results."""
     functions = [traced.function]
     map_functions(functions.append, traced.result_types)
     return functions
@@ -136,7 +135,12 @@ def _check_no_collective(forward: Function, axes: Axes) -> None:
 def _trace_outside(
     function: Callable[..., Tree], arguments: Tree, is_row: Tree, mesh: AbstractMesh, axes: Axes
 ) -> Traced:
-    """Traces on the first of the `_settings` that the model fits. Only tracing shows which."""
+    """Traces `function(*arguments)` as if outside our map, on the first mesh that the model fits.
+
+    The candidates come from `_settings`. Only tracing shows which fits, and if none does, the first
+    one's error is raised. `is_row` is a prefix tree of `arguments` that is true for the arrays of
+    the batch.
+    """
 
     def typed(setting: AbstractMesh, splits: bool, x: jax.Array) -> Any:
         array_type = _retyped(jax.typeof(x), lambda _: setting, axes)
@@ -164,7 +168,7 @@ def _trace_outside(
 
 
 def _settings(mesh: AbstractMesh, axes: Axes) -> Iterator[tuple[AbstractMesh, bool]]:
-    """Meshes to trace on, each with whether the types of the rows name the data axes."""
+    """Yields meshes to trace on, each with whether the types of the rows name the data axes."""
     sizes = tuple(1 if name in axes else size for name, size in mesh.shape.items())
     one_replica = mesh.update(axis_sizes=sizes)
     yield one_replica, False
@@ -207,7 +211,7 @@ class _Binder:
         return walk.interpret(function, arguments, self._step, literal=_untyped)
 
     def retrace(self, function: Function) -> Function:
-        """The same function, with the types that it has in our map."""
+        """Returns `function` traced again, with the types that it has inside our map."""
         if function not in self.retraced:
             types = [self._param(x.aval) for x in walk.jaxpr_of(function).invars]
             closed = jax.make_jaxpr(functools.partial(self.run, function))(types)
@@ -308,13 +312,13 @@ class _Binder:
 
 
 def _untyped(literal: Any) -> Any:
-    """A literal's value. As JAX holds it, its type would name the mesh that it was traced on."""
+    """Returns a literal's value as NumPy's. JAX's own would name the mesh that it was traced on."""
     value = np.asarray(literal.val, literal.aval.dtype)
     return value if value.ndim else value[()]
 
 
 def _on_scalars(jaxpr: Function) -> Function:
-    """A function of scalars, traced again on the current mesh."""
+    """Returns a function of scalars, traced again on the current mesh."""
     types = [jax.ShapeDtypeStruct((), x.aval.dtype) for x in jaxpr.invars]
     run = functools.partial(walk.interpret, jaxpr, step=walk.bind_here, literal=_untyped)
     return jax.make_jaxpr(run)(types).jaxpr

@@ -56,7 +56,7 @@ def rewrite(
 
 
 def replace(equation: JaxprEqn, function: Callable[..., Sequence[Any]]) -> JaxprEqn:
-    """An equation that calls `function` on the same operands, in the same context.
+    """Returns an equation that calls `function` on the same operands, in the same context.
 
     The function must keep the equation's effects and the types of its results, and close over no
     array.

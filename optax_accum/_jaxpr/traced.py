@@ -33,13 +33,12 @@ class Traced:
 
     @classmethod
     def from_function(cls, function: Callable[..., Tree], *arguments: Tree) -> Self:
-        """The `arguments` may be arrays or their types."""
+        """Traces `function` on these `arguments`, which may be arrays or their types."""
         # A new function each time, or JAX's cache would keep the tracers that it closes over.
         closed, types = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*arguments)
-        types = trees.unflatten_like(
-            types, map(_with_mesh, jax.tree.leaves(types), closed.out_avals)
-        )
-        return cls(closed, trees.unflatten_like(arguments, closed.in_avals), types)
+        argument_types = trees.unflatten_like(arguments, closed.in_avals)
+        flat_types = map(_with_mesh, jax.tree.leaves(types), closed.out_avals)
+        return cls(closed, argument_types, trees.unflatten_like(types, flat_types))
 
     def __call__(self, *arguments: Tree) -> Tree:
         """Evaluates the jaxpr on `arguments` of the traced types, and returns its results."""
@@ -68,10 +67,10 @@ class Traced:
         that the function closes over.
         """
         jaxpr = self.function.jaxpr
-        places = select(trees.unflatten_like(self.result_types, range(len(jaxpr.outvars))))
-        wanted = [jaxpr.outvars[place] for place in jax.tree.leaves(places)]
+        indices = select(trees.unflatten_like(self.result_types, range(len(jaxpr.outvars))))
+        wanted = [jaxpr.outvars[index] for index in jax.tree.leaves(indices)]
         values = walk.input_values(self.function, jax.tree.leaves(arguments))
-        return trees.unflatten_like(places, _evaluate(jaxpr, values, jaxpr.eqns, wanted))
+        return trees.unflatten_like(indices, _evaluate(jaxpr, values, jaxpr.eqns, wanted))
 
     def dependencies(self, *arguments: Tree, costly: bool = False) -> Tree:
         """Returns for each leaf of the result the set of the named arguments that it depends on.
@@ -94,8 +93,8 @@ class Traced:
 
         Args:
             hoist_marks: Whether an array that `shard_map` marks as varying is captured after that
-                mark, and not before. The mark's gradient is an all-reduce, which so leaves the
-                function too.
+                mark, and not before. The mark's gradient is an all-reduce, which then happens
+                outside the function too.
         """
         jaxpr, equations = self.function.jaxpr, self.function.jaxpr.eqns
         variables, captured = list(jaxpr.constvars), list(self.function.consts)
@@ -128,7 +127,7 @@ def _mark_costly(equation: JaxprEqn, operands: list[Dependencies]) -> Dependenci
 
 
 def _on_constants_alone(jaxpr: Any) -> list[JaxprEqn]:
-    """The equations without effects that depend on none of the function's arguments."""
+    """Returns the equations that have no effect, and depend on no argument of `jaxpr`."""
     constants, equations = set(jaxpr.constvars), []
     for equation in jaxpr.eqns:
         is_constant = all(walk.is_literal(x) or x in constants for x in equation.invars)

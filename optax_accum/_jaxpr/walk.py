@@ -32,7 +32,7 @@ def is_literal(atom: object) -> bool:
 
 
 def result_type(equation: JaxprEqn) -> Any:
-    """The shape, dtype and sharding of the equation's first result."""
+    """Returns the shape, dtype and sharding of the equation's first result."""
     return equation.outvars[0].aval
 
 
@@ -47,7 +47,7 @@ def has_side_effects(equation: JaxprEqn) -> bool:
 
 
 def inner_functions(equation: JaxprEqn) -> list[Function]:
-    """The functions among the equation's parameters, with their constants."""
+    """Returns the jaxprs among the equation's parameters, such as the body of a scan."""
     return list(_functions_in(tuple(equation.params.values())))
 
 
@@ -86,7 +86,7 @@ def equations(function: Function) -> Iterator[JaxprEqn]:
 
 
 def with_nested(equation: JaxprEqn) -> Iterator[JaxprEqn]:
-    """The equation, and then all those inside it."""
+    """Yields `equation`, and then all equations inside it, however deeply they are nested."""
     yield equation
     for inner in inner_functions(equation):
         yield from equations(inner)
@@ -103,7 +103,10 @@ def map_params(change: Callable[[Any], Any], param: Any) -> Any:
 
 
 def with_inner_functions(equation: JaxprEqn, change: Callable[[Function], Function]) -> JaxprEqn:
-    """The equation with `change(inner)` for each inner function; itself, if none has changed."""
+    """Returns `equation` with `change(inner)` in the place of each of its inner functions.
+
+    If none has changed, the same object is returned.
+    """
 
     def change_function(param: Any) -> Any:
         return change(param) if is_function(param) else param
@@ -119,18 +122,21 @@ def is_function(param: object) -> bool:
 
 
 def in_form_of(original: Function, closed: Function) -> Function:
-    """A newly traced function without constants, as a bare `Jaxpr` if `original` is one."""
+    """Returns the newly traced function `closed`, as a bare `Jaxpr` if `original` is one.
+
+    `closed` must have no constants.
+    """
     return closed.jaxpr if jaxpr_of(original) is original else closed
 
 
 def input_values(function: Function, arguments: Sequence[Any]) -> dict[Any, Any]:
-    """The value of each of the function's constants and arguments, by variable."""
+    """Returns a dict from each constant and argument variable of `function` to its value."""
     jaxpr, constants = jaxpr_of(function), getattr(function, "consts", ())
     return dict(zip(jaxpr.constvars, constants)) | dict(zip(jaxpr.invars, arguments, strict=True))
 
 
 def run(function: Function, arguments: Sequence[Any]) -> list[Any]:
-    """Evaluates a function as it is."""
+    """Evaluates `function` unchanged on its flat `arguments`, and returns its flat results."""
     return jax.core.eval_jaxpr(jaxpr_of(function), getattr(function, "consts", []), *arguments)
 
 
@@ -166,7 +172,7 @@ def interpret(
 
 @contextlib.contextmanager
 def context_of(equation: JaxprEqn) -> Iterator[None]:
-    """Gives what is traced inside the equation's name stack, source line, mesh and settings."""
+    """Returns a context with the name stack, source line, mesh and settings of `equation`."""
     source = equation.source_info
     name_stack = source_info_util.current_name_stack() + source.name_stack
     with (
@@ -177,7 +183,7 @@ def context_of(equation: JaxprEqn) -> Iterator[None]:
 
 
 def bind(equation: JaxprEqn, operands: Sequence[Any], **changed_params: Any) -> list[Any]:
-    """Evaluates one equation in its own context."""
+    """Evaluates one equation on `operands` in its own context, with any parameters changed."""
     with context_of(equation):
         return bind_here(equation, operands, **changed_params)
 

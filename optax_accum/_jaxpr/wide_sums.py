@@ -36,7 +36,10 @@ _TASK = "add up half-precision gradients in float32. A model in float32 is not a
 
 
 def widen(backward: Function, arguments: Sequence[Dependencies]) -> Function:
-    """Rewrites a backward pass, of whose `arguments` only the cotangents have a dependency."""
+    """Returns the jaxpr of a `backward` pass, with its half-precision sums taken in float32.
+
+    `arguments` has a set for each of its arguments, which is empty for all but the cotangents.
+    """
     if not any(map(_has_half_result, walk.equations(backward))):
         return backward
     additions_of = functools.cache(_Additions)
@@ -125,15 +128,19 @@ def _wide_addition(*parts: jax.Array) -> list[jax.Array]:
 
 
 def _running_totals(scan: Scan) -> dict[int, list[Any]]:
-    """The places in the carry that are only added to, each with the variables that are added."""
+    """Finds the half-precision entries of a scan's carry that its body only adds to.
+
+    Returns a dict from the index of each in the carry to the variables that are added to it.
+    """
     body = walk.jaxpr_of(scan.body)
     additions, totals = _Additions(body), {}
-    for place, (old, new) in enumerate(zip(scan.split_operands(body.invars)[1], body.outvars)):
+    _, old_carry, _ = scan.split_operands(body.invars)
+    for index, (old, new) in enumerate(zip(old_carry, body.outvars)):
         if trees.is_half(old.aval) and not walk.is_literal(new):
             parts = additions.parts(new)
-            is_private = additions.use_counts[old] == additions.use_counts[new] == 1
-            if is_private and any(x is old for x in parts):
-                totals[place] = [x for x in parts if x is not old]
+            has_no_other_use = additions.use_counts[old] == additions.use_counts[new] == 1
+            if has_no_other_use and any(x is old for x in parts):
+                totals[index] = [x for x in parts if x is not old]
     return totals
 
 
@@ -142,7 +149,7 @@ def _wide_scan(scan: Scan, totals: dict[int, list[Any]], *operands: jax.Array) -
 
     The half-precision totals stay in the carry, unread, so the compiler drops them.
     """
-    start = scan.split_operands(operands)[1]
+    _, start, _ = scan.split_operands(operands)
     wanted = walk.jaxpr_of(scan.body).outvars, totals
 
     def run_body(arguments: list[Any], sums: dict[int, Any]) -> tuple[list[Any], dict[int, Any]]:

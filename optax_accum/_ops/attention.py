@@ -13,13 +13,13 @@ static, any of its kernels serves, and autodiff needs no rule of ours.
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from optax_accum._devices.array_types import with_auto_axes
 from optax_accum._ops.ancestry import Ancestry, earlier_keys, visibility
 from optax_accum._util import checks
 from optax_accum._util.trees import Tree, widen
@@ -62,8 +62,10 @@ def attention_mask(
     segment_ids, prefix_ids = _as_ids(segment_ids, prefix_ids)
     if window is not None:
         checks.check_count("window", window)
-    mask = _with_auto_axes(_square_mask, lambda spec: jax.P(*spec, None), segment_ids)
-    return mask(segment_ids, prefix_ids, window)
+    sharding = jax.typeof(segment_ids).sharding
+    mask_sharding = sharding.update(spec=jax.P(*sharding.spec, None))
+    square_mask = with_auto_axes(_square_mask, sharding.mesh, mask_sharding)
+    return square_mask(segment_ids, prefix_ids, window)
 
 
 def attention(
@@ -136,11 +138,12 @@ def attention(
             options=options,
         )
 
-    def output_specs(spec: jax.P) -> Tree:
-        return (spec, jax.P(*spec[:-1])) if options.get("return_residual") else spec
-
+    sharding = jax.typeof(query).sharding
+    out_sharding: Tree = sharding
+    if options.get("return_residual"):  # The log-sum-exp has no axis of features.
+        out_sharding = sharding, sharding.update(spec=jax.P(*sharding.spec[:-1]))
     with jax.named_scope("packed_attention"):
-        attend_on_mesh = _with_auto_axes(attend, output_specs, query)
+        attend_on_mesh = with_auto_axes(attend, sharding.mesh, out_sharding)
         return attend_on_mesh(query, key, value, segment_ids, prefix_ids)
 
 
@@ -280,23 +283,6 @@ def _block_layout(
 
     columns, mask, loses_key = jax.vmap(one_row)(segment_ids, prefix_ids)
     return columns, mask, loses_key
-
-
-def _with_auto_axes(
-    function: Callable[..., Tree], output_specs: Callable[[jax.P], Tree], like: jax.Array
-) -> Callable[..., Tree]:
-    """Returns `function`, wrapped so that the Explicit axes of `like` are Auto inside it.
-
-    Without such axes it is returned as it is. `output_specs(spec of like)` gives the specs of its
-    results.
-    """
-    sharding = jax.typeof(like).sharding
-    if not sharding.mesh.explicit_axes:
-        return function
-    shardings = jax.tree.map(lambda spec: sharding.update(spec=spec), output_specs(sharding.spec))
-    return jax.sharding.auto_axes(
-        function, axes=sharding.mesh.explicit_axes, out_sharding=shardings
-    )
 
 
 def _pad_positions(arrays: Tree, multiple: int) -> Tree:

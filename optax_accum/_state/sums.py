@@ -44,6 +44,7 @@ def _as_shards(shapes: Tree, like: Tree) -> Tree:
     return jax.tree.map_with_path(local, shapes)
 
 
+# The entry of `owners` for a sum over all devices: it is part 0 of 1.
 _WHOLE = (0, 1)
 
 
@@ -195,16 +196,13 @@ class PerDeviceSum(SumLayout):
                 f"Each device must get its own part of the state, but this one got {len(owners)}. "
                 "Pass optax_accum.state_specs(state) in shard_map's in_specs and out_specs."
             )
-        is_mine, is_whole = (
-            (owners[0] == jnp.asarray(x, jnp.int32)).all() for x in (this_device, _WHOLE)
-        )
+        is_mine = (owners[0] == jnp.asarray(this_device, jnp.int32)).all()
+        is_whole = (owners[0] == jnp.asarray(_WHOLE, jnp.int32)).all()
         # A part is lost if one replica's state is copied to all in mid-window.
         is_lost = collectives.any_device(~(is_mine | is_whole), axes)
-        return (
-            jax.tree.map(lambda x: x[0], self.arrays()),
-            is_mine | (is_whole & (this_device[0] == 0)),
-            is_lost,
-        )
+        total = jax.tree.map(lambda x: x[0], self.arrays())
+        counts_here = is_mine | (is_whole & (this_device[0] == 0))
+        return total, counts_here, is_lost
 
     def write(self, total: Tree, whole: bool) -> AccumulateState:
         """Returns the state with this device's part of the sum, or with the `whole` sum."""
@@ -260,8 +258,9 @@ class PerDeviceSum(SumLayout):
         It raises `ValueError` if the window is open and some device's part is missing.
         """
         owners = to_host(boxes.unbox(self.state.owners))
-        lead, parts = owners.shape[:-1], sorted(map(tuple, owners.reshape(-1, 2).tolist()))
-        counted = np.zeros(lead, bool)
+        device_shape = owners.shape[:-1]
+        parts = sorted(map(tuple, owners.reshape(-1, 2).tolist()))
+        counted = np.zeros(device_shape, bool)
         if not to_host(boxes.unbox(self.state.window.microbatches)).any():
             pass  # The buffer of an empty window means nothing.
         elif set(parts) == {_WHOLE}:
@@ -276,12 +275,14 @@ class PerDeviceSum(SumLayout):
             )
 
         def counting(x: jax.Array) -> jax.Array:
-            return jnp.where(counted.reshape(lead + (1,) * (x.ndim - len(lead))), x, 0)
+            return jnp.where(
+                counted.reshape(device_shape + (1,) * (x.ndim - len(device_shape))), x, 0
+            )
 
         total = arithmetic.map_by_kind(
             self.arrays(),
-            trained=lambda x: counting(x).sum(range(len(lead))),
-            overwritten=lambda x: counting(x).max(range(len(lead))),
+            trained=lambda x: counting(x).sum(range(len(device_shape))),
+            overwritten=lambda x: counting(x).max(range(len(device_shape))),
         )
         rest = SumLayout(self.state._replace(buffer=None, owners=None)).fold(one_replica, to_host)
         return rest._replace(buffer=total)

@@ -13,8 +13,13 @@ One call of `make_step` goes down this table, and each file calls only those bel
 | `model.py`, `trace.py` | The user's function, traced once for each shape of microbatch |
 | `results.py`, `reductions.py` | What that function returns, and how that adds up |
 
-`evaluate.py` has `make_eval_step` and `make_map`, which use the same loop without a gradient, and
-`evaluation.py` the result of the first. `options.py` and `whole_batch.py` hold what the user asked
-for, and `loss_checks.py` raises for a loss that cannot work. `samples.py` runs the model for the
-check of trimming and packing, and `modules.py` turns an NNX module into a function.
+The other files serve those:
+
+| file | job |
+| --- | --- |
+| `evaluation.py` | `make_eval_step` and `make_map`, which run the same loop without a gradient |
+| `options.py`, `whole_batch.py` | Hold what the user asked for |
+| `loss_checks.py` | Raises for a loss that cannot work |
+| `samples.py` | Runs the model for the check of trimming and packing |
+| `modules.py` | Turns an NNX module into a function |
 """

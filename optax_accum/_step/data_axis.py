@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec, use_abstract_mesh
 
-from optax_accum._batching import leftover, plan
+from optax_accum._batching import leftover
+from optax_accum._batching.batch_arrays import count_rows
 from optax_accum._devices import placement
-from optax_accum._devices.array_types import Axes
+from optax_accum._devices.array_types import Axes, with_auto_axes
 from optax_accum._step.model import Arguments
 from optax_accum._step.options import DataSplit, Options
 from optax_accum._util import arithmetic, trees
@@ -76,13 +77,14 @@ class DataAxis:
         them.
         """
         batch = jax.tree.map(jnp.asarray, arguments.batch)
-        data_split = DataSplit(self.mesh, self.size, plan.count_rows(batch))
+        data_split = DataSplit(self.mesh, self.size, count_rows(batch))
         options = dataclasses.replace(
             options, data_axis=None, axes=self.axes, data_split=data_split
         )
         rest = arguments._replace(batch=None), *shared
-        explicit = [axis for axis in self.mesh.explicit_axes if axis not in self.axes]
-        given, result_specs = (batch, trees.arrays(rest)), []
+        other_explicit_axes = [axis for axis in self.mesh.explicit_axes if axis not in self.axes]
+        given = batch, trees.arrays(rest)
+        result_specs = []  # Tracing `on_a_device` puts the specs of its results here.
 
         # As a call, it keeps its constants to itself. The map would give them its own axis types.
         @jax.jit
@@ -91,12 +93,11 @@ class DataAxis:
             return function(options, arguments._replace(batch=rows), *shared)
 
         def on_a_device(*local: Tree) -> tuple[Tree, Tree]:
-            with _with_type(AxisType.Explicit, explicit):
-                per_device, common = call(
-                    *self._typed(local, jax.tree.map(self._inner_spec, given))
-                )
+            with _with_type(AxisType.Explicit, other_explicit_axes):
+                rows, arrays = self._resharded(local, jax.tree.map(self._inner_spec, given))
+                per_device, common = call(rows, arrays)
                 result_specs.append(jax.tree.map(self._inner_spec, (per_device, common)))
-            per_device, common = self._typed((per_device, common), PartitionSpec())
+            per_device, common = self._resharded((per_device, common), PartitionSpec())
             return jax.tree.map(lambda x: x[None], per_device), common
 
         # JAX would gather along any Explicit axis that the map leaves out. So at the map's borders
@@ -106,7 +107,7 @@ class DataAxis:
             split = PartitionSpec(self.axes), PartitionSpec()
             with use_abstract_mesh(self.mesh):
                 with _with_type(AxisType.Auto, self.mesh.explicit_axes):
-                    batch, arrays = self._typed(given, PartitionSpec())
+                    batch, arrays = self._resharded(given, PartitionSpec())
                     results = jax.shard_map(
                         on_a_device,
                         in_specs=split,
@@ -114,11 +115,10 @@ class DataAxis:
                         axis_names=set(self.axes),
                         check_vma=False,
                     )(jax.tree.map(self._evenly_divisible, batch), arrays)
-                per_device, common = result_specs.pop()
-                lead = self.axes if self._is_explicit else None
-                return self._typed(
-                    results, (jax.tree.map(lambda x: PartitionSpec(lead, *x), per_device), common)
-                )
+                local_specs, common_specs = result_specs.pop()
+                devices = self.axes if self._is_explicit else None
+                stacked_specs = jax.tree.map(lambda x: PartitionSpec(devices, *x), local_specs)
+                return self._resharded(results, (stacked_specs, common_specs))
 
         return mapped(given)
 
@@ -142,11 +142,12 @@ class DataAxis:
         """
         if not self.mesh.explicit_axes:
             return function(*given)
-        return jax.sharding.auto_axes(
-            lambda arrays: function(*trees.with_arrays(given, arrays)),
-            axes=self.mesh.explicit_axes,
-            out_sharding=jax.tree.map(self._sharding_of, like),
-        )(trees.arrays(given))
+
+        def of_arrays(arrays: list[jax.Array]) -> Tree:
+            return function(*trees.with_arrays(given, arrays))
+
+        out_sharding = jax.tree.map(self._sharding_of, like)
+        return with_auto_axes(of_arrays, self.mesh, out_sharding)(trees.arrays(given))
 
     @property
     def _is_explicit(self) -> bool:
@@ -165,7 +166,7 @@ class DataAxis:
         """Returns the spec of `x` without the data axis, as it is inside the map."""
         return placement.without_axes(jax.typeof(x).sharding.spec, self.axes)
 
-    def _typed(self, tree: Tree, spec: Tree) -> Tree:
+    def _resharded(self, tree: Tree, spec: Tree) -> Tree:
         """Reshards `tree` to `spec` under the axis types now in force, if any is Explicit."""
         return jax.sharding.reshard(tree, spec) if self.mesh.explicit_axes else tree
 
@@ -176,6 +177,10 @@ def _with_type(kind: AxisType, axes: Sequence[Hashable]) -> AbstractContextManag
     return use_abstract_mesh(mesh.update_axis_types(dict.fromkeys(axes, kind)))
 
 
-def once_cast(params: Tree) -> Tree:
-    """Returns the cast `params` behind a barrier, so that they are gathered only after the cast."""
+def behind_a_barrier(params: Tree) -> Tree:
+    """Returns `params` unchanged, behind an optimization barrier.
+
+    Give it the parameters after their cast to the compute dtype. The compiler then gathers them in
+    that dtype, and cannot move the cast to after the all-gather.
+    """
     return trees.with_arrays(params, lax.optimization_barrier(trees.arrays(params)))

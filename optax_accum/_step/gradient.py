@@ -1,11 +1,13 @@
 """A batch's gradient, as one pure function. It knows no optimizer and no stored state.
 
-total = start.total
-for microbatch in plan:
-    output, backward = model(microbatch)
-    weighting, cotangent = seed(output)       # This depends on the form of the loss.
-    total += weighting.factor * backward(loss_scale * cotangent)
-total = all_reduce(total)
+In outline:
+
+    total = start.total
+    for microbatch in plan:
+        output, backward = model(microbatch)
+        weighting, cotangent = seed(output)       # This depends on the form of the loss.
+        total += weighting.factor * backward(loss_scale * cotangent)
+    total = all_reduce(total)
 """
 
 import functools
@@ -25,11 +27,17 @@ from optax_accum._jaxpr.empty_losses import backward_without
 from optax_accum._state import reasons
 from optax_accum._state.reasons import Reason
 from optax_accum._step import reductions
-from optax_accum._step.data_axis import DataAxis, once_cast
+from optax_accum._step.data_axis import DataAxis, behind_a_barrier
 from optax_accum._step.loss import Loss
 from optax_accum._step.model import Arguments, Form, TracedModel
-from optax_accum._step.objectives import features, terms
-from optax_accum._step.objectives.objective import Accumulated, RunningSum, SeedFn, one_mean
+from optax_accum._step.objectives import features
+from optax_accum._step.objectives.objective import (
+    Accumulated,
+    RunningSum,
+    SeedFn,
+    one_mean,
+    several_means,
+)
 from optax_accum._step.options import Options
 from optax_accum._step.results import Output
 from optax_accum._step.whole_batch import LossFn
@@ -98,7 +106,7 @@ def batch_gradient(
 
     if data_axis := DataAxis.find(options, arguments):
         local_sums, summary = data_axis.map(
-            local_gradient, options, arguments, once_cast(cast), start._replace(total=None)
+            local_gradient, options, arguments, behind_a_barrier(cast), start._replace(total=None)
         )
         number = start.number + summary.counts.microbatches
         total = summing.reduce_over_devices(
@@ -106,11 +114,9 @@ def batch_gradient(
             lambda part, indices: data_axis.combined(part, [params[i] for i in indices]),
             number,
         )
-        return (
-            total if start.total is None else summing.add_weighted(start.total, total, number),
-            summary,
-            (),
-        )
+        if start.total is not None:
+            total = summing.add_weighted(start.total, total, number)
+        return total, summary, ()
 
     total, summary = local_gradient(options, arguments, cast, start)
     if not (axes := options.axes):
@@ -165,19 +171,17 @@ def _local_gradient(
         case Form.MEAN:
             result = one_mean(model, summing, add_all, running)
         case Form.TERMS:
-            result = terms.accumulate(loss, summing, add_all, running)
+            result = several_means(loss, summing, add_all, running)
         case _:
-            uncast = mark_local(
-                host_memory.on_device(parameters.FloatPartition.split(arguments.params).floats)
-            )
+            stored = parameters.FloatPartition.split(arguments.params).floats
+            uncast = mark_local(host_memory.on_device(stored))
             result = features.accumulate(loss, summing, add_all, running, uncast)
     total, counts, collected, _ = result.accumulated
 
+    has_invalid_weight = collectives.any_device(collected.value.any(), axes)
     reason = reasons.first(
         reasons.reason_if(is_blocked, Reason.OPEN_WINDOW),
-        reasons.reason_if(
-            ~is_blocked & collectives.any_device(collected.value.any(), axes), Reason.INVALID_WEIGHT
-        ),
+        reasons.reason_if(~is_blocked & has_invalid_weight, Reason.INVALID_WEIGHT),
         jnp.where(is_blocked, 0, loss.reason),
     )
     rejected = reasons.rejects(reason)
@@ -187,13 +191,14 @@ def _local_gradient(
         ~rejected, (collectives.psum(sums, axes), dropped, collected.weight)
     )
     aux = untagged(reductions.reduce_aux(collected.aux, weights, axes))
+    loss_terms = result.terms
+    if collected.terms:
+        loss_terms = reductions.reduce_terms(collected.terms, weights, axes)
     return total, Summary(
         counts=Counts(sums, microbatches, dropped),
         reason=reason,
         aux=reductions.invalid_if(rejected, aux if result.aux is None else result.aux),
-        terms=reductions.reduce_terms(collected.terms, weights, axes)
-        if collected.terms
-        else result.terms,
+        terms=loss_terms,
         model_state=reductions.merge_model_state(collected.model_state, weights, axes),
         assigned=model.assigned_parameters(),
         positions=collectives.psum(loss.plan.positions(), axes),
@@ -231,7 +236,8 @@ def _add_microbatch(
     cotangent = jax.tree.map(scaled, cotangent, trees.only_floats(out.value))
     number = start.number + counts.microbatches + 1
     # The gradient of a single loss on one device is dropped whole, through its `weighting`.
-    if len(jax.tree.leaves(is_empty)) > 1 - model.crosses:
+    loss_count = len(jax.tree.leaves(is_empty))
+    if loss_count > 1 or (loss_count and model.crosses):
         crossed = axes if model.crosses else ()
         only_nans = model.form is Form.WHOLE_BATCH
         masked = functools.partial(

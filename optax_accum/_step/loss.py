@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from optax_accum._batching import verify, weighing
-from optax_accum._batching.lengths import misfit_error
+from optax_accum._batching.buckets import misfit_error
 from optax_accum._batching.plan import (
     Carry,
     Microbatch,
@@ -131,14 +131,16 @@ class Loss:
 def usage_of(model: TracedModel) -> Usage:
     """Returns what a plan has to know of the model, such as which arrays of the batch it reads."""
     options, results = model.options, tagged_leaves(model.traces[-1].types.output)
-    is_tied = options.user_axes and any(x.is_tied_to_device(options.axes) for x in model.traces)
+    is_tied_to_device = options.user_axes and any(
+        x.is_tied_to_device(options.axes) for x in model.traces
+    )
     reads = [any(flags) for flags in zip(*(trace.reads() for trace in model.traces))]
     state_sources = model.traces[0].sources(lambda out: [out.model_state[i] for i in model.state])
     has_totals = any(x.kind in ("sum", "mean") for x in results) or "rows" in state_sources
     return Usage(
         reads=reads,
         value_types=[x.value for x in results if is_per_row(x)],
-        may_move=not is_tied,
+        may_move=not is_tied_to_device,
         # A weight that needs no model is taken from the rows without sharing.
         may_share=not has_totals and model.has_cheap_weight,
         drops_padding=not has_totals and model.types.weight is None,

@@ -59,20 +59,22 @@ def adapt_loss(loss_fn: LossFn, options: Options) -> LossFn:
         parameters = inspect.signature(function).parameters
     except (TypeError, ValueError):  # Some compiled functions have none.
         return loss_fn
-    given = ["segment_ids", "positions", *["prefix_ids"] * shares] * options.packs
+    passed_keywords = ["segment_ids", "positions"] if options.packs else []
+    if shares:
+        passed_keywords.append("prefix_ids")
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-    if not takes_any and not parameters.keys() >= set(given):
+    if not takes_any and not parameters.keys() >= set(passed_keywords):
         name = "loss_fn" if function is loss_fn else "encode"
         raise TypeError(
             "With pack=True, several rows share one, and the model has to keep them apart. Define "
-            f"it as {name}(params, microbatch, *args, {', '.join(given)})."
+            f"it as {name}(params, microbatch, *args, {', '.join(passed_keywords)})."
         )
-    needed = {
+    required_keywords = {
         x.name for x in parameters.values() if x.kind is x.KEYWORD_ONLY and x.default is x.empty
     }
-    if not options.packs and needed & {"segment_ids", "positions"}:
+    if not options.packs and required_keywords & {"segment_ids", "positions"}:
         raise TypeError("This loss is for packed rows. Pass buckets=Buckets(..., pack=True).")
-    if shares or not options.packs or "prefix_ids" not in needed:
+    if shares or not options.packs or "prefix_ids" not in required_keywords:
         return loss_fn
     return with_prefix_ids(loss_fn)
 
@@ -127,15 +129,14 @@ def check_rows_stay_apart(
         has_one_microbatch: Whether the batch is not split at all, so that no sample can repeat.
     """
 
-    def with_rows(trace: Trace, count: int) -> set[str]:
+    def reduced_with_length(trace: Trace, row_count: int) -> set[str]:
         reduced = [x for x in tagged_leaves(trace.types.output) if x.kind != "concat"]
-        return {x.name for x in reduced if x.value.shape[:1] == (count,)}
+        return {x.name for x in reduced if x.value.shape[:1] == (row_count,)}
 
-    trace, count = trace_of(inputs), len(jax.tree.leaves(inputs.rows)[0])
-    per_row_names, samples = (
-        with_rows(trace, count),
-        [] if has_one_microbatch else trace.shared_draws,
-    )
+    trace = trace_of(inputs)
+    row_count = len(jax.tree.leaves(inputs.rows)[0])
+    per_row_names = reduced_with_length(trace, row_count)
+    samples = [] if has_one_microbatch else trace.repeated_samples
     if not (per_row_names or samples):
         return
     rows = jax.tree.map(lambda x: jnp.concatenate([x, x]), inputs.rows)
@@ -143,14 +144,16 @@ def check_rows_stay_apart(
         doubled = trace_of(inputs._replace(rows=rows))
     except (TypeError, ValueError):  # A loss may take one size only.
         doubled = None
-    if samples and (doubled is None or samples != doubled.shared_draws):
+    if samples and (doubled is None or samples != doubled.repeated_samples):
         raise ValueError(
             "The loss draws random numbers for its rows from a key that every microbatch "
             "shares, so they would all get the same ones. Pass it to the step as key=, and "
             "take key= in the loss. Turn dropout off in a module that is only read, with "
             "model.eval() or nnx.view."
         )
-    for name in sorted(per_row_names & with_rows(doubled, 2 * count)) if doubled else ():
+    for name in (
+        sorted(per_row_names & reduced_with_length(doubled, 2 * row_count)) if doubled else ()
+    ):
         option = "aux_reduction" if name.startswith("aux") else "reduction"
         raise ValueError(
             f"{name} has one entry for each row, so its reduction mixes unrelated rows. Pass "

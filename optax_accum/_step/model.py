@@ -140,9 +140,10 @@ class TracedModel:
         return Results(self._completed(out, microbatch), backward)
 
     def only(self, pick: Callable[[Output], Output], microbatch: Microbatch, state: Tree) -> Output:
-        """Returns the output, with `None` for all but the weights and `pick(output)`.
+        """Runs only as much of the function as one part of its output needs, which may be no model.
 
-        `pick` returns an `Output`. Only what that needs is run, which may not be the model.
+        `pick(output)` returns an `Output` with `None` in the fields that are not wanted. The result
+        has the picked fields, and the weights.
         """
 
         def with_weights(out: Output) -> Output:
@@ -160,10 +161,11 @@ class TracedModel:
         return self._trace(inputs, forward_only=True)
 
     def assigned_parameters(self) -> Tree:
-        """What the loss assigns to trained parameters, as `nnx.WeightNorm` does to its kernel.
+        """Returns what the loss assigns to trained parameters, as `nnx.WeightNorm` does.
 
-        Returns `None`, or a tree with `None` for the other parameters. The values are computed from
-        the parameters as they are stored, so that the compute dtype does not round them.
+        The result is `None`, or a tree with `None` for the other parameters. The values are
+        computed from the parameters as they are stored, so that the compute dtype does not round
+        them.
         """
         if not self._assigned:
             return None

@@ -30,8 +30,12 @@ def as_reductions(reductions: Tree, nested: bool = False) -> Tree:
     def name(leaf: object) -> object:
         if isinstance(leaf, Hashable) and leaf in _NAMES:
             return _NAMES[leaf]
-        library = getattr(leaf, "__module__", "").partition(".")[0] in ("jax", "numpy", "builtins")
-        if callable(leaf) and leaf is reductions and not nested and not library:
+        is_from_a_library = getattr(leaf, "__module__", "").partition(".")[0] in (
+            "jax",
+            "numpy",
+            "builtins",
+        )
+        if callable(leaf) and leaf is reductions and not nested and not is_from_a_library:
             return leaf
         raise ValueError(
             f"aux_reduction={leaf!r} is unknown. Use 'concat', 'mean', 'sum', 'max' or 'min'."
@@ -133,7 +137,8 @@ def invalid_if(rejected: jax.Array, tree: Tree) -> Tree:
     def invalidate(x: jax.Array) -> jax.Array:
         if trees.is_inexact(x):
             return jnp.where(rejected, jnp.nan, x)
-        return jnp.where(rejected, np.array(x.dtype != bool and jnp.iinfo(x.dtype).min, x.dtype), x)
+        lowest = False if x.dtype == bool else jnp.iinfo(x.dtype).min
+        return jnp.where(rejected, np.array(lowest, x.dtype), x)
 
     return jax.tree.map(invalidate, tree)
 
@@ -145,8 +150,9 @@ def _reduce(x: jax.Array, weights: jax.Array, kind: str, axes: array_types.Axes)
     part. Booleans become int32. A mean of integers, or a sum of 32-bit ones, has the dtype of
     `weights`.
     """
-    is_short = not trees.is_inexact(x) and x.dtype.itemsize < 4
-    x = x.astype(jnp.int32) if x.dtype == bool or (is_short and kind == "sum") else trees.widen(x)
+    is_short_integer = not trees.is_inexact(x) and x.dtype.itemsize < 4
+    needs_int32 = x.dtype == bool or (is_short_integer and kind == "sum")
+    x = x.astype(jnp.int32) if needs_int32 else trees.widen(x)
     has_weight = (weights > 0).reshape(-1, *[1] * (x.ndim - 1))
     if kind == "min":  # Both of these reverse the order, and neither can overflow.
         flip = jnp.negative if trees.is_inexact(x) else jnp.invert
@@ -159,7 +165,7 @@ def _reduce(x: jax.Array, weights: jax.Array, kind: str, axes: array_types.Axes)
         def total_of(x: jax.Array) -> jax.Array:
             return collectives.psum(trees.zeros_unless(has_weight, x).sum(0), axes)
 
-        if is_short or x.dtype.itemsize > 4 or trees.is_inexact(x):
+        if is_short_integer or x.dtype.itemsize > 4 or trees.is_inexact(x):
             return total_of(x)
         # A sum of 32-bit integers can wrap. Those of their halves are exact, and are rounded once.
         high, low = (total_of(half).astype(weights.dtype) for half in (x >> 16, x & 0xFFFF))

@@ -86,30 +86,35 @@ def checked_results(results: Tree, loss_fn: LossFn, has_aux: bool, stateful: boo
     """
     if isinstance(loss_fn, WholeBatch) and not isinstance(results, tuple | list):
         results = results, None
-    count = len(results) - stateful if isinstance(results, tuple | list) else 0
-    state = ", model_state" * stateful
+    count = len(results) - stateful if isinstance(results, tuple | list) else 0  # Without a state.
+    state = ", model_state" if stateful else ""
+
     if isinstance(loss_fn, WholeBatch):
-        if count not in (2, 2 + has_aux):
-            wanted = "features, weight" + "[, aux]" * has_aux + state
-            raise TypeError(
-                f"With has_aux={has_aux}, `encode` must return ({wanted}), where the weight may be "
-                "None." + " Or return the features alone, as an array or a dict." * (not stateful)
-            )
-    elif count != 2 + has_aux or not (
-        isinstance(results[0], Mapping) or trees.is_inexact(results[0])
-    ):
-        wanted = "loss, weight" + ", aux" * has_aux + state
-        problem = "The first value is no float, so see that the loss comes before the weight."
-        if count != 2 + has_aux:
-            problem = f"It returned {max(count + stateful, 1)} value{'s' * (count + stateful > 1)}."
-            problem += " To return aux, pass has_aux=True." * (count == 3)
+        if count in (2, 2 + has_aux):
+            return results
+        aux = "[, aux]" if has_aux else ""
+        other_way = "" if stateful else " Or return the features alone, as an array or a dict."
         raise TypeError(
-            f"{'With has_aux=True, ' * has_aux}loss_fn must return ({wanted}), where the weight is "
-            f"the count that the loss is a mean over. {problem} "
-            "For several terms, the loss and the weight are two dicts with the same keys. A loss "
-            "that is written for the whole batch needs no weight: pass it to whole_batch."
+            f"With has_aux={has_aux}, `encode` must return (features, weight{aux}{state}), where "
+            f"the weight may be None.{other_way}"
         )
-    return results
+
+    if count != 2 + has_aux:
+        returned = max(count + stateful, 1)
+        problem = f"It returned {returned} {'values' if returned > 1 else 'value'}."
+        if count == 3:
+            problem += " To return aux, pass has_aux=True."
+    elif isinstance(results[0], Mapping) or trees.is_inexact(results[0]):
+        return results
+    else:
+        problem = "The first value is no float, so see that the loss comes before the weight."
+    opening, aux = ("With has_aux=True, ", ", aux") if has_aux else ("", "")
+    raise TypeError(
+        f"{opening}loss_fn must return (loss, weight{aux}{state}), where the weight is the count "
+        f"that the loss is a mean over. {problem} For several terms, the loss and the weight are "
+        "two dicts with the same keys. A loss that is written for the whole batch needs no weight: "
+        "pass it to whole_batch."
+    )
 
 
 def as_term(loss: jax.Array, weight: jax.Array, reduction: str) -> Term:

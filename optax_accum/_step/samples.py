@@ -15,7 +15,7 @@ from optax_accum._batching import comparison
 from optax_accum._batching.comparison import Sample
 from optax_accum._batching.plan import Microbatch, PackedRows, Tagged, is_per_row, tagged_leaves
 from optax_accum._batching.verify import Model
-from optax_accum._jaxpr import draws
+from optax_accum._jaxpr import random_samples
 from optax_accum._jaxpr.traced import Traced
 from optax_accum._step import results
 from optax_accum._step.model import Arguments, Form, TracedModel
@@ -37,8 +37,8 @@ def for_the_check(model: TracedModel) -> Model:
     trace, is_loss = model.traces[0], model.form in (Form.MEAN, Form.TERMS)
     has_totals = is_loss or bool(_float_sums(model.types))
     needs_gradient = has_totals and trace.types.backward is not None
-    parameters = _close_to_the_loss(model) if needs_gradient else []
-    values = [
+    parameter_indices = _cheapest_parameters(model) if needs_gradient else []
+    value_names = [
         x.name
         for x in filter(is_per_row, tagged_leaves((model.types.value, model.types.aux)))
         if jnp.issubdtype(x.value.dtype, jnp.inexact)
@@ -50,9 +50,9 @@ def for_the_check(model: TracedModel) -> Model:
         inputs = model.inputs(microbatch, {})
         types = tuple(map(jax.typeof, jax.tree.leaves(inputs)))
         if types not in traces:
-            run = functools.partial(_sample, model, parameters, values)
+            run = functools.partial(_sample, model, parameter_indices, value_names)
             traced = trace_model(run, inputs, model.fixed_arguments, model.options, IS_ROW)
-            traces[types] = draws.with_constant_samples(traced)
+            traces[types] = random_samples.with_constant_samples(traced)
         return jax.tree.map(jnp.asarray, traces[types].call_for(lambda x: x, inputs))
 
     sources = trace.sources(lambda out: out.exact_weight)
@@ -68,11 +68,15 @@ def for_the_check(model: TracedModel) -> Model:
 
 
 def _sample(
-    model: TracedModel, parameters: list[int], values: list[str], inputs: Inputs, fixed: Arguments
+    model: TracedModel,
+    parameter_indices: list[int],
+    value_names: list[str],
+    inputs: Inputs,
+    fixed: Arguments,
 ) -> Sample:
     """Runs the model on a sample of the rows, and returns what the check compares.
 
-    `parameters` has the indices of the leaves to differentiate, and `values` the names of the
+    `parameter_indices` are those of the leaves to differentiate, and `value_names` those of the
     per-row results to return.
     """
     leaves = jax.tree.leaves(inputs.params)
@@ -84,20 +88,21 @@ def _sample(
         floats = [
             trees.widen(x.value) if trees.is_inexact(x.value) else x.value.astype(jnp.float32)
             for x in tagged_leaves((out.value, out.aux))
-            if x.name in values
+            if x.name in value_names
         ]
         # With equal factors, the gradients of shares that add up to 1 would cancel.
         mixed = [(x.real * _factors(x.real)).sum().astype(jnp.float32) for x in totals]
         sample = Sample(floats, totals, sizes, jnp.zeros(0))
         return sum(mixed, jnp.float32(0)), (sample, _is_empty(out, inputs))
 
-    if not parameters:
-        return forward({})[1][0]
+    if not parameter_indices:
+        _, (sample, _) = forward({})
+        return sample
     gradient, (sample, is_empty) = jax.grad(forward, has_aux=True)(
-        {i: leaves[i] for i in parameters}
+        {i: leaves[i] for i in parameter_indices}
     )
     sketches = [randomness.sketch(x.real, seed) for seed, x in trees.widen(gradient).items()]
-    flat = jnp.concatenate([_whole(x).ravel().astype(jnp.float32) for x in sketches])
+    flat = jnp.concatenate([_replicated(x).ravel().astype(jnp.float32) for x in sketches])
     # A mean of nothing has a gradient of NaN, which the step would leave out.
     return sample._replace(gradient=jnp.where(jnp.isnan(flat) & is_empty, 0, flat))
 
@@ -124,12 +129,12 @@ def _is_empty(out: Output, inputs: Inputs) -> jax.Array:
     """Whether a microbatch has the weight 0, or has no weight and is packed padding."""
     if out.weight is not None:
         return out.weight == 0
-    return (
-        ~inputs.rows.segment_ids.any() if isinstance(inputs.rows, PackedRows) else jnp.array(False)
-    )
+    if isinstance(inputs.rows, PackedRows):
+        return ~inputs.rows.segment_ids.any()
+    return jnp.array(False)
 
 
-def _whole(x: jax.Array) -> jax.Array:
+def _replicated(x: jax.Array) -> jax.Array:
     """Returns `x` without its Explicit sharding, so that it can be flattened."""
     sharding = jax.typeof(x).sharding
     return jax.sharding.reshard(x, sharding.update(spec=jax.P())) if any(sharding.spec) else x
@@ -158,8 +163,8 @@ def _needs_no_model(model: TracedModel, name: str) -> bool:
     return model.traces[0].sources(pick) <= {"rows"}
 
 
-def _close_to_the_loss(model: TracedModel) -> list[int]:
-    """Returns the numbers of the parameters whose gradients are the cheapest to compute."""
+def _cheapest_parameters(model: TracedModel) -> list[int]:
+    """Returns the indices of a few parameters close to the loss, whose gradients cost the least."""
     backward = model.traces[0].types.backward
     assert backward
     numbered = trees.unflatten_like(model.floats, range(len(jax.tree.leaves(model.floats))))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from optax_accum._batching.plan import PackedRows
 from optax_accum._devices.array_types import Axes
-from optax_accum._jaxpr import communication, copies, draws, loop_counts, replica
+from optax_accum._jaxpr import communication, copies, loop_counts, random_samples, replica
 from optax_accum._jaxpr.backward import Backward
 from optax_accum._jaxpr.traced import Traced
 from optax_accum._step.options import Options
@@ -81,14 +81,14 @@ class Trace:
         return communication.depends_on_device(self.traced, axes, IS_ROW)
 
     @property
-    def shared_draws(self) -> list[Any]:
+    def repeated_samples(self) -> list[Any]:
         """The shapes of the random samples that would be equal in every microbatch.
 
         It also has the lengths of any loops around them, so that a caller can see whether they
         follow the number of rows.
         """
         varies = Inputs(params=False, rows=True, key=True, model_state=True)
-        return draws.repeated_samples(self.traced, varies)
+        return random_samples.repeated_samples(self.traced, varies)
 
     @property
     def changed(self) -> set[int]:

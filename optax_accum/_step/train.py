@@ -55,7 +55,8 @@ class Step(Protocol):
         key: jax.Array | None = None,
         model_state: None = None,
         **extra_args: Any,
-    ) -> tuple[Params, optax.OptState, Metrics]: ...
+    ) -> tuple[Params, optax.OptState, Metrics]:
+        """Makes one update on `batch`. Returns the new parameters and state, and the metrics."""
 
     @overload
     def __call__(
@@ -67,7 +68,8 @@ class Step(Protocol):
         key: jax.Array | None = None,
         model_state: ModelState,
         **extra_args: Any,
-    ) -> tuple[Params, optax.OptState, Metrics, ModelState]: ...
+    ) -> tuple[Params, optax.OptState, Metrics, ModelState]:
+        """Makes one update for a model with state, and returns the new `model_state` last."""
 
 
 def make_step(

@@ -94,11 +94,12 @@ class Updater:
         window = Window.from_state(rules, state)
         window = window.replace(state=window.state._replace(totals=totals))
         floats = parameters.trained(trees.only_floats(params))
+        total = window.total
+        if total is not None:
+            total = parameters.select_differentiated(total, floats)
         start = Start(
             loss_scale=state.window.loss_scale,
-            total=None
-            if window.total is None
-            else parameters.select_differentiated(window.total, floats),
+            total=total,
             is_open=window.state.window.total_weight > 0,
             number=totals.total_micro_batches,
         )
@@ -164,18 +165,20 @@ def _undo_assignments(outcome: jax.Array, summary: Summary, new: Tree, old: Tree
 
 
 def with_replays(
-    attempt: Callable[[Tree, Tree], Update], params: Tree, state: optax.OptState, most: int
+    attempt: Callable[[Tree, Tree], Update], params: Tree, state: optax.OptState, max_replays: int
 ) -> Update:
-    """Runs `attempt(params, state)`, and up to `most` more times while it overflows.
+    """Runs `attempt(params, state)`, and up to `max_replays` more times while it overflows.
 
     Each overflow lowers the loss scale in the state. It stops early once the scale is at its floor.
     """
 
     def needs_attempt(update: Update) -> jax.Array:
-        (scaler,), m = States(update.state).scalers, update.metrics
-        assert m.precision and m.replays is not None
-        can_help = m.precision.skipped & (scaler.floor_streak == 0)
-        return (m.replays < 0) | (can_help & (m.replays < most))
+        (scaler,) = States(update.state).scalers
+        precision, replays = update.metrics.precision, update.metrics.replays
+        assert precision and replays is not None
+        can_help = precision.skipped & (scaler.floor_streak == 0)
+        is_first = replays < 0
+        return is_first | (can_help & (replays < max_replays))
 
     def with_count(update: Update, replays: Tree) -> Update:
         return update._replace(metrics=update.metrics.replace(replays=replays))

@@ -65,14 +65,23 @@ def update_if(
     jitted = jax.jit(update_keeping_types)  # Its cache lets one trace serve `eval_shape` too.
     result_types, state_types = jitted.eval_shape(buffer, state, params if call.applies else None)
     state = jax.tree.map(match_type, state, state_types)
+
+    def overwrite_params(carry: Tree) -> Tree:
+        old_params, old_state = carry
+        return jitted(buffer, old_state, old_params)
+
+    def overwrite_zeros(carry: Tree) -> Tree:
+        _, old_state = carry
+        return jitted(buffer, old_state, None)
+
     if call.applies:
         start = jax.tree.map(match_type, params, result_types), state
-        _, (params, state) = run_if(condition, lambda old: jitted(buffer, old[1], old[0]), start)
+        _, (params, state) = run_if(condition, overwrite_params, start)
         return Gated(params, buffer, state)
     if not trees.same_structure(result_types, buffer):
         # Updates of another structure, such as lookahead's, need a buffer of their own.
         start = zeros_of_type(result_types), state
-        _, (updates, state) = run_if(condition, lambda old: jitted(buffer, old[1], None), start)
+        _, (updates, state) = run_if(condition, overwrite_zeros, start)
         return Gated(updates, buffer, state)
 
     is_shared = jax.tree.map(_same_type, result_types, buffer)
@@ -81,11 +90,12 @@ def update_if(
         """Takes a leaf from `tree` if an update overwrites a gradient there, else from `others`."""
         return jax.tree.map(lambda shared, x, y: x if shared else y, is_shared, tree, others)
 
-    condition, (updates, state) = run_if(
-        condition,
-        lambda old: jitted(where_shared(old[0], buffer), old[1], None),
-        (where_shared(buffer, zeros_of_type(result_types)), state),
-    )
+    def overwrite_gradient(carry: Tree) -> Tree:
+        carried_buffer, old_state = carry
+        return jitted(where_shared(carried_buffer, buffer), old_state, None)
+
+    start = where_shared(buffer, zeros_of_type(result_types)), state
+    condition, (updates, state) = run_if(condition, overwrite_gradient, start)
     # These zeros fuse into `optax.apply_updates`.
     masked = trees.zeros_unless(condition, updates) if zeroes_updates else updates
     return Gated(masked, where_shared(updates, buffer), state)

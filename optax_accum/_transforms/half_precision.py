@@ -79,6 +79,19 @@ def as_if_wide(
     return trees.unflatten_like(state, leaves)
 
 
+# The two ends of the warning for a half-precision parameter.
+_NOT_COVERED = (
+    "and `stochastic_rounding` does not cover it, so any small updates will round away. "
+    f"{order.WHOLE_OPTIMIZER} Cast the parameters before you call `init`."
+)
+_NOT_ROUNDED = (
+    "so small updates will round away: in bfloat16, 1 - 0.001 is 1. To train bfloat16 parameters, "
+    "wrap the whole optimizer, with its learning rate, in optax_accum.stochastic_rounding. Or keep "
+    "them in float32, and let make_step(compute_dtype=...) or the scaler cast them for the model. "
+    "Keep frozen ones out of the tree that `init` gets."
+)
+
+# These optimizers take their step size from how far the parameters have moved.
 _MEASURE_DISTANCE = (
     optax.contrib.DoGState,
     optax.contrib.DoWGState,
@@ -97,17 +110,7 @@ def warn_of_parameters(params: Tree, state: optax.OptState) -> None:
     for name, leaf in zip(bfloat16.leaf_names(params), jax.tree.leaves(params)):
         if trees.is_half(leaf) and name not in rounded_names:
             fact = f"The parameter {name!r} is {leaf.dtype}"
-            warnings.warn(
-                f"{fact}, and `stochastic_rounding` does not cover it, so any small updates will "
-                f"round away. {order.WHOLE_OPTIMIZER} Cast the parameters before you call `init`."
-                if roundings
-                else f"{fact}, so small updates will round away: in bfloat16, 1 - 0.001 is 1. To "
-                "train bfloat16 parameters, wrap the whole optimizer, with its learning rate, in "
-                "optax_accum.stochastic_rounding. Or keep them in float32, and let "
-                "make_step(compute_dtype=...) or the scaler cast them for the model. Keep frozen "
-                "ones out of the tree that `init` gets.",
-                stacklevel=3,
-            )
+            warnings.warn(f"{fact}, {_NOT_COVERED if roundings else _NOT_ROUNDED}", stacklevel=3)
             return
 
 

@@ -14,7 +14,7 @@ import optax
 
 from optax_accum._devices import array_types, collectives
 from optax_accum._devices.array_types import Axes
-from optax_accum._jaxpr import shards
+from optax_accum._jaxpr import sharded_optimizer
 from optax_accum._state import order, reader
 from optax_accum._state.reader import States
 from optax_accum._state.states import Outcome, first_outcome
@@ -120,7 +120,7 @@ def update_if_finite(
         The updates or the new parameters, the new state, and the outcome.
     """
     if split_axes:
-        shards.check_optimizer(
+        sharded_optimizer.check_optimizer(
             lambda: update_if_finite(optimizer, call, state, decision, window_scalar), split_axes
         )
     scaler = States(state).leading_scaler

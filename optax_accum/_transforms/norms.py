@@ -83,10 +83,8 @@ class _Tracker(Stage):
         self.check_sees_real_gradients(inner_state)
         names: Any
         if is_placeholder(params):
-            size, names = (
-                0,
-                Static((self.groups,)) if isinstance(self.groups, str) else new_counter(),
-            )
+            size = 0
+            names = Static((self.groups,)) if isinstance(self.groups, str) else new_counter()
         else:
             groups = self._groups_of(parameters.trained(params))[1]
             _check_rates(self.learning_rates, groups)

@@ -97,11 +97,8 @@ class _Rounding:
         """Runs `inner` in float32, and rounds its new state and the updated parameters."""
         check_state("stochastic_rounding", state, RoundingState)
         given_state, state = state, host_memory.on_device(state)
-        grads, old_inner, (param_shapes, state_shapes) = (
-            updates,
-            state.inner_state,
-            state.shapes.content,
-        )
+        grads, old_inner = updates, state.inner_state
+        param_shapes, state_shapes = state.shapes.content
         if params is None and param_shapes:
             raise ValueError(
                 "`stochastic_rounding` rounds the new parameters, so it needs the old ones. Pass "

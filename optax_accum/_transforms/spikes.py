@@ -99,9 +99,8 @@ class _Guard(Stage):
         is_finite = jnp.isfinite(norm)
         is_below_cap = is_finite if self.max_norm is None else norm <= self.max_norm
         deviation = jnp.maximum(state.norm_deviation, _MIN_DEVIATION * state.norm_mean)
-        is_spike = (state.norms_seen >= self.warmup_steps) & (
-            norm > state.norm_mean + self.threshold * deviation
-        )
+        is_warmed_up = state.norms_seen >= self.warmup_steps
+        is_spike = is_warmed_up & (norm > state.norm_mean + self.threshold * deviation)
         is_accepted = is_below_cap & (~is_spike | (state.spike_streak >= self.patience))
 
         statistics = optax.tree.where(

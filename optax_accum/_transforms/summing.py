@@ -197,9 +197,8 @@ class Summing:
         grads = weighting.applied_to(self.widened(grads))
         dropped = jnp.array(False)
         if self.drop_nonfinite:
-            overflowed = needed & ~_computed_once(
-                trees.all_finite(trees.leaves_outside(self.frozen, grads))
-            )
+            is_finite = trees.all_finite(trees.leaves_outside(self.frozen, grads))
+            overflowed = needed & ~_computed_once(is_finite)
             dropped = accepted & collectives.any_device(overflowed, axes if drop_together else ())
         square = jnp.zeros((), self.dtype)
         if self.track_noise:
@@ -230,7 +229,8 @@ class Summing:
         The gradient of each scanned layer and of each lookup goes straight into its part of the
         sum.
         """
-        adds, is_local = accepted & weighting.is_needed, array_types.is_local(total)
+        adds = accepted & weighting.is_needed
+        is_local = array_types.is_local(total)
 
         @jax.named_scope("accumulate")
         def weighted(x: jax.Array) -> jax.Array:
@@ -247,11 +247,12 @@ class Summing:
         def sink(path: jax.tree_util.KeyPath, bits: Stream | None) -> in_place.Sink:
             if arithmetic.is_overwritten(path):
                 return in_place.Sink(largest, None, False)
-            # If the compiler splits anything, it would all_reduce a table for each lookup into it.
+            # If the compiler splits anything, it would all-reduce a table for each lookup into it.
             add = functools.partial(plus, bits)
             return in_place.Sink(add, None if bits else weighted, is_local and not bits)
 
-        paths, leaves = [x for x, _ in jax.tree.leaves_with_path(total)], jax.tree.leaves(total)
+        paths = [path for path, _ in jax.tree.leaves_with_path(total)]
+        leaves = jax.tree.leaves(total)
         streams: list[Any] = [None] * len(paths)
         if self.rounds:
             seed = _seed(_Occasion.MICROBATCH, number, axes)
@@ -289,15 +290,13 @@ class Summing:
         `square` is its gradient's squared norm times its weight, for the noise scale.
         """
         weight = weighting.weight.astype(self.dtype)
-        exact = Digits.from_weights(
-            weighting.weight if weighting.parts is None else weighting.parts, self.dtype
-        )
-        loss = (
-            (jnp.zeros((), self.dtype),) * 2
-            if weighting.loss_sum is None
-            else (weighting.loss_sum, weight)
-        )
-        sums = Sums(weight, exact, *loss, square, jnp.int32(1))
+        parts = weighting.weight if weighting.parts is None else weighting.parts
+        exact_weight = Digits.from_weights(parts, self.dtype)
+        if weighting.loss_sum is None:
+            loss_sum = loss_weight = jnp.zeros((), self.dtype)
+        else:
+            loss_sum, loss_weight = weighting.loss_sum, weight
+        sums = Sums(weight, exact_weight, loss_sum, loss_weight, square, jnp.int32(1))
         sums = trees.zeros_unless(accepted & (weight > 0) & ~dropped, sums)
         return Counts(sums, accepted.astype(jnp.int32), dropped.astype(jnp.int32))
 
@@ -348,9 +347,9 @@ def _computed_once(flag: jax.Array) -> jax.Array:
     XLA's CPU compiler would repeat its computation in the kernel of each leaf, and so make the
     program quadratic. It keeps this conditional, which a GPU's compiler removes at no cost.
     """
-    return (
-        match_type(lax.cond(flag, lambda: True, lambda: False), flag) if is_traced(flag) else flag
-    )
+    if not is_traced(flag):
+        return flag
+    return match_type(lax.cond(flag, lambda: True, lambda: False), flag)
 
 
 def _part_by_part(function: Callable[[Tree, list[int]], Tree], tree: Tree, parts: int = 4) -> Tree:
@@ -361,15 +360,20 @@ def _part_by_part(function: Callable[[Tree, list[int]], Tree], tree: Tree, parts
     """
     leaves = jax.tree.leaves(tree)
     starts = np.cumsum([0, *(x.size for x in leaves)])
+
+    def part_of(index: int) -> int:
+        return starts[index] * parts // (starts[-1] + 1)
+
+    # This flag is always false. But it leaves a barrier with each part's results, and the next
+    # part's inputs depend on it.
     never: Any = False
-    for _, group in itertools.groupby(
-        range(len(leaves)), lambda i: starts[i] * parts // (starts[-1] + 1)
-    ):
-        waiting = {i: trees.zeros_unless(jnp.logical_not(never), leaves[i]) for i in group}
-        part = trees.unflatten_like(tree, map(waiting.get, range(len(leaves))))
-        done = dict(zip(waiting, jax.tree.leaves(function(part, list(waiting)))))
+    for _, indices in itertools.groupby(range(len(leaves)), part_of):
+        inputs = {i: trees.zeros_unless(jnp.logical_not(never), leaves[i]) for i in indices}
+        part = trees.unflatten_like(tree, map(inputs.get, range(len(leaves))))
+        results = dict(zip(inputs, jax.tree.leaves(function(part, list(inputs)))))
         # A barrier would make all its operands differ by device, if one of them does.
-        alike = {i: x for i, x in done.items() if not array_types.varying_axes(x)}
-        alike, never = lax.optimization_barrier((alike, never))
-        leaves = list((dict(enumerate(leaves)) | done | alike).values())
+        replicated = {i: x for i, x in results.items() if not array_types.varying_axes(x)}
+        replicated, never = lax.optimization_barrier((replicated, never))
+        for index, result in (results | replicated).items():
+            leaves[index] = result
     return trees.unflatten_like(tree, leaves)

@@ -92,9 +92,8 @@ class WindowRules:
         if self.target_weight is not None:
             rule = self.target_weight
             target = rule(total_updates) if callable(rule) else rule
-            full |= (window.total_weight >= jnp.asarray(target, self.dtype)) & (
-                window.total_weight > 0
-            )
+            has_reached_target = window.total_weight >= jnp.asarray(target, self.dtype)
+            full |= has_reached_target & (window.total_weight > 0)
         return full
 
     def steps_in_force(self, total_updates: jax.Array) -> jax.Array:
@@ -211,6 +210,11 @@ class Window(struct.PyTreeNode):
         """
         state, added = self.state, counts.sums
         window, totals, noise, call = state.window, state.totals, state.noise, state.last_call
+        if noise:
+            noise = noise._replace(
+                weighted_squares=noise.weighted_squares + added.squares,
+                samples=increment(noise.samples, added.samples),
+            )
         state = state._replace(
             window=window._replace(
                 total_weight=window.total_weight + added.weight,
@@ -222,11 +226,7 @@ class Window(struct.PyTreeNode):
                 total_dropped=increment(totals.total_dropped, counts.dropped),
                 lifetime_weight=add_digits(totals.lifetime_weight, added.exact_weight),
             ),
-            noise=noise
-            and noise._replace(
-                weighted_squares=noise.weighted_squares + added.squares,
-                samples=increment(noise.samples, added.samples),
-            ),
+            noise=noise,
             last_call=call._replace(
                 loss_sum=call.loss_sum + added.loss_sum,
                 loss_weight=call.loss_weight + added.loss_weight,

@@ -5,12 +5,12 @@ The `Metrics` of each call enter through `History.record`. A table of the applie
 
 | file | what it does |
 | --- | --- |
-| `_history.py` | It defines `History`, which ties the other files together, and its archive. |
-| `_calls.py` | It copies the metrics of a call from the device to the host in one transfer. |
-| `_run.py` | It stores the updates and skips as host values, and reads them back as arrays. |
-| `_report.py` | It computes the figures of a `Report`, and formats the report as text. |
-| `_findings.py` | It applies the rules that turn those figures into warnings and advice. |
-| `_plot.py` | It draws the run. No other file needs Matplotlib. |
+| `_history.py` | Defines `History`, which ties the other files together, and its archive |
+| `_calls.py` | Copies the metrics of a call from the device to the host in one transfer |
+| `_run.py` | Stores the updates and skips as host values, and reads them back as arrays |
+| `_report.py` | Computes the figures of a `Report`, and formats the report as text |
+| `_findings.py` | Applies the rules that turn those figures into warnings and advice |
+| `_plot.py` | Draws the run. No other file needs Matplotlib. |
 
 Users' pickles name the modules `_history`, `_run` and `_report`, their classes and the attributes
 of those classes. These names are therefore a stored format.

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from optax_accum._devices import array_types
-from optax_accum._jaxpr import draws
+from optax_accum._jaxpr import random_samples
 from optax_accum._jaxpr.traced import Traced
 from optax_accum._ops.map_where.blocks import Blocks
 from optax_accum._ops.map_where.passes import Passes
@@ -71,12 +71,13 @@ def map_where(
         )
     arrays, where = _checked(arrays, where)
     leaves = jax.tree.leaves(arrays)
-    # Under `shard_map`, each device picks its own entries if it has its own of anything.
+    # Under `shard_map`, all arguments vary along an axis if one of them does.
     varying = frozenset().union(*map(array_types.varying_axes, (where, *leaves)))
     where, *leaves = (array_types.add_varying(x, varying) for x in (where, *leaves))
 
     blocks = Blocks.from_arrays(where, leaves)
-    entries, selection = [*map(blocks.split, leaves)], blocks.select(where, int(chunk_size))
+    entries = [blocks.split(x) for x in leaves]
+    selection = blocks.select(where, int(chunk_size))
     chunk = selection.take(entries, 0)  # Only its types are read.
     traced, shared = _trace_chunk(lambda x: function(*trees.unflatten_like(arrays, x)), chunk)
     results = Passes(traced, adds_up=reduction == "sum")(selection, shared, entries)
@@ -123,7 +124,7 @@ def _trace_chunk(function: Callable[[Any], Tree], chunk: Sequence[Any]) -> tuple
     """Returns a traced function of `(shared, chunk)`, and the `shared` arrays that it captures."""
     traced = Traced.from_function(function, chunk)
     _check_results(traced.result_types, len(chunk[0]))
-    if draws.repeated_samples(traced, True):
+    if random_samples.repeated_samples(traced, True):
         raise ValueError(
             "The function of `map_where` draws random numbers, and every chunk would get the same. "
             "Draw them before, or pass a key for each entry: jax.random.split(key, where.shape). "

@@ -21,7 +21,7 @@ from jax import lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from optax_accum._devices import collectives, placement
-from optax_accum._devices.array_types import zeros_of_type
+from optax_accum._devices.array_types import with_auto_axes, zeros_of_type
 from optax_accum._jaxpr import communication, loop_counts
 from optax_accum._jaxpr.traced import Traced
 from optax_accum._util import trees
@@ -96,12 +96,13 @@ class Blocks:
         return NamedSharding(self.mesh, PartitionSpec(*spec, *tuple(rest)[axes:]))
 
     def gather(self, x: jax.Array, indices: jax.Array) -> jax.Array:
-        """From `[blocks, entries, ...]`, takes each block's `[blocks, n]` indices."""
+        """Returns `[blocks, n, ...]`: each block's entries of `x` at `[blocks, n]` `indices`."""
 
         def gather(x: jax.Array, indices: jax.Array) -> jax.Array:
             return jax.vmap(lambda x, i: x.at[i].get(mode="promise_in_bounds"))(x, indices)
 
-        return _left_to_compiler(gather, self.sharding(x, 2, (self.spec[0], None)))(x, indices)
+        sharding = self.sharding(x, 2, (self.spec[0], None))
+        return with_auto_axes(gather, self.mesh, sharding)(x, indices)
 
 
 class Selection(struct.PyTreeNode):
@@ -131,12 +132,17 @@ class Selection(struct.PyTreeNode):
         return [self._flat(x) for x in taken]
 
     def loop(self, visit: Callable[..., tuple[Tree, Tree]], arrays: Sequence[jax.Array]) -> Tree:
-        """Calls `visit(mask, chunks)`, where `mask(x)` puts zeros in the padding of `x`.
+        """Calls `visit(mask, chunks)` for each chunk, where `chunks` has that of each of `arrays`.
 
-        `visit` returns a tree of values for each entry, and a tree to add up. The first comes back
-        as `[blocks, entries, ...]` with zeros where nothing is selected, and the second as totals.
+        `mask(x)` puts zeros in the padding of `x`. `visit` returns a tree of values for each entry,
+        and a tree to add up.
+
+        Returns:
+            The first as `[blocks, entries, ...]`, with zeros where nothing is selected. And the
+            totals of the second, in at least float32.
         """
-        counts, pad_values = self.where.sum(1), [*map(self._pad_value, arrays)]
+        counts = self.where.sum(1)
+        pad_values = [self._pad_value(x) for x in arrays]
 
         def on_chunk(number: jax.Array) -> tuple[Tree, Tree]:
             is_real = self._flat(self._is_real(number))
@@ -156,14 +162,23 @@ class Selection(struct.PyTreeNode):
             totals = jax.tree.map(jnp.add, totals, trees.widen(sums))
             return number + 1, jax.tree.map(write, buffers, values), totals
 
-        traced = Traced.from_function(on_chunk, first := jnp.int32(0))
-        types, length = traced.result_types, self.order.shape[1]
+        def has_more(carry: tuple[jax.Array, Tree, Tree]) -> jax.Array:
+            number, _, _ = carry
+            return number * self.size < entry_count
+
+        first = jnp.int32(0)
+        traced = Traced.from_function(on_chunk, first)
+        value_types, sum_types = traced.result_types
+        length = self.order.shape[1]
         # Devices that communicate in each iteration have to make as many iterations.
-        most = collectives.pmax(counts.max(), communication.axes_used_by(traced, only_sending=True))
-        most = loop_counts.safe_count(most, length)
-        buffers = jax.tree.map(lambda x: x.update(shape=(len(x), length, *x.shape[2:])), types[0])
-        start = first, zeros_of_type(buffers), trees.widen(zeros_of_type(types[1]))
-        _, buffers, totals = lax.while_loop(lambda x: x[0] * self.size < most, iteration, start)
+        communicating_axes = communication.axes_used_by(traced, only_sending=True)
+        entry_count = collectives.pmax(counts.max(), communicating_axes)
+        entry_count = loop_counts.safe_count(entry_count, length)
+        buffer_types = jax.tree.map(
+            lambda x: x.update(shape=(len(x), length, *x.shape[2:])), value_types
+        )
+        start = first, zeros_of_type(buffer_types), trees.widen(zeros_of_type(sum_types))
+        _, buffers, totals = lax.while_loop(has_more, iteration, start)
         return jax.tree.map(self._unsorted, buffers), totals
 
     def _is_real(self, number: Any) -> jax.Array:
@@ -179,8 +194,10 @@ class Selection(struct.PyTreeNode):
 
         On any other value the function might give NaN, and so might its gradient.
         """
-        firsts, has_any = self.blocks.gather(x, self.order[:, :1]), self.where.any(1)
-        pick = _left_to_compiler(lambda x, i: x[i], self.blocks.sharding(firsts, 1, ()))
+        firsts = self.blocks.gather(x, self.order[:, :1])
+        has_any = self.where.any(1)
+        sharding = self.blocks.sharding(firsts, 1, ())
+        pick = with_auto_axes(lambda x, i: x[i], self.blocks.mesh, sharding)
         first = pick(firsts, jnp.argmax(has_any))
         return jnp.where(has_any.any(), first, jnp.zeros((), x.dtype))
 
@@ -193,10 +210,3 @@ class Selection(struct.PyTreeNode):
 def _where(leading: jax.Array, x: jax.Array, other: jax.Array) -> jax.Array:
     """Returns `jnp.where` for a condition `leading` that covers only the first axes of `x`."""
     return jnp.where(jnp.expand_dims(leading, range(leading.ndim, x.ndim)), x, other)
-
-
-def _left_to_compiler(function: Callable[..., Any], sharding: NamedSharding | None) -> Any:
-    """Returns `function`, wrapped to run on Auto axes and give `sharding`, if any."""
-    if sharding is None:
-        return function
-    return jax.sharding.auto_axes(function, axes=sharding.mesh.explicit_axes, out_sharding=sharding)

@@ -78,8 +78,10 @@ class Passes:
             return self._values(*given), (given, differentiated, None)
 
         def visit(mask: Mask, chunk: list[Any]) -> Tree:
-            results, grads = self._gradients(mask, shared, chunk, differentiated, {floats[0]: 1.0})
-            return grads[1], (results, grads[0])
+            seeds = {floats[0]: 1.0}
+            results, grads = self._gradients(mask, shared, chunk, differentiated, seeds)
+            shared_grads, entry_grads = grads
+            return entry_grads, (results, shared_grads)
 
         entry_grads, (totals, shared_grads) = selection.loop(visit, entries)
         return totals, (given, differentiated, (shared_grads, entry_grads))
@@ -89,35 +91,36 @@ class Passes:
 
         It scales the gradients that the forward rule has made, or else runs each chunk again.
         """
-        (selection, shared, entries), differentiated, grads = saved
+        (selection, shared, entries), differentiated, unit_grads = saved
         seeds = {i: x for i, x in enumerate(cotangents) if not isinstance(x, SymbolicZero)}
 
         def visit(mask: Mask, chunk: list[Any]) -> Tree:
-            chunk, entry_seeds = (
-                chunk[: len(entries)],
-                dict(zip(seeds, map(mask, chunk[len(entries) :]))),
-            )
-            return self._gradients(mask, shared, chunk, differentiated, seeds | entry_seeds)[1][
-                ::-1
-            ]
+            # The cotangents of values for each entry come in chunks too, after the arrays.
+            arrays, chunk_cotangents = chunk[: len(entries)], chunk[len(entries) :]
+            chunk_seeds = seeds | dict(zip(seeds, map(mask, chunk_cotangents)))
+            _, grads = self._gradients(mask, shared, arrays, differentiated, chunk_seeds)
+            shared_grads, entry_grads = grads
+            return entry_grads, shared_grads
 
         def scaled(x: jax.Array, is_used: jax.Array) -> jax.Array:
-            (factor,), x = seeds.values(), trees.widen(x)
+            (factor,) = seeds.values()
+            x = trees.widen(x)
             is_used = jnp.expand_dims(is_used, range(is_used.ndim, x.ndim))
             return x * trees.zeros_unless(is_used, factor.astype(x.dtype))  # It may be 1 / 0.
 
+        def as_cotangents(grads: dict[int, Any], primals: list[Any]) -> list[Any]:
+            return [match_type(grads[i], x) if i in grads else None for i, x in enumerate(primals)]
+
         if not seeds:
-            grads = {}, {}
-        elif grads is None:
-            per_entry = [] if self.adds_up else [*seeds.values()]
-            grads = selection.loop(visit, entries + per_entry)[::-1]
+            shared_grads, entry_grads = {}, {}
+        elif unit_grads is None:
+            per_entry = [] if self.adds_up else list(seeds.values())
+            entry_grads, shared_grads = selection.loop(visit, entries + per_entry)
         else:
-            shared_grads = {i: scaled(x, selection.where.any()) for i, x in grads[0].items()}
-            grads = shared_grads, {i: scaled(x, selection.where) for i, x in grads[1].items()}
-        return None, *(
-            [match_type(computed[i], x) if i in computed else None for i, x in enumerate(part)]
-            for part, computed in zip((shared, entries), grads)
-        )
+            shared_grads, entry_grads = unit_grads
+            shared_grads = {i: scaled(x, selection.where.any()) for i, x in shared_grads.items()}
+            entry_grads = {i: scaled(x, selection.where) for i, x in entry_grads.items()}
+        return None, as_cotangents(shared_grads, shared), as_cotangents(entry_grads, entries)
 
     def _gradients(
         self,

@@ -4,7 +4,6 @@ They differ only in the *seed* of each microbatch: its weight, and the cotangent
 
 | file | form of loss |
 | --- | --- |
-| `objective.py` | One weighted mean. It also has the types that all forms share. |
-| `terms.py` | A dict of weighted means, each over a count of its own |
+| `objective.py` | One weighted mean, or a dict of them. It has the types that all forms share. |
 | `features.py` | A `whole_batch`, with `batch_loss.py`, `stores.py` and `one_pass.py` |
 """

@@ -65,17 +65,19 @@ class BatchLoss:
             params, features, scale, batch = inputs
 
             def scaled(floats: tuple[Features, Tree]) -> tuple[jax.Array, Value]:
-                module = fixed.model(parameters.with_trained(params, floats[1]))
-                value = _call(model, module, features | floats[0], fixed.args, batch)
-                return multiply_loss(
-                    array_types.mark_varying(value.loss, options.user_axes), scale
-                ), value
+                float_features, trained = floats
+                module = fixed.model(parameters.with_trained(params, trained))
+                value = _call_loss(model, module, features | float_features, fixed.args, batch)
+                local_loss = array_types.mark_varying(value.loss, options.user_axes)
+                return multiply_loss(local_loss, scale), value
 
             floats = {name: x for name, x in features.items() if trees.is_inexact(x)}
-            loss, pull, value = jax.vjp(scaled, (floats, parameters.trained(params)), has_aux=True)
-            return loss, value, Backward.from_vjp(pull, loss)
+            loss, pullback, value = jax.vjp(
+                scaled, (floats, parameters.trained(params)), has_aux=True
+            )
+            return loss, value, Backward.from_vjp(pullback, loss)
 
-        def both_ways(features: Features, share: jax.Array) -> Evaluated:
+        def value_and_gradients(features: Features, share: jax.Array) -> Evaluated:
             inputs = uncast, features, loss_scale, batch
             traced = trace_model(forward, inputs, model.fixed_arguments, options)
             loss, value, backward = jax.tree.map(jnp.asarray, traced(inputs))
@@ -83,7 +85,7 @@ class BatchLoss:
             return Evaluated(value, *backward(match_type(share, loss)))
 
         self.crosses = False
-        self._traced = Traced.from_function(both_ways, features, jnp.float32(1))
+        self._traced = Traced.from_function(value_and_gradients, features, jnp.float32(1))
         self._sources = self._traced.dependencies("features", "share", costly=True)
 
     def __call__(self, features: Features, share: float) -> Evaluated:
@@ -112,9 +114,11 @@ def evaluate(model: TracedModel, uncast: Tree, features: Features) -> Value:
     """Returns the value of the user's `loss` at `features`, for the stored model `uncast`."""
 
     def forward(inputs: Tree, fixed: Arguments) -> Value:
-        return _call(model, fixed.params, inputs[0], fixed.args, inputs[1])
+        features, batch = inputs
+        return _call_loss(model, fixed.params, features, fixed.args, batch)
 
-    inputs, fixed = (features, _whole_batch(model)), model.fixed_arguments._replace(params=uncast)
+    inputs = features, _whole_batch(model)
+    fixed = model.fixed_arguments._replace(params=uncast)
     return jax.tree.map(jnp.asarray, trace_model(forward, inputs, fixed, model.options)(inputs))
 
 
@@ -124,10 +128,14 @@ def _whole_batch(model: TracedModel) -> Tree:
     return array_types.mark_varying(batch, model.options.axes)
 
 
-def _call(
+def _call_loss(
     model: TracedModel, module: Tree, features: Features, args: tuple[Tree, ...], batch: Tree
 ) -> Value:
-    """Calls the user's `loss`, and checks what it returns."""
+    """Calls the user's `loss` on the whole batch's `features`, and checks what it returns.
+
+    `module` is its first argument: the parameters, or an NNX module. It raises if the loss assigns
+    to a trained parameter, or returns `aux` where it should not.
+    """
     function = model.function
     assert isinstance(function, WholeBatch)
     tree = map_tagged(lambda x: features[x.name], model.types.value)

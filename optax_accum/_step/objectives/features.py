@@ -55,7 +55,8 @@ def accumulate(
 
     first_pass = FeatureStores(loss, [name for name in names if name not in model_features])
     stores, outputs = first_pass.encode_all(runs_model=not tries_one_pass)
-    features, weights = first_pass.joined(stores), _unshared_weights(loss, outputs.weight)
+    features = first_pass.joined(stores)
+    weights = _unshared_weights(loss, outputs.weight)
     weight = lax.stop_gradient(collectives.psum(weights.astype(summing.dtype).sum(), axes))
     largest = lax.stop_gradient(collectives.pmax(weights.max().astype(summing.dtype), axes))
     # Each microbatch's cotangents get the size that its own mean loss would give them. So the
@@ -77,7 +78,7 @@ def accumulate(
 
         accumulated = add_all(seed, running.total, None)
 
-    value = _agreed(value, axes)
+    value = _of_first_device(value, axes)
     total, counts = accumulated.total, accumulated.counts
     if whole_loss.reads_parameters:
         gradient = arithmetic.multiply(trees.widen(gradient), weight)
@@ -109,7 +110,7 @@ def evaluate(loss: Loss, uncast: Tree) -> tuple[Output, jax.Array]:
     model, axes = loss.model, loss.model.options.axes
     everything = FeatureStores(loss, [x.name for x in tagged_leaves(model.types.value)])
     stores, outputs = everything.encode_all()
-    value = _agreed(batch_loss.evaluate(model, uncast, everything.joined(stores)), axes)
+    value = _of_first_device(batch_loss.evaluate(model, uncast, everything.joined(stores)), axes)
     weights = outputs.weight.astype(value.loss.dtype)
     weight = collectives.psum(_unshared_weights(loss, weights).astype(weights.dtype).sum(), axes)
 
@@ -187,7 +188,7 @@ def _from_the_model(model: TracedModel) -> list[str]:
     ]
 
 
-def _agreed(value: Value, axes: Axes) -> Value:
+def _of_first_device(value: Value, axes: Axes) -> Value:
     """Returns the first device's value, so that `shard_map` knows that all have the same."""
     return jax.tree.map(lambda x: collectives.all_gather(jnp.asarray(x)[None], axes)[0], value)
 

@@ -105,9 +105,9 @@ class OnePass:
         ) -> _Attempt:
             def seed(progress: _Progress, out: Output, microbatch: Microbatch) -> tuple[Tree, Seed]:
                 features = self.stores.features_in(out)
-                counts = self.stores.adds_sums(out, microbatch)
+                adds_sums = self.stores.adds_sums(out, microbatch)
                 progress, cotangents = self._advance(
-                    progress, microbatch, features, counts, given, is_known
+                    progress, microbatch, features, adds_sums, given, is_known
                 )
                 return progress, seed_from(cotangents, out, microbatch)
 
@@ -130,14 +130,16 @@ class OnePass:
         def encode_all(blank: Features) -> Features:
             return jax.tree.map(match_type, self.stores.joined(self.stores.encode_all()[0]), blank)
 
-        mixes_rows, no = ~self._works_on_random_features(), jnp.array(False)
+        mixes_rows = ~self._works_on_random_features()
+        false = jnp.array(False)
         _, features = run_if(mixes_rows, encode_all, zeros_of_type(self.stores.joined_types()))
-        types = attempt.eval_shape(running.total, features, mixes_rows, no)
-        nothing = zeros_of_type(types.accumulated._replace(total=None))._replace(
-            total=running.total
+        types = attempt.eval_shape(running.total, features, mixes_rows, false)
+        no_microbatches = zeros_of_type(types.accumulated._replace(total=None))
+        no_microbatches = no_microbatches._replace(total=running.total)
+        first = jax.tree.map(
+            match_type, _Attempt(no_microbatches, features, mixes_rows, false, false), types
         )
-        first = jax.tree.map(match_type, _Attempt(nothing, features, mixes_rows, no, no), types)
-        last = bounded_while(lambda x: ~x.is_exact, again, first, most=2)
+        last = bounded_while(lambda x: ~x.is_exact, again, first, max_iterations=2)
         return last.accumulated, self.known | last.features
 
     def _works_on_random_features(self) -> jax.Array:
@@ -153,7 +155,9 @@ class OnePass:
             is_real = jnp.asarray(microbatch.is_real)
             return self._advance(progress, microbatch, features, is_real)[0], None
 
-        return self._verify(self.stores.loss.plan.loop(visit, self._start())[0])[1]
+        progress, _ = self.stores.loss.plan.loop(visit, self._start())
+        _, is_exact = self._verify(progress)
+        return is_exact
 
     def _start(self) -> _Progress:
         """Returns the progress before the first microbatch: no features, and no cotangent used."""
@@ -236,7 +240,6 @@ def _any_differs(used: Stores, true: Stores, where: Stores) -> jax.Array:
 
 def _random_like(like: Tree, seed: jax.Array) -> jax.Array:
     """Returns random numbers from 0.5 to 1.5 of the type `like`. Any loss can take their log."""
-    uniform = (randomness.random_words(like.shape, seed.astype(jnp.uint32)) >> 8).astype(
-        jnp.float32
-    ) / 2**24
+    words = randomness.random_words(like.shape, seed.astype(jnp.uint32))
+    uniform = (words >> 8).astype(jnp.float32) / 2**24
     return match_type(uniform + 0.5, like)

@@ -104,9 +104,12 @@ class FeatureStores:
         This is the transpose of `written`. `out` is the microbatch's output.
         """
         features = {name: x for name, x in self.features_in(out).items() if name in cotangents}
-        empty, counts = jax.tree.map(jnp.zeros_like, cotangents), self.adds_sums(out, microbatch)
+        empty = jax.tree.map(jnp.zeros_like, cotangents)
+        adds_sums = self.adds_sums(out, microbatch)
         varying = array_types.mark_varying(features, self._axes)
-        return _transpose(lambda x: self.written(empty, microbatch, x, counts), varying, cotangents)
+        return _transpose(
+            lambda x: self.written(empty, microbatch, x, adds_sums), varying, cotangents
+        )
 
     def encode_all(self, runs_model: bool = True) -> tuple[Stores, Output]:
         """Returns this device's features and the stacked outputs. No activation is kept.
@@ -116,21 +119,19 @@ class FeatureStores:
 
         def pick(out: Output) -> Output:
             value = map_tagged(lambda x: x if x.name in self.names else None, out.value)
-            return (
-                Output(value, None, out.aux, out.model_state) if runs_model else Output(value, None)
-            )
+            if not runs_model:
+                return Output(value, None)
+            return Output(value, None, out.aux, out.model_state)
 
         def visit(stores: Stores, microbatch: Microbatch, state: Tree) -> tuple[Stores, Output]:
             model = self.loss.model
             # In evaluation this is the only pass, so it has to have the model's side effects.
-            is_only_pass = model.floats is None
-            out = (
-                model(microbatch, state).output
-                if is_only_pass
-                else model.only(pick, microbatch, state)
-            )
-            counts = self.adds_sums(out, microbatch)
-            stores = self.written(stores, microbatch, self.features_in(out), counts)
+            if model.floats is None:
+                out = model(microbatch, state).output
+            else:
+                out = model.only(pick, microbatch, state)
+            adds_sums = self.adds_sums(out, microbatch)
+            stores = self.written(stores, microbatch, self.features_in(out), adds_sums)
             return stores, out._replace(value=None, model_state=out.model_state or state)
 
         return self.loss.loop(visit, self.empty())
@@ -148,5 +149,5 @@ class FeatureStores:
 
 def _transpose(linear: Callable[[Tree], Tree], like: Tree, cotangents: Tree) -> Tree:
     """Applies the transpose of a linear function whose argument has the type of `like`."""
-    results, pull = jax.vjp(linear, like)
-    return pull(jax.tree.map(match_type, cotangents, results))[0]
+    results, pullback = jax.vjp(linear, like)
+    return pullback(jax.tree.map(match_type, cotangents, results))[0]

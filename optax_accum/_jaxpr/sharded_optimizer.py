@@ -20,15 +20,23 @@ from optax_accum._util.trees import Tree
 
 # A value without a dependency is the same everywhere, or is right as it is.
 _SHARD = "shard"  # This device's part of a right array.
+
 _PARTIAL = "partial"  # Computed from one shard, and right only once the devices combine theirs.
+
 _PATTERN = "pattern"  # Made here with a shard's shape, such as noise, so each shard gets the same.
+
 _WRONG = "wrong"
+
 
 _FIX = "Use an elementwise optimizer, or split them along an axis that shard_map leaves to jit."
 
 
 def check_optimizer(step: Callable[[], Tree], axes: Axes) -> None:
-    """Raises unless `step` is known to give the same on shards as on whole arrays."""
+    """Raises `ValueError` unless `step` is known to give the same on shards as on whole arrays.
+
+    `step()` runs the optimizer once, on arrays that it closes over. Those that vary along `axes`
+    are shards.
+    """
     try:
         function = Traced.from_function(step).function
     except (TypeError, ValueError) as error:
@@ -57,13 +65,14 @@ def _rule(equation: JaxprEqn, operands: list[Dependencies], axes: Axes) -> Depen
 
     They may be a shard of the whole result, a partial result, a fixed pattern, or plainly wrong.
     """
-    kinds, cause = union(operands), ("cause", primitives.name_of(equation))
-    sizes = [getattr(x.aval, "size", 0) for x in (*equation.invars[:1], *equation.outvars[:1])]
-    is_broadcast = primitives.BROADCAST.matches(equation)
+    kinds = union(operands)
+    cause = "cause", primitives.name_of(equation)  # The error names the operation.
+    has_shard = _SHARD in kinds
     if _WRONG in kinds:
         return kinds
+
     if communication.communicates(equation, axes):
-        if _SHARD in kinds and not primitives.ALL_GATHER.matches(equation):
+        if has_shard and not primitives.ALL_GATHER.matches(equation):
             return kinds | {_WRONG, cause}  # It would mix different shards.
         return NOTHING if communication.named_axes(equation).issuperset(axes) else kinds
     if primitives.AXIS_INDEX.matches(equation):
@@ -71,19 +80,31 @@ def _rule(equation: JaxprEqn, operands: list[Dependencies], axes: Axes) -> Depen
     has_offset = any(map(_is_offset, equation.invars, operands))
     if primitives.ADD.matches(equation) and has_offset and _PARTIAL not in kinds:
         return kinds - {_PATTERN}  # Each device moves a row of indices to its own part.
-    keeps_entries = primitives.ELEMENTWISE.matches(equation) or primitives.REARRANGING.matches(
-        equation
-    )
-    if keeps_entries or (is_broadcast and sizes[0] == sizes[1]):
-        mixes = _SHARD in kinds and not kinds.isdisjoint([_PARTIAL, _PATTERN])
+
+    if _keeps_entries(equation):
+        mixes = has_shard and not kinds.isdisjoint([_PARTIAL, _PATTERN])
         return kinds | {_WRONG} if mixes else kinds
-    if primitives.DYNAMIC_SLICE.matches(equation) and _SHARD not in operands[0] and _SHARD in kinds:
+    if primitives.DYNAMIC_SLICE.matches(equation) and has_shard and _SHARD not in operands[0]:
         return operands[0] - {_PATTERN} | {_SHARD}  # A device takes its own part of a whole array.
-    if _SHARD in kinds:
+    if has_shard:
         return kinds - {_SHARD} | {_PARTIAL, cause}
-    if _PARTIAL in kinds or is_broadcast:
+    if _PARTIAL in kinds or primitives.BROADCAST.matches(equation):
         return kinds
-    return frozenset([_PATTERN, cause] if max(sizes[-1:], default=0) > 1 else [])
+    atoms = [*equation.invars[:1], *equation.outvars[:1]]
+    makes_an_array = bool(atoms) and _size(atoms[-1]) > 1
+    return frozenset([_PATTERN, cause] if makes_an_array else [])
+
+
+def _keeps_entries(equation: JaxprEqn) -> bool:
+    """Whether `equation` works on each entry by itself, or only moves the entries."""
+    if primitives.BROADCAST.matches(equation):
+        return _size(equation.invars[0]) == _size(equation.outvars[0])
+    return primitives.ELEMENTWISE.matches(equation) or primitives.REARRANGING.matches(equation)
+
+
+def _size(atom: Any) -> int:
+    """Returns the number of entries in a variable or a literal, or 0 if it is no array."""
+    return getattr(atom.aval, "size", 0)
 
 
 def _is_offset(atom: Any, kinds: Dependencies) -> bool:

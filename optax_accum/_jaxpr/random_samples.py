@@ -22,6 +22,7 @@ from jax.extend.core import JaxprEqn
 
 from optax_accum._devices import array_types
 from optax_accum._jaxpr import primitives, rewrite, walk
+from optax_accum._jaxpr.control_flow import split_while_operands
 from optax_accum._jaxpr.dataflow import NOTHING, Analysis, Dataflow, Dependencies, union
 from optax_accum._jaxpr.traced import Traced
 from optax_accum._util import randomness
@@ -29,44 +30,55 @@ from optax_accum._util.randomness import is_key
 from optax_accum._util.trees import Tree
 
 Shape: TypeAlias = tuple[int, ...]
+
 # Pairs of the rank of a sample, and an axis along which all samples of that rank are constant.
 ConstantAxes: TypeAlias = frozenset[tuple[int, int]]
 
+
 # One number for each row is 0.4 of the way up its range: no rare event, and not a noise of zero.
 _FIRST_WORD = np.uint32(0.4 * 2**32)
+
 # A loop that samples until it accepts may never accept a constant, so it stops after so many tries.
 _MOST_TRIES = 32
+
 _SAMPLED, _VARIES = frozenset(["sampled"]), frozenset(["varies"])
+
 _TASK = "compare two runs of a loss that samples in a loop. Pass Buckets(check=False)."
 
 
 def sample_shapes(traced: Traced) -> list[Shape]:
-    """The shape of each random sample in the function."""
+    """Returns the shape of each random sample in the function, in the order of its equations."""
     return [walk.result_type(x).shape for x in walk.equations(traced.function) if _is_sampler(x)]
 
 
 def repeated_samples(traced: Traced, *varies: Tree) -> list[Shape | int]:
-    """The shapes of the samples that are the same in every call of the function.
+    """Returns the shapes of the random samples that are the same in every call of the function.
 
-    If there are any, the lengths of its scans follow, since one may sample for a row at a time.
+    Those are the samples whose key depends on no argument that varies. If there are any, the
+    lengths of all the function's scans follow in the list, since a scan may sample for one row at a
+    time.
 
     Args:
         traced: The function.
         *varies: For each argument, a prefix tree of booleans: whether it differs between calls.
     """
-    keys: dict[JaxprEqn, Dependencies] = {}
+    key_dependencies: dict[JaxprEqn, Dependencies] = {}
 
     def rule(equation: JaxprEqn, operands: list[Dependencies]) -> Dependencies:
         if _is_sampler(equation):
-            keys[equation] = union(x for x, atom in zip(operands, equation.invars) if _is_key(atom))
+            pairs = zip(equation.invars, operands)
+            key_dependencies[equation] = union(x for atom, x in pairs if _is_key(atom))
         # A mutable array or a callback may give each call another key.
         return _VARIES if walk.has_side_effects(equation) else union(operands)
 
     inputs = [_VARIES if True in names else NOTHING for names in traced.named_inputs(*varies)]
     Dataflow(rule).analyze(traced.function, inputs)
-    shapes = [walk.result_type(equation).shape for equation, key in keys.items() if not key]
+    repeated = [sampler for sampler, sources in key_dependencies.items() if not sources]
+    if not repeated:
+        return []
+    shapes = [walk.result_type(sampler).shape for sampler in repeated]
     scans = filter(primitives.SCAN.matches, walk.equations(traced.function))
-    return shapes and [*shapes, *(scan.params["length"] for scan in scans)]
+    return [*shapes, *(scan.params["length"] for scan in scans)]
 
 
 def axes_that_follow_the_batch(traces: Sequence[Traced]) -> ConstantAxes:
@@ -86,7 +98,11 @@ def axes_that_follow_the_batch(traces: Sequence[Traced]) -> ConstantAxes:
 
 
 def with_constant_samples(traced: Traced, axes: ConstantAxes | None = None) -> Traced:
-    """The same function, which reads no key. By default each sample is constant along all axes."""
+    """Returns the same function, with fixed values in place of its random samples.
+
+    A sample is constant along the given `axes`, which are pairs of a rank and an axis. By default
+    it is constant along all its axes.
+    """
 
     def bound_loop(equation: JaxprEqn, _: Analysis) -> JaxprEqn:
         if not _has_sampler(equation):
@@ -114,7 +130,10 @@ def _is_key(atom: Any) -> bool:
 
 
 def _is_sampler(equation: JaxprEqn) -> bool:
-    """Whether it turns a key into numbers. What only shows a key's own data has no parameters."""
+    """Whether `equation` turns a random key into numbers.
+
+    `jax.random.key_data` does not count. It is told apart by having no parameters.
+    """
     if not any(map(_is_key, equation.invars)) or len(equation.outvars) != 1:
         return False
     if not equation.params or equation.effects or walk.inner_functions(equation):
@@ -145,22 +164,25 @@ def _bounded_loop(loop: JaxprEqn, *operands: Any) -> list[Any]:
     With constant samples, a loop that samples until it accepts might never end.
     """
     params = loop.params
-    start, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+    cond_constants, body_constants, first_carry = split_while_operands(loop, operands)
 
-    def goes_on(state: tuple[jax.Array, list[Any]]) -> jax.Array:
-        (predicate,) = walk.run(params["cond_jaxpr"], [*operands[:start], *state[1]])
-        return jnp.any(predicate) & (state[0] < _MOST_TRIES)
+    def should_continue(state: tuple[jax.Array, list[Any]]) -> jax.Array:
+        tries, carry = state
+        (predicate,) = walk.run(params["cond_jaxpr"], [*cond_constants, *carry])
+        return jnp.any(predicate) & (tries < _MOST_TRIES)
 
     def iteration(state: tuple[jax.Array, list[Any]]) -> tuple[jax.Array, list[Any]]:
         tries, old = state
-        new = walk.run(params["body_jaxpr"], [*operands[start:end], *old])
-        (predicate,) = walk.run(params["cond_jaxpr"], [*operands[:start], *old])
-        if leading := tuple(range(jnp.ndim(predicate))):  # Under `vmap`, each entry has its own.
-            masks = [lax.broadcast_in_dim(predicate, jnp.shape(x), leading) for x in new]
-            new = [*map(lax.select, masks, new, old)]
+        new = walk.run(params["body_jaxpr"], [*body_constants, *old])
+        (predicate,) = walk.run(params["cond_jaxpr"], [*cond_constants, *old])
+        # Under `vmap`, each entry has its own predicate, and keeps its carry once that is false.
+        if mapped_axes := tuple(range(jnp.ndim(predicate))):
+            masks = [lax.broadcast_in_dim(predicate, jnp.shape(x), mapped_axes) for x in new]
+            new = list(map(lax.select, masks, new, old))
         return tries + 1, new
 
-    return lax.while_loop(goes_on, iteration, (jnp.int32(0), list(operands[end:])))[1]
+    _, last_carry = lax.while_loop(should_continue, iteration, (jnp.int32(0), first_carry))
+    return last_carry
 
 
 def _constant_sample(
