@@ -37,17 +37,20 @@ SIZES = {
 
 
 def suites(size: str, rounds: int) -> dict[str, Callable[[], Json]]:
-    (model, lighter, leaves), few, tiny = SIZES[size], max(1, rounds // 3), size == "tiny"
-    wordy = Size(32768, 256, 4) if size == "27m" else model
+    """Returns a function for each benchmark, by the name that `--only` takes."""
+    model, lighter, leaves = SIZES[size]
+    few = max(1, rounds // 3)  # For the benchmarks in which a round takes long.
+    tiny = size == "tiny"
+    large_vocabulary = Size(32768, 256, 4) if size == "27m" else model
     return {
         "optimizer": partial(optimizer_step.run, leaves, 2 * rounds),
         "scanned": partial(whole_step.run, model, True, 2, rounds, all_peers=True),
         "unrolled": partial(whole_step.run, model, False, 2, rounds, all_peers=True),
         "unrolled-8x64": partial(whole_step.run, model, False, 8, few, all_peers=False),
         "unrolled-16x64": partial(whole_step.run, model, False, 16, few, all_peers=False),
-        "head-quarter": partial(heads.run, wordy, 0.25, rounds),
-        "head-alone": partial(heads.run, wordy._replace(layers=0), 0.25, rounds),
-        "head-all": partial(heads.run, wordy, 1.0, rounds),
+        "head-quarter": partial(heads.run, large_vocabulary, 0.25, rounds),
+        "head-alone": partial(heads.run, large_vocabulary._replace(layers=0), 0.25, rounds),
+        "head-all": partial(heads.run, large_vocabulary, 1.0, rounds),
         "ragged": partial(ragged.run, lighter, 2 * rounds),
         "positions": ragged.run_positions,
         "planning": partial(ragged.run_planning, rounds),
@@ -94,7 +97,7 @@ def main() -> None:
     if args.rounds < 1:
         parser.error("--rounds must be 1 or more")
     args.out.mkdir(parents=True, exist_ok=True)
-    # TF32 products would make the contenders' updates differ by more than the check allows.
+    # In TF32, the contenders' updates would differ by more than the check allows.
     jax.config.update("jax_default_matmul_precision", "float32")
 
     machine = (

@@ -53,7 +53,7 @@ def run(job: str, dtype: str) -> None:
     else:  # It counts the inputs, and not the labels.
         passed = timed(check, lambda p, x: (smollm.mean_loss(p, x)[0], (x != smollm.PAD).sum()))
         report = "missed" if passed else "found"
-    programs = sum("backend_compile" in x and "_without_draws" in x for x in compiles)
+    programs = sum("backend_compile" in x and "_without_randomness" in x for x in compiles)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     print(f"{peak:.2f} GiB" + f", {programs} programs" * bool(programs), report, sep="\n")
 

@@ -47,8 +47,8 @@ def _measure(ours: bool, saving: bool, directory: str) -> tuple[float, int]:
         if saving:
             (checkpointer.save if ours else checkpointer.save_async)(1, _run)
         else:
-            found = checkpointer.restore(_run) if ours else checkpointer.load(1, _run)
-            jax.block_until_ready(found)
+            restored = checkpointer.restore(_run) if ours else checkpointer.load(1, _run)
+            jax.block_until_ready(restored)
     return time.perf_counter() - start, _kilobytes("VmHWM")
 
 
@@ -60,19 +60,19 @@ def _case(leaves: int, size: int, rounds: int) -> Json:
         for ours in (True, False)
         for saving in (True, False)
     }
-    found: dict[tuple[bool, bool], list[Any]] = {key: [] for key in pools}
+    measurements: dict[tuple[bool, bool], list[Any]] = {key: [] for key in pools}
     with tempfile.TemporaryDirectory() as directory:
         for number in range(rounds + 1):
             for ours in (bool(number % 2), not number % 2):
                 for saving in (True, False):
                     job = pools[ours, saving].submit(_measure, ours, saving, f"{directory}/run")
-                    found[ours, saving].append(job.result())
+                    measurements[ours, saving].append(job.result())
                 shutil.rmtree(f"{directory}/run")
     for pool in pools.values():
         pool.shutdown()
     figures = {}
     for saving, name in [(True, "save"), (False, "restore")]:
-        mine, theirs = (np.array(found[ours, saving]) for ours in (True, False))
+        mine, theirs = (np.array(measurements[ours, saving]) for ours in (True, False))
         ratios = (mine / theirs)[1:]
         figures[f"{name}, Orbax's seconds"] = quartiles(theirs[1:, 0])
         figures[f"{name}, time against Orbax"] = quartiles(ratios[:, 0])
@@ -84,6 +84,6 @@ def _case(leaves: int, size: int, rounds: int) -> Json:
 def run(shrink: int, rounds: int) -> Json:
     figures = {}
     for case, (leaves, size) in CASES.items():
-        found = _case(max(1, leaves // shrink), size, rounds)
-        figures |= {f"{case}: {name}": value for name, value in found.items()}
+        of_case = _case(max(1, leaves // shrink), size, rounds)
+        figures |= {f"{case}: {name}": value for name, value in of_case.items()}
     return {"figures": figures}

@@ -47,12 +47,12 @@ def peer(summed: Any, size: int) -> Any:
 def chat(rounds: int) -> Json:
     base, lora, batch = smollm.load(jnp.float32), smollm.adapters(), smollm.chats(ROWS, LENGTH)
 
-    def fused(head: heads.Head, **cut: Any) -> Any:
+    def fused(head: heads.Head, **split: Any) -> Any:
         def mean(*arguments: Any, **segments: Any) -> tuple[jax.Array, jax.Array]:
             total, count = summed_loss(head, *arguments, **segments)
             return total / count, count
 
-        return oa.make_step(mean, optimizer(), **cut)
+        return oa.make_step(mean, optimizer(), **split)
 
     packed = oa.Buckets(lambda x: x["tokens"] != smollm.PAD, [POSITIONS // 2], POSITIONS, pack=True)
     steps = {

@@ -50,13 +50,13 @@ def recording(name: str, tx: Any, rounds: int, calls: int = 1000) -> Json:
     state = tx.init(params)
     history, seconds = History(), []
     for _ in range(rounds + 1):
-        start, found = time.perf_counter(), []
+        start, all_metrics = time.perf_counter(), []
         for _ in range(calls):
             params, state, m = step(params, state, batch)
-            found.append(m)
+            all_metrics.append(m)
         jax.block_until_ready(params)
         middle = time.perf_counter()
-        for m in found:
+        for m in all_metrics:
             history.record(m)
         len(history)  # Reads what is still on the device.
         seconds.append((middle - start, time.perf_counter() - middle))

@@ -28,8 +28,8 @@ class Instruction(NamedTuple):
     on_host: bool  # Whether some array in its result is in host memory.
 
     def callees(self, attribute: str) -> list[str]:
-        found = re.search(rf"\b(?:{attribute})=(\{{[^}}]*\}}|%[\w.\-]+)", self.text)
-        return re.findall(r"%[\w.\-]+", found[1]) if found else []
+        match = re.search(rf"\b(?:{attribute})=(\{{[^}}]*\}}|%[\w.\-]+)", self.text)
+        return re.findall(r"%[\w.\-]+", match[1]) if match else []
 
 
 class Program:
@@ -90,11 +90,11 @@ class Program:
         )
 
     def bytes_in_collectives(self, at_least: int, closing: bool = True) -> int:
-        """The operands of `at_least` bytes that each device hands to collectives."""
+        """The operands of `at_least` bytes that each device passes to collectives."""
         return sum(
             times * size
             for op, times in self._walk(self._entry, closing)
-            for _, size in self._sent(op)
+            for _, size in self._collective_operands(op)
             if size >= at_least
         )
 
@@ -105,7 +105,7 @@ class Program:
         return sum(
             times * size * factors.get(kind, share)
             for op, times in self._walk(self._entry, True)
-            for kind, size in self._sent(op)
+            for kind, size in self._collective_operands(op)
             if size >= at_least
         )
 
@@ -120,14 +120,18 @@ class Program:
         bodies = (
             name for loop in loops for part in ("body", "condition") for name in loop.callees(part)
         )
-        return sum(len(self._sent(op)) for name in bodies for op, _ in self._walk(name, True))
+        return sum(
+            len(self._collective_operands(op))
+            for name in bodies
+            for op, _ in self._walk(name, True)
+        )
 
     def _walk(self, name: str, closing: bool, times: int = 1) -> Iterator[tuple[Instruction, int]]:
         for op in self._bodies[name]:
             taken = closing or "close_window" not in op.text
             if op.opcode == "while":
-                trips = self._trips(op) if taken else 0
-                yield from self._walk(op.callees("body")[0], closing, times * trips)
+                iterations = self._iterations(op) if taken else 0
+                yield from self._walk(op.callees("body")[0], closing, times * iterations)
             elif op.opcode == "conditional":
                 branches = op.callees("branch_computations") or [
                     *op.callees("false_computation"),
@@ -139,7 +143,7 @@ class Program:
             elif times:
                 yield op, times
 
-    def _trips(self, loop: Instruction) -> int:
+    def _iterations(self, loop: Instruction) -> int:
         """The bound that the loop's counter is compared with. A gate has none, and runs once."""
         if known := re.search(r'known_trip_count":\{"n":"(\d+)"', loop.text):
             return int(known[1])
@@ -186,7 +190,7 @@ class Program:
         work = {inner.opcode for inner in self._inside(op) if not _FREE.fullmatch(inner.opcode)}
         return bool(work) and work <= {"copy", "broadcast"}
 
-    def _sent(self, op: Instruction) -> list[tuple[str, int]]:
+    def _collective_operands(self, op: Instruction) -> list[tuple[str, int]]:
         if op.opcode.endswith("-done"):
             return []
         return [

@@ -52,7 +52,9 @@ def peak_bytes(program: Any) -> int:
 
 def memory(contender: Contender, params: Any) -> Json:
     """The peak of the hungriest program, in units of the parameters' bytes."""
-    peaks = [peak_bytes(program) + size_in_bytes(held) for program, held in contender.beside]
+    peaks = [
+        peak_bytes(program) + size_in_bytes(resident) for program, resident in contender.beside
+    ]
     return {"peak": max(*peaks, *map(peak_bytes, contender.programs), 0) / size_in_bytes(params)}
 
 
@@ -64,8 +66,8 @@ def race(contenders: dict[str, Contender], params: Any, rounds: int, agree: bool
     """
     runs, results, reference = {}, {}, None
     for name, contender in contenders.items():
-        own = jax.tree.map(jnp.copy, params)
-        runs[name] = contender.window(own, contender.init(own))
+        donated = jax.tree.map(jnp.copy, params)
+        runs[name] = contender.window(donated, contender.init(donated))
         # Adam's update hides the gradient's size, so its first moment is compared too.
         first = (
             optax.tree.sub(runs[name][0], params),
@@ -85,9 +87,9 @@ def race(contenders: dict[str, Contender], params: Any, rounds: int, agree: bool
             start = time.perf_counter()
             runs[name] = jax.block_until_ready(contenders[name].window(*runs[name]))
             seconds[name].append(time.perf_counter() - start)
-    for name, own in seconds.items():
-        results[name]["seconds"] = quartiles(own)
-        results[name]["speedup"] = {k: quartiles(np.divide(t, own)) for k, t in seconds.items()}
+    for name, times in seconds.items():
+        results[name]["seconds"] = quartiles(times)
+        results[name]["speedup"] = {k: quartiles(np.divide(t, times)) for k, t in seconds.items()}
     return results
 
 

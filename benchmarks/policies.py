@@ -148,20 +148,16 @@ def run_token_mean(size: transformer.Size, rounds: int) -> Json:
     batch, figures = rollouts(16, 1, size.vocabulary), {}
 
     def selected(reduction: str | None, params: Any, rows: Batch, **segments: Any) -> jax.Array:
-        x, labels, where = (
-            _hidden(params, rows, **segments),
-            rows["tokens"][:, 1:],
-            rows["answer"][:, 1:],
-        )
+        x = _hidden(params, rows, **segments)
+        labels, where = rows["tokens"][:, 1:], rows["answer"][:, 1:]
         head = functools.partial(_of_tokens, params)
         return oa.map_where(head, x, labels, where=where, chunk_size=64, reduction=reduction)
 
     def with_weight(function: Any) -> Any:
         def loss_fn(params: Any, rows: Batch, **segments: Any) -> tuple[jax.Array, jax.Array]:
             values, answer = function(params, rows, **segments), rows["answer"][:, 1:]
-            return -(
-                values.sum(where=answer) if values.ndim else values
-            ) / answer.sum(), answer.sum()
+            total = values.sum(where=answer) if values.ndim else values
+            return -total / answer.sum(), answer.sum()
 
         return loss_fn
 
@@ -172,7 +168,7 @@ def run_token_mean(size: transformer.Size, rounds: int) -> Json:
     each, total = functools.partial(selected, None), functools.partial(selected, "sum")
     cases = {
         "all logits": (size, log_probs, {"": oa.whole_batch(log_probs, mean)}),
-        "map_where, 8,192 words": (
+        "map_where, a vocabulary of 8,192": (
             size._replace(vocabulary=8192),
             total,
             {

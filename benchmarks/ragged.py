@@ -25,10 +25,10 @@ STEPS = ROWS * LENGTH // MAX_TOKENS
 def paragraphs(rows: int = ROWS) -> np.ndarray:
     """Random paragraphs of Python's reference manual, as bytes after a start token of 0."""
     text = "\n\n".join(topics.values())
-    found = sorted({" ".join(p.split()).encode() for p in re.split(r"\n\s*\n", text)} - {b""})
+    texts = sorted({" ".join(p.split()).encode() for p in re.split(r"\n\s*\n", text)} - {b""})
     batch = np.full((rows, LENGTH + 1), PAD, np.int32)
-    for row, index in zip(batch, np.random.default_rng(0).permutation(len(found))):
-        data = found[index][:LENGTH]
+    for row, index in zip(batch, np.random.default_rng(0).permutation(len(texts))):
+        data = texts[index][:LENGTH]
         row[: len(data) + 1] = [0, *data]
     return batch
 
@@ -51,10 +51,10 @@ def trimmed_on_the_host(batch: np.ndarray) -> list[np.ndarray]:
     """Sorted rows, in microbatches of as many as the budget allows at the least width that fits."""
     rows, parts = batch[np.argsort(lengths(batch))], []
     for width in WIDTHS:
-        height = MAX_TOKENS // width
-        while len(rows) >= height and lengths(rows[:height]).max() <= width:
-            parts.append(rows[:height, : width + 1])
-            rows = rows[height:]
+        row_count = MAX_TOKENS // width
+        while len(rows) >= row_count and lengths(rows[:row_count]).max() <= width:
+            parts.append(rows[:row_count, : width + 1])
+            rows = rows[row_count:]
     return parts
 
 
@@ -126,15 +126,15 @@ def prepacked(params: Any, batch: np.ndarray) -> Contender:
     return one_call(step, optimizer().init, params, jnp.asarray(packed_on_the_host(batch)))
 
 
-def no_model(cut: oa.Buckets, devices: int = 1) -> Any:
-    """A step that only cuts its batch, and gives the positions. The budget is each device's."""
+def no_model(split: oa.Buckets, devices: int = 1) -> Any:
+    """A step that only splits its batch, and gives the positions. The budget is each device's."""
 
     def loss_fn(param: Any, rows: Any, segment_ids: Any = None, positions: Any = None) -> Any:
         is_real = rows != PAD if segment_ids is None else segment_ids != 0
         return param * rows.mean(where=is_real), is_real.sum()
 
     tx = oa.accumulate(optax.identity(), axis_name="data")
-    step = oa.make_step(loss_fn, tx, buckets=cut)
+    step = oa.make_step(loss_fn, tx, buckets=split)
     mapped = jax.vmap(lambda x: step(0.0, tx.init(0.0), x)[2].positions, axis_name="data")
     return jax.jit(lambda batch: mapped(batch.reshape(devices, -1, batch.shape[1]))[0])
 
@@ -144,18 +144,18 @@ def run_positions() -> Json:
     results: Json = {}
     for rows in (64, 512):
         batch = paragraphs(rows)
-        batch, labels, found = batch[np.argsort(lengths(batch))], rows * LENGTH, {}
+        batch, labels, shares = batch[np.argsort(lengths(batch))], rows * LENGTH, {}
         for devices in (1, 8):
-            found[f"trimmed, {devices}"] = no_model(buckets(), devices)(batch) / labels
+            shares[f"trimmed, {devices}"] = no_model(buckets(), devices)(batch) / labels
             for widths in PACKED:
                 computed = no_model(packing(widths), devices)(batch)
-                found[f"packed to {widths}, {devices}"] = computed / batch.size
-        found["real"] = (batch != PAD).mean()
+                shares[f"packed to {widths}, {devices}"] = computed / batch.size
+        shares["real"] = (batch != PAD).mean()
         for devices in (1, 8):
             unit = devices * MAX_TOKENS // LENGTH * (LENGTH + 1)
             least = -(-(batch != PAD).sum() // unit) * unit
-            found[f"real, rounded up to a microbatch, {devices}"] = least / batch.size
-        results |= {f"{rows} rows, {name}": quartiles([float(x)]) for name, x in found.items()}
+            shares[f"real, rounded up to a microbatch, {devices}"] = least / batch.size
+        results |= {f"{rows} rows, {name}": quartiles([float(x)]) for name, x in shares.items()}
     return {"figures": results}
 
 
@@ -191,10 +191,10 @@ def run(size: transformer.Size, rounds: int) -> Json:
     }
 
 
-def run_checks(size: transformer.Size, rounds: int, heights: tuple[int, ...]) -> Json:
+def run_checks(size: transformer.Size, rounds: int, row_counts: tuple[int, ...]) -> Json:
     """The speed of a step of 8 microbatches with its check, as a share of that without.
 
-    `heights` has the numbers of packed rows in a microbatch to try.
+    `row_counts` has the numbers of packed rows in a microbatch to try.
     """
     params, text, figures = transformer.init(size, scanned=False), paragraphs(512), {}
 
@@ -205,20 +205,19 @@ def run_checks(size: transformer.Size, rounds: int, heights: tuple[int, ...]) ->
 
     whole = oa.whole_batch(token_losses, lambda _, x, batch: x.mean(where=batch[:, 1:] != PAD))
     cases = {"trimmed": (mean_loss, buckets(), 40)}
-    for rows in heights:
-        cut = oa.Buckets(lambda x: x != PAD, [LENGTH + 1], rows * (LENGTH + 1), pack=True)
-        count = np.searchsorted((text != PAD).sum(1).cumsum(), 7.7 * cut.max_tokens)
-        cases[f"packed, a weight, {rows} rows a microbatch"] = mean_loss, cut, count
-        cases[f"packed, whole_batch, {rows} rows a microbatch"] = whole, cut, count
-    for name, (loss_fn, cut, count) in cases.items():
+    for rows in row_counts:
+        split = oa.Buckets(lambda x: x != PAD, [LENGTH + 1], rows * (LENGTH + 1), pack=True)
+        count = np.searchsorted((text != PAD).sum(1).cumsum(), 7.7 * split.max_tokens)
+        cases[f"packed, a weight, {rows} rows a microbatch"] = mean_loss, split, count
+        cases[f"packed, whole_batch, {rows} rows a microbatch"] = whole, split, count
+    for name, (loss_fn, split, count) in cases.items():
         batch, contenders = jnp.asarray(text[:count]), {}
         for check in (False, True):
             tx = oa.accumulate(optimizer(), 1)
-            step = oa.make_step(loss_fn, tx, buckets=dataclasses.replace(cut, check=check))
+            step = oa.make_step(loss_fn, tx, buckets=dataclasses.replace(split, check=check))
             contenders[str(check)] = one_call(step, tx.init, params, batch)
-        m = contenders["True"].programs[0](jax.tree.map(jnp.copy, params), tx.init(params), batch)[
-            2
-        ]
+        (program,) = contenders["True"].programs
+        _, _, m = program(jax.tree.map(jnp.copy, params), tx.init(params), batch)
         assert not m.reason, oa.Reason(m.reason)
         label = f"{name} ({m.accumulation.total_micro_batches} microbatches)"
         figures[label] = race(contenders, params, rounds)["True"]["speedup"]["False"]

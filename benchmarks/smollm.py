@@ -39,7 +39,7 @@ def _tokenizer() -> Any:
 def chats(rows: int, length: int) -> dict[str, np.ndarray]:
     """Questions about Python's functions, each answered by its docstring's first paragraph."""
     system = "<|im_start|>system\nYou explain Python's standard library.<|im_end|>\n"
-    found = []
+    dialogues = []
     for module in map(
         importlib.import_module, ["math", "operator", "os.path", "random", "statistics"]
     ):
@@ -48,20 +48,20 @@ def chats(rows: int, length: int) -> dict[str, np.ndarray]:
                 question = f"<|im_start|>user\nWhat is {module.__name__}.{name}?<|im_end|>\n"
                 answer = str(inspect.getdoc(function)).split("\n\n")[0] + "<|im_end|>"
                 texts = system + question + "<|im_start|>assistant\n", answer
-                found.append([_tokenizer().encode(x).ids for x in texts])
-    found = [(a, b) for a, b in found if len(a + b) <= length]
+                dialogues.append([_tokenizer().encode(x).ids for x in texts])
+    dialogues = [(a, b) for a, b in dialogues if len(a + b) <= length]
     tokens, labels = np.full((rows, length), PAD), np.full((rows, length), -100)
-    for row, index in enumerate(np.random.default_rng(0).permutation(len(found))[:rows]):
-        prompt, answer = found[index]
+    for row, index in enumerate(np.random.default_rng(0).permutation(len(dialogues))[:rows]):
+        prompt, answer = dialogues[index]
         tokens[row, : len(prompt + answer)] = prompt + answer
         labels[row, len(prompt) : len(prompt + answer)] = answer
     return {"tokens": tokens, "labels": labels}
 
 
 def paragraphs(rows: int, length: int) -> np.ndarray:
-    """Random paragraphs of Python's reference manual, cut or padded to `length` tokens."""
-    found = {" ".join(x.split()) for x in re.split(r"\n\s*\n", "\n\n".join(topics.values()))}
-    texts = np.random.default_rng(0).permutation(sorted(x for x in found if len(x) > 60))
+    """Random paragraphs of Python's reference manual, truncated or padded to `length` tokens."""
+    distinct = {" ".join(x.split()) for x in re.split(r"\n\s*\n", "\n\n".join(topics.values()))}
+    texts = np.random.default_rng(0).permutation(sorted(x for x in distinct if len(x) > 60))
     batch = np.full((rows, length), PAD, np.int32)
     for row, text in zip(batch, texts):
         tokens = _tokenizer().encode(str(text)).ids[:length]

@@ -1,4 +1,4 @@
-"""A window on two processes of one CPU device each, between which an exchange really takes time."""
+"""A window on two processes of one CPU device each, between which an all-reduce takes time."""
 
 import json
 import os

@@ -40,16 +40,16 @@ def assert_trained(optimizer, ours, start, batches, loss, tolerance=1e-4):
         params, state = step(params, state, batch)
     moments = (jax.tree.leaves(optax.tree.get(x, "mu")) for x in (ours[1], state))
     assert_close(*moments, tolerance)
-    found, wanted, start = map(jax.tree.leaves, (ours[0], params, start))
-    assert_close(found, wanted, 10 * tolerance, start=start)
+    actual, wanted, start = map(jax.tree.leaves, (ours[0], params, start))
+    assert_close(actual, wanted, 10 * tolerance, start=start)
 
 
 def trained(batches, loss, tolerance=1e-4):
     """`batches(page)` and `loss(page, params, batch)` say what the example should have done."""
 
     def check(start, page):
-        ours, own = (page.params, page.state), lambda *x: loss(page, *x)
-        assert_trained(page.optimizer, ours, start, batches(page), own, tolerance)
+        ours, page_loss = (page.params, page.state), lambda *x: loss(page, *x)
+        assert_trained(page.optimizer, ours, start, batches(page), page_loss, tolerance)
 
     return check
 
@@ -100,8 +100,8 @@ def all_logits(page, table, tokens, *params):
 
 
 def chat_loss(page, params, batch):
-    found = all_logits(page, page.base["embed"], batch["input_ids"], params, page.base)
-    return cross_entropy(*found).mean(where=batch["labels"][:, 1:] != -100)
+    actual = all_logits(page, page.base["embed"], batch["input_ids"], params, page.base)
+    return cross_entropy(*actual).mean(where=batch["labels"][:, 1:] != -100)
 
 
 def chat_evaluation(start, page):

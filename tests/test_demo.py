@@ -53,8 +53,8 @@ def test_the_run_has_the_leaves_that_the_released_demo_saved():
     ]
     params = place(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), params), make_mesh((1,)))
     leaves = _leaves.named_leaves(new_run(params, make_optimizer()))
-    found = [f"{name} {_leaves.describe(name, leaf)}" for name, leaf in leaves.items()]
-    assert found == (ROOT / "tests/fixtures/format_1_demo_leaves.txt").read_text().splitlines()
+    actual = [f"{name} {_leaves.describe(name, leaf)}" for name, leaf in leaves.items()]
+    assert actual == (ROOT / "tests/fixtures/format_1_demo_leaves.txt").read_text().splitlines()
 
 
 @pytest.mark.slow

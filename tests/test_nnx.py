@@ -208,7 +208,7 @@ def test_a_module_that_is_only_read_may_use_nnx_transformations():
 
 
 @pytest.mark.filterwarnings("error")
-def test_evaluation_with_dropout_on_is_refused():
+def test_evaluation_with_dropout_on_raises():
     model = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
     evaluate = nnx.jit(
         oa.make_eval_step(lambda model, rows: (model(rows).mean(), len(rows)), microbatch_size=4)
@@ -272,7 +272,7 @@ def test_an_assignment_to_a_frozen_parameter_is_kept_and_one_that_cannot_be_rais
 @pytest.mark.parametrize("axis", [0, 1])
 def test_frozen_layers_that_nnx_scans_are_not_taken_for_changed(axis):
     def loss_fn(model, x):
-        layer = nnx.remat(lambda x, own: jnp.tanh(x @ own.w[...] * own.gain[...]))
+        layer = nnx.remat(lambda x, module: jnp.tanh(x @ module.w[...] * module.gain[...]))
         return nnx.scan(layer, in_axes=(nnx.Carry, axis), out_axes=nnx.Carry)(x, model).mean(), 1
 
     w, gain = (jnp.moveaxis(jnp.ones(shape), 0, axis) for shape in [(3, 7, 7), (3, 7)])
@@ -284,7 +284,7 @@ def test_frozen_layers_that_nnx_scans_are_not_taken_for_changed(axis):
     assert model.w.get_raw_value() is before
 
 
-def test_plain_jit_is_refused_unless_the_changed_objects_are_returned():
+def test_plain_jit_raises_unless_the_changed_objects_are_returned():
     step = oa.nnx.make_step(lambda model, x: (model.adapter[...] * x.mean(), len(x)))
     for losing in (step, lambda *x: step(*x), lambda *x: step(*x).loss):
         with pytest.raises(TypeError, match=r"Use nnx.jit"):

@@ -21,8 +21,8 @@ LAYERS += ["_serialization", "_check", "__init__", "linen", "nnx", "history", "c
 
 @pytest.mark.nnx
 def test_the_public_names_and_signatures_are_those_released():
-    found = [f"{module}.{name}{signature(item)}" for module, name, item in public_objects()]
-    assert found == (ROOT / "tests/public_api.txt").read_text().splitlines()
+    signatures = [f"{module}.{name}{signature(item)}" for module, name, item in public_objects()]
+    assert signatures == (ROOT / "tests/public_api.txt").read_text().splitlines()
     codes = {"ACCUMULATING": 0, "APPLIED": 1, "EMPTY": 2, "NONFINITE": 3, "SPIKE": 4}
     assert dict(oa.Outcome.__members__) == codes
 
@@ -55,8 +55,8 @@ def test_imports_point_one_way():
     for path, module in imports():
         package, layer, *_ = [*module.split("."), None]
         if package == "optax_accum" and layer in LAYERS:
-            own = pathlib.Path(path.parts[0]).stem
-            assert LAYERS.index(layer) <= LAYERS.index(own), f"{path} imports {module}"
+            importing_layer = pathlib.Path(path.parts[0]).stem
+            assert LAYERS.index(layer) <= LAYERS.index(importing_layer), f"{path} imports {module}"
 
 
 def test_only_one_folder_touches_a_jaxpr_and_one_file_names_primitives():

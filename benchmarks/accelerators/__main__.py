@@ -39,34 +39,34 @@ class Part(NamedTuple):
 
 
 def parts() -> dict[str, Part]:
-    found = {"optimizer step": Part(optimizer_step.run, limits.optimizer_step)}
+    by_title = {"optimizer step": Part(optimizer_step.run, limits.optimizer_step)}
     for layout in whole_step.LAYOUTS:
         for layers in ("scanned", "unrolled"):
             case = {"layout": layout, "scanned": layers == "scanned"}
-            found[f"whole step, {layout}, {layers}"] = Part(
+            by_title[f"whole step, {layout}, {layers}"] = Part(
                 partial(whole_step.run, **case), partial(limits.whole_step, **case)
             )
     for model, devices in itertools.product(("MLP", "transformer"), (8, 64)):
-        found[f"{model} on {devices} devices"] = Part(
+        by_title[f"{model} on {devices} devices"] = Part(
             partial(many_devices.run, model=model, devices=devices),
             partial(limits.many_devices, devices=devices),
         )
     for title, devices in {"on one device": 1, "split over 8 devices": 8}.items():
-        found[f"bfloat16 alone, {title}"] = Part(
+        by_title[f"bfloat16 alone, {title}"] = Part(
             partial(low_memory.run, devices=devices), partial(limits.low_memory, devices=devices)
         )
-    found["real models on 8 devices"] = Part(real_models.run, limits.real_models)
-    found["a head, in GiB"] = Part(heads.memory, limits.head)
-    found["a head on 8 devices"] = Part(heads.sent, limits.head_on_devices)
-    found["frozen base, in units of its bytes"] = Part(frozen_base.run, limits.frozen_base)
-    found["contrastive loss, in MiB"] = Part(batches.contrastive, limits.contrastive)
-    found["buckets"] = Part(batches.buckets, limits.buckets)
-    found["moving rows, in MiB"] = Part(moving_rows.run, limits.moving_rows)
-    found["moments in host memory"] = Part(host_memory.run, limits.host_memory)
-    found["attention on wide rows, in MiB"] = Part(wide_rows.attention, limits.wide_rows)
-    found["a long sequence, in MiB"] = Part(wide_rows.long_sequence, limits.long_sequence)
-    found["budget"] = Part(batches.budget, limits.budget)
-    return found | {"growth": Part(growth.run, limits.growth)}
+    by_title["real models on 8 devices"] = Part(real_models.run, limits.real_models)
+    by_title["a head, in GiB"] = Part(heads.memory, limits.head)
+    by_title["a head on 8 devices"] = Part(heads.communication, limits.head_on_devices)
+    by_title["frozen base, in units of its bytes"] = Part(frozen_base.run, limits.frozen_base)
+    by_title["contrastive loss, in MiB"] = Part(batches.contrastive, limits.contrastive)
+    by_title["buckets"] = Part(batches.buckets, limits.buckets)
+    by_title["moving rows, in MiB"] = Part(moving_rows.run, limits.moving_rows)
+    by_title["moments in host memory"] = Part(host_memory.run, limits.host_memory)
+    by_title["attention on wide rows, in MiB"] = Part(wide_rows.attention, limits.wide_rows)
+    by_title["a long sequence, in MiB"] = Part(wide_rows.long_sequence, limits.long_sequence)
+    by_title["budget"] = Part(batches.budget, limits.budget)
+    return by_title | {"growth": Part(growth.run, limits.growth)}
 
 
 def main() -> None:

@@ -40,15 +40,15 @@ def _arguments(compiler: str, tx: Any, scanned: bool, rows: int) -> tuple[Any, A
 def buckets(compiler: str) -> Json:
     """In units of the parameters' bytes. `copied` is what is copied or filled between the loops."""
     tx, results = oa.accumulate(optimizer(), 8), {}
-    cuts = {
+    splits = {
         "make_step": {"microbatch_size": MAX_TOKENS // WIDTHS[-1]},
         "buckets": {"buckets": oa.Buckets(lambda b: b["mask"].sum(1), WIDTHS, MAX_TOKENS)},
     }
     for layers in ("scanned", "unrolled"):
         arguments = _arguments(compiler, tx, layers == "scanned", ROWS)
         unit = size_in_bytes(arguments[0])
-        for name, cut in cuts.items():
-            compiled = compile_donating(oa.make_step(_loss, tx, **cut), *arguments)
+        for name, split in splits.items():
+            compiled = compile_donating(oa.make_step(_loss, tx, **split), *arguments)
             copied = Program(compiled.as_text()).bytes_copied_outside_loops(unit // 40)
             results[f"{name}, {layers}"] = {
                 "memory": peak_bytes(compiled) / unit,

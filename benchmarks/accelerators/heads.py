@@ -1,4 +1,4 @@
-"""A language model's head: what it holds on one device, and what its step sends on eight."""
+"""A language model's head: its memory on one device, and its step's communication on eight."""
 
 import functools
 from typing import Any
@@ -11,34 +11,34 @@ from benchmarks.accelerators import compilers
 from benchmarks.hlo import Program
 from benchmarks.measure import Json, size_in_bytes
 
-POSITIONS, WIDTH, WORDS, CHUNK = 8192, 2048, 151936, 512
+POSITIONS, WIDTH, VOCABULARY, CHUNK = 8192, 2048, 151936, 512
 
 
 def memory(compiler: str) -> Json:
     """The GiB that the loss and its gradients need, besides the arguments and the results."""
 
-    def held(head: heads.Head, trained: tuple[int, ...]) -> float:
+    def temporaries(head: heads.Head, trained: tuple[int, ...]) -> float:
         step = jax.jit(jax.value_and_grad(lambda *x: head(*x, CHUNK) / POSITIONS, trained))
         return step.lower(*arguments).compile().memory_analysis().temp_size_in_bytes / 2**30
 
-    shapes = [jax.ShapeDtypeStruct((n, WIDTH), jnp.bfloat16) for n in (WORDS, POSITIONS)]
+    shapes = [jax.ShapeDtypeStruct((n, WIDTH), jnp.bfloat16) for n in (VOCABULARY, POSITIONS)]
     labels = jax.ShapeDtypeStruct((POSITIONS,), jnp.int32)
     arguments = compilers.abstract([*shapes, labels], compilers.mesh(compiler, 1))
     return {
-        name: {"trained": held(head, (0, 1)), "frozen": held(head, (1,))}
+        name: {"trained": temporaries(head, (0, 1)), "frozen": temporaries(head, (1,))}
         for name, head in heads.HEADS.items()
     }
 
 
-def sent(compiler: str, devices: int = 8, steps: int = 8) -> Json:
-    """In units of the parameters. A loop whose trips follow the data counts as one trip."""
+def communication(compiler: str, devices: int = 8, steps: int = 8) -> Json:
+    """In units of the parameters. A loop whose length follows the data counts as one iteration."""
 
     def count(head: heads.Head, how: str) -> Any:
         model = data_parallel.Model(functools.partial(heads.summed_loss, head, CHUNK), jnp.bfloat16)
         compiled = data_parallel.compile_step(how, model, devices, mesh, shapes, batch)
         program = Program(compiled.as_text())
         return {
-            "sent": program.bytes_sent(devices) / size_in_bytes(shapes),
+            "communication": program.bytes_sent(devices) / size_in_bytes(shapes),
             "collectives in loops": program.collectives_in_loops(),
         }
 

@@ -14,15 +14,15 @@ Limits = Iterator[tuple[str, str, float]]
 
 
 def optimizer_step(rows: Json) -> Limits:
-    yield "apply_gradients", "moved", 33
-    yield "apply_gradients + scaler + norms", "moved", 37
-    yield "tx.update", "moved", 58
-    yield "tx.update + scaler + norms", "moved", 62
+    yield "apply_gradients", "memory traffic", 33
+    yield "apply_gradients + scaler + norms", "memory traffic", 37
+    yield "tx.update", "memory traffic", 58
+    yield "tx.update + scaler + norms", "memory traffic", 62
     # The rest have no target. They are held where they are.
-    yield "apply_gradients + scaler + spikes + norms", "moved", 39
-    yield "apply_gradients + drop_nonfinite", "moved", 41
-    yield "apply_gradients, scaler around", "moved", 49
-    yield "apply_gradients, bfloat16 alone", "moved", 20
+    yield "apply_gradients + scaler + spikes + norms", "memory traffic", 39
+    yield "apply_gradients + drop_nonfinite", "memory traffic", 41
+    yield "apply_gradients, scaler around", "memory traffic", 49
+    yield "apply_gradients, bfloat16 alone", "memory traffic", 20
     yield from ((name, "copied", 0) for name in rows if name != "MultiSteps")
 
 
@@ -48,14 +48,14 @@ def whole_step(rows: Json, layout: str, scanned: bool) -> Limits:
 def many_devices(rows: Json, devices: int) -> Limits:
     whole, split = "make_step with data_axis", "make_step with data_axis, split"
     # A ring sends (n - 1) / n of what it would on very many devices, where these are 2 and 1.5.
-    yield whole, "sent", 1.8 if devices == 8 else 2.0
-    yield split, "sent", 1.4 if devices == 8 else 1.5
+    yield whole, "communication", 1.8 if devices == 8 else 2.0
+    yield split, "communication", 1.4 if devices == 8 else 1.5
     yield split, "memory", 2.25
     yield whole, "memory", rows["shard_map by hand"]["memory"] - 0.3
-    yield whole, "moved", rows["shard_map by hand"]["moved"]
-    yield split, "moved", rows["shard_map by hand, split"]["moved"]
+    yield whole, "memory traffic", rows["shard_map by hand"]["memory traffic"]
+    yield split, "memory traffic", rows["shard_map by hand, split"]["memory traffic"]
     for name in {LONGER, EXPLICIT} & set(rows):
-        yield name, "sent", rows[split]["sent"]
+        yield name, "communication", rows[split]["communication"]
         yield name, "memory", 2.25
 
 
@@ -65,20 +65,20 @@ def low_memory(rows: Json, devices: int) -> Limits:
         yield from ((name, "memory", 1.05 * peer["memory"]) for name in rows if "both" in name)
         yield OURS, "memory", 2.35
         yield CASTING, "memory", 4.3
-        yield OURS, "moved", peer["moved"]
-        yield from ((name, "moved", rows[LOOP_PEER]["moved"]) for name in LOOPS)
+        yield OURS, "memory traffic", peer["memory traffic"]
+        yield from ((name, "memory traffic", rows[LOOP_PEER]["memory traffic"]) for name in LOOPS)
         yield "make_step, bfloat16 sum", "memory", full["memory"] - 0.45
         return
     for name in (OURS, f"{OURS}, Explicit mesh"):
         yield name, "memory", 1.55
-        yield name, "sent", full["sent"]
-        yield name, "moved", full["moved"]
-    yield f"{OURS}, whole parameters", "memory", 2.6  # A float32 sum at the exchange makes it 3.
+        yield name, "communication", full["communication"]
+        yield name, "memory traffic", full["memory traffic"]
+    yield f"{OURS}, whole parameters", "memory", 2.6  # A float32 sum in the all-reduce makes it 3.
     yield f"{OURS}, FSDP", "memory", 1.05 * peer["memory"]
 
 
 def real_models(rows: Json) -> Limits:
-    yield from ((name, "sent", 1.75) for name in rows)  # One all-reduce of the gradient.
+    yield from ((name, "communication", 1.75) for name in rows)  # One all-reduce of the gradient.
 
 
 def head(rows: Json) -> Limits:
@@ -90,7 +90,7 @@ def head(rows: Json) -> Limits:
 def head_on_devices(rows: Json) -> Limits:
     ours = "make_step with data_axis"
     for name in ("map_where", "map_where, summed"):
-        yield f"{ours}, {name}", "sent", rows[f"{ours}, all logits"]["sent"]
+        yield f"{ours}, {name}", "communication", rows[f"{ours}, all logits"]["communication"]
         yield f"{ours}, {name}", "collectives in loops", 0
 
 
@@ -123,7 +123,7 @@ def buckets(rows: Json) -> Limits:
 def moving_rows(rows: Json) -> Limits:
     padded = rows["padded"]
     for name in ("trimmed", "packed"):
-        yield name, "sent", padded["sent"] + padded["batch"]
+        yield name, "communication", padded["communication"] + padded["batch"]
         yield name, "collectives in loops", 0
         yield name, "memory", 1.05 * padded["memory"]
 

@@ -1,4 +1,4 @@
-"""What a step holds, moves and sends in bfloat16 alone. P is the parameters' bytes in float32."""
+"""A step's memory, traffic and communication in bfloat16 alone, in float32 parameters' bytes."""
 
 import functools
 from collections.abc import Callable
@@ -99,7 +99,7 @@ def contenders(devices: int) -> dict[str, Contender]:
     half, rounding = jnp.bfloat16, oa.stochastic_rounding(optimizer())
     both, looped = (oa.accumulate(rounding, steps, dtype=half) for steps in (1, STEPS))
     guarded = oa.accumulate(oa.skip_spikes(oa.track_norms(rounding)), 1, dtype=half)
-    found = {
+    common = {
         "make_step, float32": Contender(jnp.float32, optimizer(), fused),
         "make_step, bfloat16 sum": Contender(
             jnp.float32, oa.accumulate(optimizer(), 1, dtype=half), fused
@@ -109,13 +109,13 @@ def contenders(devices: int) -> dict[str, Contender]:
         PEER: Contender(half, optimizer(), microbatch),
     }
     if devices > 1:
-        return found | {
+        return common | {
             f"{OURS}, Explicit mesh": Contender(half, both, fused, explicit=True),
             f"{OURS}, whole parameters": Contender(half, both, fused, split=False),
             f"{OURS}, whole parameters, a stored sum": Contender(half, looped, fused, split=False),
             f"{OURS}, FSDP": Contender(half, both, fsdp),
         }
-    return found | {
+    return common | {
         CASTING: Contender(jnp.float32, optimizer(), casting),
         "optax.microbatch, each layer casts": Contender(
             jnp.float32, optimizer(), functools.partial(microbatch, loss=casting_loss)
@@ -163,8 +163,8 @@ def count(compiler: str, devices: int, contender: Contender) -> Json:
     calls = [False] * (STEPS // contender.microbatches - 1) + [True]
     return {
         "memory": peak_bytes(compiled) / unit,
-        "moved": sum(map(program.bytes_moved, calls)) / unit,
-        "sent": program.bytes_sent(devices) / unit,
+        "memory traffic": sum(map(program.bytes_moved, calls)) / unit,
+        "communication": program.bytes_sent(devices) / unit,
     }
 
 

@@ -1,4 +1,4 @@
-"""What each of 8 or 64 devices sends and holds in a window, with layers that are scanned."""
+"""The communication and peak memory of each of 8 or 64 devices in a window, for scanned layers."""
 
 from typing import Any
 
@@ -35,8 +35,8 @@ def count(
         mesh = mesh.update(axis_types=(jax.sharding.AxisType.Explicit,))
     compiled = data_parallel.compile_step(name, half, size, mesh, shapes, batch)
     program = Program(compiled.as_text())
-    counts = {"sent": program.bytes_sent(devices), "memory": peak_bytes(compiled)}
-    counts["moved"] = program.bytes_moved()
+    counts = {"communication": program.bytes_sent(devices), "memory": peak_bytes(compiled)}
+    counts["memory traffic"] = program.bytes_moved()
     return {column: value / size_in_bytes(shapes) for column, value in counts.items()}
 
 

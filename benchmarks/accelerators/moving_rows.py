@@ -21,20 +21,24 @@ def run(compiler: str) -> Json:
     shapes = jax.eval_shape(lambda: transformer.init(transformer.Size(32768, 1024, 8), True))
     batch = compilers.abstract(jax.ShapeDtypeStruct((ROWS, LENGTH), jnp.int32), mesh, "data")
     carried = compilers.abstract((shapes, jax.eval_shape(optimizer().init, shapes)), mesh)
-    cuts = {
+    splits = {
         "padded": {"microbatch_size": budget // LENGTH},
         "trimmed": {"buckets": oa.Buckets(lengths, (SHORT, LENGTH), budget)},
         "packed": {"buckets": oa.Buckets(lengths, [LENGTH], budget, pack=True)},
     }
     results: Json = {}
-    for name, cut in cuts.items():
+    for name, split in splits.items():
         step = oa.make_step(
-            transformer.mean_loss, optimizer(), data_axis="data", compute_dtype=jnp.bfloat16, **cut
+            transformer.mean_loss,
+            optimizer(),
+            data_axis="data",
+            compute_dtype=jnp.bfloat16,
+            **split,
         )
         compiled = jax.jit(step, donate_argnums=(0, 1)).lower(*carried, batch).compile()
         program = Program(compiled.as_text())
         figures = {
-            "sent": program.bytes_sent(DEVICES),
+            "communication": program.bytes_sent(DEVICES),
             "memory": peak_bytes(compiled),
             "batch": size_in_bytes(batch),
         }

@@ -55,7 +55,7 @@ def count(compiled: Any) -> Json:
     program, unit = Program(compiled.as_text()), size_in_bytes(PARAMS)
     calls = [False] * (STEPS - 1) + [True]
     return {
-        "moved": sum(program.bytes_moved(closing) for closing in calls) / unit,
+        "memory traffic": sum(program.bytes_moved(closing) for closing in calls) / unit,
         "copied": sum(program.bytes_copied(unit // 100, closing) for closing in calls) / unit,
         "memory": peak_bytes(compiled) / unit,
     }

@@ -1,4 +1,4 @@
-"""What each of 8 devices sends in a window, for models that have more than products of matrices."""
+"""The communication of each of 8 devices in a window, for convolutions, attention and experts."""
 
 import functools
 from typing import Any
@@ -57,7 +57,9 @@ def count(compiler: str, name: str) -> Json:
         compiled = data_parallel.compile_step(
             "make_step with data_axis", half, size, mesh, shapes, batch
         )
-    return {"sent": Program(compiled.as_text()).bytes_sent(DEVICES) / size_in_bytes(shapes)}
+    return {
+        "communication": Program(compiled.as_text()).bytes_sent(DEVICES) / size_in_bytes(shapes)
+    }
 
 
 def run(compiler: str) -> Json:

@@ -57,11 +57,13 @@ def run(task: Task) -> Iterator[list[str]]:
 
     yield ["learning rate", "seed", "before", *WAYS, "share of the gap closed"]
     for rate in task.rates:
-        found = []
+        losses_by_seed = []
         for seed in SEEDS:
-            found.append([evaluate(task.init(seed)), *(train(way, rate, seed) for way in WAYS)])
-            yield _row(rate, str(seed), *found[-1])
-        yield _row(rate, "mean", *np.mean(found, 0))
+            losses_by_seed.append(
+                [evaluate(task.init(seed)), *(train(way, rate, seed) for way in WAYS)]
+            )
+            yield _row(rate, str(seed), *losses_by_seed[-1])
+        yield _row(rate, "mean", *np.mean(losses_by_seed, 0))
 
 
 def _row(rate: float, seed: str, *losses: float) -> list[str]:

@@ -48,8 +48,8 @@ def _means(grads: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def _errors(grads: np.ndarray, weights: np.ndarray, *others: np.ndarray) -> list[float]:
     exact = np.average(grads, 0, np.float64(weights))
-    found = *map(np.float64, jax.device_get(_means(grads, weights))), *others
-    return [np.linalg.norm(x - exact) / np.linalg.norm(exact) for x in found]
+    estimates = *map(np.float64, jax.device_get(_means(grads, weights))), *others
+    return [np.linalg.norm(x - exact) / np.linalg.norm(exact) for x in estimates]
 
 
 def run() -> Iterator[list[str]]:
@@ -60,6 +60,6 @@ def run() -> Iterator[list[str]]:
     for window in WINDOWS:
         trials = []
         for rows in rng.integers(len(grads), size=(TRIALS, window)):
-            drawn, equal = ((grads[x], weights[x]) for x in (rows, np.full(window, rows[0])))
-            trials.append(_errors(*drawn, whole) + _errors(*equal))
+            sampled, equal = ((grads[x], weights[x]) for x in (rows, np.full(window, rows[0])))
+            trials.append(_errors(*sampled, whole) + _errors(*equal))
         yield [str(window), *(f"{x:.2%}" for x in np.mean(trials, 0))]

@@ -190,7 +190,7 @@ class Grid(NamedTuple):
         if not all_shapes:
             raise ValueError(
                 f"Buckets takes axis {axis} for the positions, but no array of the batch has such "
-                "an axis. Name theirs with `axis`, or say what to cut with `trim`."
+                "an axis. Name theirs with `axis`, or say how to trim them with `trim`."
             )
 
         is_mask = traced.result_types.ndim == axis + 1

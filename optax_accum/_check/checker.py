@@ -229,9 +229,9 @@ class Checker:
                 "No padding was found that the weight leaves out, so no row was emptied."
             )
             return
-        size = self._microbatch_size
-        batch = self._padded.padded_at(slice(size))
-        trial = self._new_trial("a microbatch that the check has emptied", batch, size)
+        batch = self._padded.padded_at(self.first_trial.rows_of_one_microbatch)
+        name = "a microbatch that the check has emptied"
+        trial = self._new_trial(name, batch, self._microbatch_size)
         if trial.is_informative:
             check_gradient(trial, self.subject)
             yield trial

@@ -107,7 +107,7 @@ class PaddedBatch:
     def padded_at(self, where: np.ndarray | slice) -> Tree:
         """Returns a copy of the batch in which the leaves that mark padding have it at `where`.
 
-        `where` is a slice of the rows, or a boolean mask with the shape of those leaves.
+        `where` is a slice or a `[rows]` mask of the rows, or a mask with the shape of those leaves.
         """
         leaves = jax.tree.leaves(self.batch)
         for index, value in self.padding_values.items():

@@ -120,6 +120,12 @@ class Trial:
         losses = [run.loss for run in self.runs] if math.isfinite(self.reference.loss) else []
         return not (np.isfinite(losses).all() and all(run.is_finite for run in self.runs))
 
+    @property
+    def rows_of_one_microbatch(self) -> np.ndarray:
+        """Returns a `[rows]` mask of rows that form a whole microbatch in the last grouping."""
+        places = self._microbatch_ids == 0
+        return np.isin(np.arange(self.num_rows), self._row_orders[-1][places])
+
     def gradient_differs(self) -> bool:
         """Returns whether the trial fails.
 

@@ -45,7 +45,8 @@ def carry_over(old_state: optax.OptState, new_state: optax.OptState) -> optax.Op
     The two must be of the same optimizer and parameters. They may differ in our wrappers and in
     `optax.MultiSteps`, and in stateless transformations of a chain. The result has the optimizer's
     old moments and counts, and the number of updates. A wrapper that both have keeps its own state,
-    but a scaler with a new `compute_dtype` starts at its new scale. An open window is kept.
+    but a scaler with a new `compute_dtype` starts at its new scale. So that none is paired wrongly,
+    all wrappers of one kind start anew if their number has changed. An open window is kept.
 
     What the new state stores in bfloat16, for `stochastic_rounding` or as the `dtype` of
     `accumulate`, is rounded to nearest. Nothing else may lose precision.

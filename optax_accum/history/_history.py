@@ -34,6 +34,10 @@ if TYPE_CHECKING:
 _ARCHIVE_FORMAT = 1
 # The attributes of a `Run` that the archive's header stores under their own names.
 _STATUS_FIELDS = ("stalled", "total_rejected", "total_dropped", "empty_streak", "initial_norms")
+# Every archive has these. Older ones lack the others that `to_bytes` writes.
+_REQUIRED_FIELDS = {"max_steps", "groups", *_STATUS_FIELDS}
+_REQUIRED_ARRAYS = {"updates", "vectors", "skips"}
+_NOT_AN_ARCHIVE = "These bytes are damaged, or not from History.to_bytes."
 # `record` leaves at least this many of the newest entries unread on the device.
 _LAG = 64
 
@@ -74,17 +78,23 @@ class History:
         )
         # A timestamp is `time.monotonic()` plus this offset.
         self._clock_offset = 0.0
-        # After `from_bytes`, this is the last saved timestamp, from which the clock continues.
+        # In a restored history, this is the last saved timestamp, from which the clock continues.
         self._resume_at: float | None = None
 
     def record(self, metrics: Metrics) -> None:
         """Records the `metrics` of a call, or of a `lax.scan` of calls, without waiting for them.
 
         If the run's count of updates goes back, as after a restore or a new `init`, the updates
-        from there on are replaced, with a warning.
+        from there on are replaced. That gives a warning if it affects more than the last one.
+
+        Raises:
+            ValueError: If `metrics` has other groups of `track_norms` than the recorded updates.
         """
         if not isinstance(metrics, Metrics):
             raise TypeError(f"Expected optax_accum.metrics(state), got a {type(metrics).__name__}.")
+        latest_groups = self._pending[-1][1] if self._pending else self._run.group_names
+        if metrics.group_names != latest_groups:  # Only then is it worth waiting for the device.
+            _check_same_groups(self._current_run(), metrics.group_names)
         now = time.monotonic()
         if self._resume_at is not None:
             self._clock_offset = self._resume_at - now
@@ -196,7 +206,7 @@ class History:
         others = _named_rows(header, arrays, "others")
         run.updates.extend(map(Update, events, arrays["vectors"], terms, others))
         run.skips.extend(_events_from_rows(arrays["skips"]))
-        history._resume_at = max((event.timestamp for event in (*events, *run.skips)), default=None)
+        history._resume_clock()
         return history
 
     def __getstate__(self) -> dict[str, Any]:
@@ -207,7 +217,8 @@ class History:
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Restores the pickled attributes in `state`, and converts those of format 1.
 
-        Format 1 pickled each update as `(OptimizationStep, Event)`, and its unread `Metrics` too.
+        New timestamps continue from the last saved one, as after `from_bytes`. Format 1 pickled
+        each update as `(OptimizationStep, Event)`, and its unread `Metrics` too.
         """
         vars(self).update(state)
         stored_updates = self._run.updates
@@ -218,6 +229,14 @@ class History:
             (pack(metrics), metrics.group_names, timestamp)
             for metrics, timestamp in state["_pending"]
         )
+        self._resume_clock()
+
+    def _resume_clock(self) -> None:
+        """Makes the next timestamp equal the latest one, since this process has another clock."""
+        events = (*(update.event for update in self._run.updates), *self._run.skips)
+        timestamps = [event.timestamp for event in events]
+        timestamps += [timestamp for _, _, timestamp in self._pending]
+        self._resume_at = max(timestamps, default=None)
 
     def _current_run(self) -> Run:
         """Returns the `Run` with every recorded call in it. This may wait for the device."""
@@ -232,16 +251,28 @@ class History:
                 add_call(self._run, call, group_names, timestamp)
 
 
+def _check_same_groups(run: Run, group_names: tuple[str, ...]) -> None:
+    """Raises `ValueError` if `run` has updates, and they have other groups than `group_names`."""
+    if run.updates and group_names != run.group_names:
+        raise ValueError(
+            f"This history has the groups {run.group_names}, but was given {group_names}. "
+            "Start a new History."
+        )
+
+
 def _open_archive(data: bytes) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """Returns the header and the arrays that `History.to_bytes` wrote, or raises `ValueError`."""
     try:
         with np.load(io.BytesIO(data)) as archive:
             header = json.loads(str(archive["header"]))
             arrays = dict(archive)
+        version = header["format"]
     except (EOFError, KeyError, OSError, ValueError, NotImplementedError, BadZipFile) as error:
-        raise ValueError("These bytes are damaged, or not from History.to_bytes.") from error
-    if header["format"] > _ARCHIVE_FORMAT:
-        raise ValueError(f"This history has format {header['format']}. Upgrade optax_accum.")
+        raise ValueError(_NOT_AN_ARCHIVE) from error
+    if version > _ARCHIVE_FORMAT:
+        raise ValueError(f"This history has format {version}. Upgrade optax_accum.")
+    if not (header.keys() >= _REQUIRED_FIELDS and arrays.keys() >= _REQUIRED_ARRAYS):
+        raise ValueError(_NOT_AN_ARCHIVE)
     return header, arrays
 
 

@@ -129,6 +129,7 @@ class Report:
         findings: Each `Finding`, the most severe first.
         padding: With buckets, the share of the computed positions that were padding.
         reasons: For each `Reason` but `NONE` that the run has had, how many calls had it.
+            Going back to a checkpoint does not lower these counts.
     """
 
     updates: int

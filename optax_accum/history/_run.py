@@ -102,8 +102,8 @@ class Run:
         total_dropped: The number of microbatches that `drop_nonfinite` has dropped.
         empty_streak: How many of the latest windows in a row had no weight.
         initial_norms: Each group's parameter norm before update 1, if that update was recorded.
-        reasons: For the name of each `Reason`, how many calls of the whole run had it. It is
-            `None` if no call had one.
+        reasons: For the name of each `Reason`, how many recorded calls had it, also among those
+            that the run has since gone back on. It is `None` if no call had one.
     """
 
     updates: collections.deque[Update]
@@ -169,15 +169,7 @@ class Run:
 
 
 def add_call(run: Run, call: Reading, group_names: tuple[str, ...], timestamp: float) -> None:
-    """Adds one unpacked `call` to `run` in place, as the table at the top of this file shows.
-
-    It raises `ValueError` if `group_names` differ from those of the updates in `run`.
-    """
-    if run.updates and group_names != run.group_names:
-        raise ValueError(
-            f"This history has the groups {run.group_names}, but was given {group_names}. "
-            "Start a new History."
-        )
+    """Adds one unpacked `call` to `run` in place, as the table at the top of this file shows."""
     run.group_names = group_names
     _update_status(run, call)
 

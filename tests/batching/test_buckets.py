@@ -189,7 +189,7 @@ def test_nnx_and_evaluation_trim_too(nnx):
     assert np.isclose(result.loss, mean_loss(make_params(), batch)[0])
 
 
-def test_a_trim_of_ones_own_never_cuts_a_row_that_is_longer_than_every_width():
+def test_a_trim_of_ones_own_never_truncates_a_row_that_is_longer_than_every_width():
     batch = jax.tree.map(lambda x: x[:, ::-1], make_batch(9, lengths=[1, 2, 9] * 3))
     buckets = oa.Buckets(lengths_of, (2, 4), 8, lambda b, w: jax.tree.map(lambda x: x[:, -w:], b))
     new, _, _ = run_step(oa.accumulate(SGD), batch, buckets=buckets)

@@ -81,7 +81,7 @@ def test_the_default_sizes_suit_the_shards_and_a_prime_number_of_rows():
     assert search(lambda size: size, 101, memory_limit=40)[0] == 32
 
 
-def test_a_compiler_that_refuses_for_memory_is_a_size_that_does_not_fit():
+def test_a_compiler_that_runs_out_of_memory_is_a_size_that_does_not_fit():
     def memory(size):
         if size > 4:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Exceeded hbm capacity by 3G.")

@@ -62,7 +62,7 @@ ALL += [("whole_batch", 17, 1), ("packed", 17, 1)]
 @pytest.mark.parametrize(
     ("name", "rows", "explicit"), sweep(ALL, [*((x, 10, 0) for x in CASES), ("rows", 3, 1)])
 )
-def test_training_and_evaluation_need_no_filling(name, rows, explicit):
+def test_training_and_evaluation_need_no_padding(name, rows, explicit):
     (loss_fn, options), batch = CASES[name], rows_of(rows)
 
     def whole(table):
@@ -75,9 +75,9 @@ def test_training_and_evaluation_need_no_filling(name, rows, explicit):
     table = place(START, make_mesh((4,), explicit=explicit))
     new, _, m = jax.jit(oa.make_step(loss_fn, SGD, **options))(table, SGD.init(table), batch)
     assert_close(START - np.asarray(new), grads)
-    for found in (m, jax.jit(oa.make_eval_step(loss_fn, **options))(table, batch)):
-        assert found.weight == weight and found.reason == 0
-        np.testing.assert_allclose(found.loss, loss, rtol=1e-5)
-        np.testing.assert_allclose(found.aux, values(START, batch), rtol=1e-5)
+    for actual in (m, jax.jit(oa.make_eval_step(loss_fn, **options))(table, batch)):
+        assert actual.weight == weight and actual.reason == 0
+        np.testing.assert_allclose(actual.loss, loss, rtol=1e-5)
+        np.testing.assert_allclose(actual.aux, values(START, batch), rtol=1e-5)
     if "buckets" in options:
         assert m.positions - m.padding == (batch > 0).sum()

@@ -237,22 +237,22 @@ def test_rows_move_once_and_each_device_then_computes_only_its_own(data_axis, pa
 
 @pytest.mark.parametrize("tie", ["argument", "index", "collective"])
 def test_rows_stay_on_a_device_that_the_loss_can_tell_from_the_others(tie):
-    def factor(own, rows):
+    def factor(row_values, rows):
         neighbours = jax.lax.psum((rows["advantage"] > 0).mean(), "data")
         return {
-            "argument": own[0],
+            "argument": row_values[0],
             "index": jax.lax.axis_index("data") + 1,
             "collective": neighbours,
         }[tie]
 
-    def values(own, rows):
-        return jnp.full(len(rows["tokens"]), jnp.float32(factor(own, rows)))
+    def values(row_values, rows):
+        return jnp.full(len(rows["tokens"]), jnp.float32(factor(row_values, rows)))
 
     rows = make_rows(np.random.default_rng(0), (4,), lengths=np.array([2, 2, 12, 12]))
     rows["advantage"] = np.array([1, -1, 1, -1], "f4")
     buckets = oa.Buckets(count, (2, 12), 1)
     step = oa.make_eval_step(
-        lambda p, x, own: (0.0 * x["advantage"].sum(), 1, values(own, x)),
+        lambda p, x, row_values: (0.0 * x["advantage"].sum(), 1, values(row_values, x)),
         buckets=buckets,
         axis_name="data",
         **VALUES,
@@ -362,7 +362,7 @@ def test_mistakes_are_named(loss_fn, more, message):
         stepper("one", loss_fn, oa.Buckets(count, (12,), 12, pack=True), **VALUES)(batch)
 
 
-def test_what_cannot_be_combined_is_refused():
+def test_what_cannot_be_combined_raises():
     for options in ({"pack": True}, {"axis": 2}):
         with pytest.raises(ValueError, match="`trim` cannot be combined with"):
             oa.Buckets(count, (12,), 12, lambda b, w: b, **options)

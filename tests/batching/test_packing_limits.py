@@ -71,11 +71,11 @@ def test_the_advice_for_a_vector_of_each_row_works():
     step = evaluate(packing(lengths=lambda rows: rows["x"] != 0), loss_fn)
     with pytest.raises(ValueError, match=r"jnp.expand_dims\(x, 1\)"):
         step(1.0, {"x": x, "vector": vector})
-    found = step(1.0, {"x": x, "vector": jnp.expand_dims(vector, 1)}).aux
-    np.testing.assert_array_equal(found, x * vector.sum(1, keepdims=True))
+    actual = step(1.0, {"x": x, "vector": jnp.expand_dims(vector, 1)}).aux
+    np.testing.assert_array_equal(actual, x * vector.sum(1, keepdims=True))
 
 
-def test_bad_input_is_refused_by_name():
+def test_bad_input_is_named():
     with pytest.raises(ValueError, match="no positions along axis 1"):
         evaluate(packing())(1.0, jnp.ones((2, 0)))
     with pytest.raises(ValueError, match=r"batch\['step'\] has none"):

@@ -236,13 +236,13 @@ def faulty(params, batch, *, segment_ids, mask=oa.attention_mask, **rest):
     def wrong(ids, parents):
         if parents is None:
             return mask(ids, parents)
-        own, causal = oa.attention_mask(ids), np.tri(ids.shape[1], dtype=bool)
+        segment_mask, causal = oa.attention_mask(ids), np.tri(ids.shape[1], dtype=bool)
         options = [
             mask(ids, parents),
-            own,
-            own | ((parents[..., None] == ids[:, None]) & (ids[:, None] > 0)),
+            segment_mask,
+            segment_mask | ((parents[..., None] == ids[:, None]) & (ids[:, None] > 0)),
             mask(ids, parents) & ~np.tri(ids.shape[1], k=-COLUMNS, dtype=bool),
-            own | causal,
+            segment_mask | causal,
         ]
         return jnp.stack(options)[fault % 5]
 

@@ -39,9 +39,9 @@ def results(buckets, loss_fn=over_tokens):
     return both
 
 
-def assert_padded(found, batch, loss_fn=over_tokens):
+def assert_padded(actual, batch, loss_fn=over_tokens):
     loss, weight = loss_fn(1.0, batch)
-    np.testing.assert_allclose(found, [[loss, loss, weight]] * 2, rtol=1e-5)
+    np.testing.assert_allclose(actual, [[loss, loss, weight]] * 2, rtol=1e-5)
 
 
 @pytest.mark.parametrize("loss_fn", [over_tokens, over_rows])
@@ -99,7 +99,7 @@ def test_devices_agree_to_trim_nothing():
 
 
 @pytest.mark.parametrize("left", [False, True])
-def test_a_short_answer_that_lies_beyond_the_longest_is_not_cut(left):
+def test_a_short_answer_that_lies_beyond_the_longest_is_not_truncated(left):
     def loss_fn(p, x):  # Its weight counts rows, and so cannot show the cut.
         return p * x.sum((1, 2)).mean(), len(x), x.size
 

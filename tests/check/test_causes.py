@@ -48,7 +48,7 @@ RIGHT = [
 
 
 @pytest.mark.parametrize(("name", "dtype"), WRONG)
-def test_a_wrong_loss_is_refused_with_its_cause(name, dtype):
+def test_a_wrong_loss_raises_with_its_cause(name, dtype):
     assert verdict(RECIPES[name], True, dtype) == "named"
 
 
@@ -94,17 +94,17 @@ def test_the_size_of_the_error_is_that_of_the_gradient_though_only_a_sketch_is_k
     assert percent == pytest.approx(wanted, rel=0.1)
 
 
-def test_a_constant_weight_is_refused_though_it_is_right_for_equal_microbatches():
+def test_a_constant_weight_raises_though_it_is_right_for_equal_microbatches():
     message = refusal(lambda p, b: (jnp.mean(jnp.sin(b["x"] @ p["body"]["w"])), 1))
     assert "microbatches of 6 and 2 rows" in message and CAUSES["weight"] in message
 
 
-def test_a_mean_among_summed_features_is_refused():
+def test_a_mean_among_summed_features_raises():
     loss = oa.whole_batch(lambda p, b: (mean_loss(p, b)[0], 1), lambda p, x: x, reduction="sum")
     assert "a feature is not what its reduction says" in refusal(loss)
 
 
-def test_state_that_one_microbatch_hands_to_the_next_is_named():
+def test_state_that_one_microbatch_passes_to_the_next_is_named():
     def loss_fn(params, b, model_state):
         loss, count = mean_loss(params, b)
         return loss * model_state, count, 0.5 * model_state
@@ -119,7 +119,7 @@ def test_a_built_in_number_of_rows_is_named():
     assert "does not take every number of rows" in refusal(loss_fn)
 
 
-def test_buckets_that_can_trim_nothing_because_of_the_weight_are_refused():
+def test_buckets_that_can_trim_nothing_because_of_the_weight_raise():
     def loss_fn(params, b):
         return summed_loss(params, b)[0] / b["mask"].size, b["mask"].size
 
@@ -236,7 +236,7 @@ def test_a_leaf_that_the_cast_spoils_is_named():
     assert report.error < 1e-5
 
 
-def test_one_noise_level_for_each_packed_row_is_refused_and_its_fix_passes():
+def test_one_noise_level_for_each_packed_row_raises_and_its_fix_passes():
     def loss_fn(draw, params, b, *, key, segment_ids, positions):
         x = params["embed"][b["tokens"]].sum(-1) * draw(key, segment_ids)
         return jnp.sin(x).mean(where=segment_ids > 0), (segment_ids > 0).sum()

@@ -16,14 +16,14 @@ def by_rows(params, batch):
 
 
 def test_the_report_says_what_was_tried_and_few_programs_are_compiled(monkeypatch):
-    cuts, window = [], probe._run_step
-    monkeypatch.setattr(probe, "_run_step", lambda *x: cuts.append(x[1]) or window(*x))
+    splits, window = [], probe._run_step
+    monkeypatch.setattr(probe, "_run_step", lambda *x: splits.append(x[1]) or window(*x))
     buckets = oa.Buckets(lambda b: b["mask"].sum(1), (4, 9), 4096)
     report = oa.check_loss(mean_loss, make_params(), make_batch(7), buckets=buckets)
     assert report.error < 1e-6 < report.tolerance < 1e-3
-    for words in ("microbatches of 2 rows", "shortened", "emptied", "trimmed to 2 or 4 columns"):
-        assert words in str(report)
-    assert len(cuts) == 3
+    for phrase in ("microbatches of 2 rows", "shortened", "emptied", "trimmed to 2 or 4 columns"):
+        assert phrase in str(report)
+    assert len(splits) == 3
 
 
 def test_a_compute_dtype_does_not_blunt_the_check():
@@ -70,6 +70,15 @@ def test_a_mask_in_which_1_is_padding_can_be_emptied():
     batch = make_batch(4, lengths=[0, 1, 2, 5])
     with pytest.raises(AssertionError, match="a NaN on an empty microbatch"):
         oa.check_loss(loss_fn, make_params(), batch | {"mask": batch["mask"].astype("f4")})
+
+
+def test_a_whole_microbatch_of_a_whole_batch_is_emptied():
+    def encode(param, tokens):  # This is `param * tokens`, unless the microbatch is all padding.
+        return param * tokens * (1 + 1e-12 / (tokens != 0).sum())
+
+    loss_fn = oa.whole_batch(encode, lambda _, values: values.mean())
+    with pytest.raises(AssertionError, match="a NaN on an empty microbatch"):
+        oa.check_loss(loss_fn, 1.0, np.arange(1, 19).reshape(6, 3))
 
 
 def test_a_term_for_a_penalty_may_have_a_constant_weight():

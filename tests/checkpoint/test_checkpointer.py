@@ -197,7 +197,7 @@ def test_a_missing_step_is_named(ckpt):
 
 
 @pytest.mark.parametrize("harm", ["bit", "truncated", "deleted", "manifest", "format"])
-def test_a_damaged_checkpoint_is_refused_and_an_older_one_still_opens(tmp_path, harm):
+def test_a_damaged_checkpoint_raises_and_an_older_one_still_opens(tmp_path, harm):
     tree = {"w": jax.random.normal(jax.random.key(0), (200, 200))}
     with Checkpointer(tmp_path) as ckpt:
         ckpt.save(1, tree)

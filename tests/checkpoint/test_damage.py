@@ -142,8 +142,8 @@ def test_a_partial_restore_reads_only_its_own_bytes_and_needs_all_its_leaves(pat
                 ckpt.restore(tree(0))
             for name in ("params", "moment"):
                 with contextlib.suppress(ValueError):
-                    found = ckpt.restore({name: tree(0)[name]}, partial=True)
-                    np.testing.assert_equal(found, {name: tree(3)[name]})
+                    restored = ckpt.restore({name: tree(0)[name]}, partial=True)
+                    np.testing.assert_equal(restored, {name: tree(3)[name]})
                     readable.add(name)
         file.write_bytes(whole)
     assert readable == {"moment", "params"}

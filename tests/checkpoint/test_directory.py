@@ -68,7 +68,7 @@ def test_a_policy_alone_also_keeps_the_newest_three(tmp_path):
     assert names(tmp_path) == list("1456")
 
 
-def test_a_second_writer_is_refused_and_a_reader_sees_new_steps(tmp_path):
+def test_a_second_writer_raises_and_a_reader_sees_new_steps(tmp_path):
     first, second = Checkpointer(tmp_path), Checkpointer(tmp_path)
     first.save(4, ["first"])
     with pytest.raises(ValueError, match="not newer than step 4"):

@@ -76,8 +76,8 @@ def test_narrow_and_big_endian_arrays_of_format_1_open():
         "device": [jnp.zeros(4, x) for x in dtypes],
         "host": [np.zeros(4, x) for x in [*dtypes, ">f4"]],
     }
-    found = Checkpointer(ROOT / "tests/fixtures/format_1_dtypes").restore(target)
-    assert [np.asarray(x).tolist() for x in jax.tree.leaves(found)] == [[1, -2, 3, 0]] * 5
+    restored = Checkpointer(ROOT / "tests/fixtures/format_1_dtypes").restore(target)
+    assert [np.asarray(x).tolist() for x in jax.tree.leaves(restored)] == [[1, -2, 3, 0]] * 5
 
 
 def test_a_format_1_directory_goes_on_in_the_current_format(stored):
@@ -97,8 +97,8 @@ def test_a_format_2_checkpoint_opens_whole():
         assert [(row["loss/a"], row["weight/b"]) for row in history] == [(2, 4)]
     with pytest.raises(ValueError, match="each of 2 processes"):
         Checkpointer(stored / "two_processes").restore({"own": {"name": ""}})
-    found = Checkpointer(stored / "two_processes").restore({"own": {"name": ""}}, partial=True)
-    assert found == {"own": {"name": "host 7"}}
+    restored = Checkpointer(stored / "two_processes").restore({"own": {"name": ""}}, partial=True)
+    assert restored == {"own": {"name": "host 7"}}
 
 
 @pytest.mark.parametrize(

@@ -121,13 +121,13 @@ def test_the_target_may_be_numpy_or_abstract(tmp_path):
             ckpt.restore((params, oa.state_shardings(tx, params)))
 
 
-def test_replica_zero_alone_is_refused():
+def test_replica_zero_alone_raises():
     run, step = set_up("pmap", 4)
     with pytest.raises(ValueError, match=r"summed on 4 devices.*\[0\] only"):
         fold(jax.tree.map(lambda x: x[0], step(*run, FIRST)))
 
 
-def test_sums_passed_off_as_replicated_are_refused():
+def test_sums_passed_off_as_replicated_raise():
     tx, params = oa.accumulate(optax.sgd(1.0), 2, axis_name="data"), make_params()
     specs = {"in_specs": (jax.P(), jax.P(), jax.P("data")), "out_specs": jax.P()}
     step = jax.shard_map(micro_step(tx), mesh=make_mesh((4,)), check_vma=False, **specs)

@@ -1,4 +1,4 @@
-"""Every kind of leaf is stored whole, or refused by its path."""
+"""Every kind of leaf is stored whole, or raises an error with its path."""
 
 import collections
 import functools
@@ -43,8 +43,10 @@ def test_narrow_and_big_endian_arrays_come_back_anywhere(ckpt, saved_on):
     big = [np.array([1, 258], dtype) for dtype in (">f4", ">i8", ">u2")]
     ckpt.save(0, ([*map(moves[saved_on], narrow)], big))
     for move in moves.values():
-        found = ckpt.restore(([move(np.zeros_like(x)) for x in narrow], [*map(np.zeros_like, big)]))
-        for new, old in zip(jax.tree.leaves(found), narrow + big, strict=True):
+        restored = ckpt.restore(
+            ([move(np.zeros_like(x)) for x in narrow], [*map(np.zeros_like, big)])
+        )
+        for new, old in zip(jax.tree.leaves(restored), narrow + big, strict=True):
             assert (new.dtype, np.asarray(new).tolist()) == (old.dtype, old.tolist())
 
 
@@ -59,7 +61,7 @@ def test_narrow_and_big_endian_arrays_come_back_anywhere(ckpt, saved_on):
         (jax.ShapeDtypeStruct((), "f4"), "/x is abstract"),
     ],
 )
-def test_what_would_be_lost_is_refused_by_its_path(ckpt, leaf, message):
+def test_what_would_be_lost_raises_with_its_path(ckpt, leaf, message):
     with pytest.raises((TypeError, ValueError), match=message):
         ckpt.save(0, {"x": leaf})
     assert ckpt.latest_step is None

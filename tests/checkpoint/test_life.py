@@ -95,8 +95,8 @@ def test_the_latest_sound_step_is_never_lost_and_no_other_file_is_touched(
             writer = Checkpointer(tmp_path, keep_last=KEEP)
             lost = [x for x in values if x > sound()[-1]]
             with warnings.catch_warnings(record=True, action="always") as caught:
-                found = writer.restore(tree(0), skip_damaged=True)
-            assert found["value"] == values[sound()[-1]]
+                restored = writer.restore(tree(0), skip_damaged=True)
+            assert restored["value"] == values[sound()[-1]]
             assert any("damaged" in str(x.message) for x in caught) == bool(lost)
             set_aside += len(lost)
             drop(lost)

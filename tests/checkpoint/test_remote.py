@@ -26,11 +26,11 @@ class Bucket(fsspec.AbstractFileSystem):
         if path not in self.dircache:
             below = {x[len(path) + 1 :] for x in self.objects if x.startswith(f"{path}/")}
             kinds = {x.split("/")[0]: "directory" if "/" in x else "file" for x in below}
-            found = {f"{path}/{name}": kind for name, kind in kinds.items()}
-            found |= {path: "file"} if path in self.objects else {}
-            if not found:
+            entries = {f"{path}/{name}": kind for name, kind in kinds.items()}
+            entries |= {path: "file"} if path in self.objects else {}
+            if not entries:
                 raise FileNotFoundError(path)
-            self.dircache[path] = [{"name": x, "type": k, "size": 0} for x, k in found.items()]
+            self.dircache[path] = [{"name": x, "type": k, "size": 0} for x, k in entries.items()]
         return self.dircache[path] if detail else [x["name"] for x in self.dircache[path]]
 
     def invalidate_cache(self, path=None):
@@ -113,7 +113,7 @@ def test_a_reader_sees_what_another_machine_has_finished(bucket):
     assert (seen, ckpt.restore([""])) == ([1, 1, 2], ["first"])
 
 
-def test_a_name_that_orbax_would_misread_is_refused_before_anything_is_written(bucket):
+def test_a_name_that_orbax_would_misread_raises_before_anything_is_written(bucket):
     with pytest.raises(ValueError, match="without brackets"):
         Checkpointer(f"{URL}[lr=0.1]").save(1, [1])
     assert not bucket.objects

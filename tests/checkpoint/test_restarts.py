@@ -62,10 +62,10 @@ def test_two_processes_save_and_go_on_and_one_takes_over(tmp_path):
     target = {"run": (start, tx.init(start)), "own": {"name": ""}, "history": History()}
     for kind in ("shard_map", "fsdp", "pmap"):
         checkpointer = Checkpointer(tmp_path / kind)
-        found = checkpointer.restore(target, partial=True)
-        params, _ = jax.jit(micro_step(tx))(*found["run"], parts[3])
+        restored = checkpointer.restore(target, partial=True)
+        params, _ = jax.jit(micro_step(tx))(*restored["run"], parts[3])
         assert_close(params, full_batch(momentum(), start, batches), start=start)
-        assert (found["own"]["name"], len(found["history"])) == ("host 7", 1)
+        assert (restored["own"]["name"], len(restored["history"])) == ("host 7", 1)
     with pytest.raises(ValueError, match="make a new one"):
         checkpointer.restore({"own": {"data": iter(grain.MapDataset.range(9))}}, partial=True)
 

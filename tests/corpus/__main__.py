@@ -17,17 +17,19 @@ def main() -> None:
     for name in args.names or RECIPES:
         recipe = RECIPES[name]
         if args.step:
-            found = [alone.verdict(recipe, wrong) for wrong in (False, True)]
+            outcomes = [alone.verdict(recipe, wrong) for wrong in (False, True)]
             precisions = _PRECISIONS[1:] if "buckets" in recipe.keywords(False) else ()
-            found += [f"false alarm in {x}" for x in precisions if alone.has_false_alarm(recipe, x)]
-            failed |= found[0] != "right" or len(found) > 2
+            outcomes += [
+                f"false alarm in {x}" for x in precisions if alone.has_false_alarm(recipe, x)
+            ]
+            failed |= outcomes[0] != "right" or len(outcomes) > 2
         else:
-            found = [score.verdict(recipe, wrong, "bfloat16") for wrong in (False, True)]
-            failed |= found != ["passed", "named"]
-        totals[recipe.cause, found[1][:14]] += 1
-        print(f"{name:36}{recipe.cause:10}{', '.join(found)}", flush=True)
+            outcomes = [score.verdict(recipe, wrong, "bfloat16") for wrong in (False, True)]
+            failed |= outcomes != ["passed", "named"]
+        totals[recipe.cause, outcomes[1][:14]] += 1
+        print(f"{name:36}{recipe.cause:10}{', '.join(outcomes)}", flush=True)
     print(
-        *(f"{count:3} {cause}: {found}" for (cause, found), count in sorted(totals.items())),
+        *(f"{count:3} {cause}: {outcomes}" for (cause, outcomes), count in sorted(totals.items())),
         sep="\n",
     )
     sys.exit(failed)

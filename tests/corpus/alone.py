@@ -36,7 +36,7 @@ def verdict(recipe: Recipe, wrong: bool) -> str:
 
 
 def run(loss_fn: Any, batch: Any, key: Any = None, reduction: str = "mean", **options: Any) -> Any:
-    """The gradient and the metrics. Without buckets, 8 rows are cut as 3, 3 and 2."""
+    """The gradient and the metrics. Without buckets, 8 rows are split as 3, 3 and 2."""
     options = options if "buckets" in options else options | {"microbatch_size": 3}
     options |= {"aux_reduction": "concat"} if options.get("has_aux") else {}
     tx, params = oa.accumulate(_KEEP, 1, reduction=reduction), parameters()

@@ -19,7 +19,7 @@ _PADDING = {"tokens": 0, "answer": False, "labels": -100, "classes": -1}
 
 
 def error(recipe: Recipe, wrong: bool) -> float:
-    """The largest relative error, of rows cut unevenly, with one part empty, and trimmed."""
+    """The largest relative error, of rows split unevenly, with one part empty, and trimmed."""
     with jax.enable_x64():
         return _Truth(recipe, wrong).error()
 
@@ -49,11 +49,11 @@ class _Truth:
         emptied = jax.tree.map(np.copy, self.batch)
         for name in set(_PADDING) & set(emptied):
             emptied[name][_CUTS[0]] = _PADDING[name]
-        found = [self._compare(x, [_rows(x, cut) for cut in _CUTS]) for x in (self.batch, emptied)]
+        actual = [self._compare(x, [_rows(x, cut) for cut in _CUTS]) for x in (self.batch, emptied)]
         if buckets := self.keywords.get("buckets"):
             ends = enumerate(buckets.lengths(self.batch))
-            found.append(self._compare(self.batch, [_rows(self.batch, [i], n) for i, n in ends]))
-        return max(found)
+            actual.append(self._compare(self.batch, [_rows(self.batch, [i], n) for i, n in ends]))
+        return max(actual)
 
     def _compare(self, batch: Any, microbatches: list[Any]) -> float:
         whole = self._accumulate([batch])
@@ -65,10 +65,10 @@ class _Truth:
     def _accumulate(self, microbatches: list[Any]) -> np.ndarray:
         if hasattr(self.loss, "encode"):
             return ravel_pytree(jax.jit(jax.grad(self._joined))(self.params, microbatches))[0]
-        found, total = [self.parts(self.params, x) for x in microbatches], 0
+        actual, total = [self.parts(self.params, x) for x in microbatches], 0
         is_sum = self.keywords.get("reduction") == "sum"
-        for name in found[0][1][0]:
-            kept = [(g[name], x[name], w[name]) for g, (x, w) in found if w[name] > 0]
+        for name in actual[0][1][0]:
+            kept = [(g[name], x[name], w[name]) for g, (x, w) in actual if w[name] > 0]
             # Compiled, a NaN loss may have a finite gradient by luck. Without jit it has not.
             parts = [(ravel_pytree(g)[0] + 0 * x) * (1 if is_sum else w) for g, x, w in kept]
             total += sum(parts) / sum(w for *_, w in kept)
@@ -89,8 +89,8 @@ class _Truth:
 
 
 def _apart(loss: Any, lengths: Any, params: Any, rows: Any) -> Any:
-    found, width = lengths(rows), rows["tokens"].shape[1]
-    real = found if found.ndim > 1 else jnp.arange(width) < found[:, None]
+    actual, width = lengths(rows), rows["tokens"].shape[1]
+    real = actual if actual.ndim > 1 else jnp.arange(width) < actual[:, None]
     rows = jax.tree.map(lambda x: x if x.ndim > 1 else x[:, None].repeat(width, 1), rows)
     return loss(params, rows, segment_ids=real.astype("i4"), positions=(real.cumsum(1) - 1) * real)
 

@@ -35,8 +35,8 @@ def segmentation(p, b, wrong):
 
 
 def _overlap(p, b):
-    found, wanted = jax.nn.sigmoid(scores(p, b)[..., 0]), b["classes"] > 0
-    return ((found * wanted).sum(), (found + wanted).sum()), len(found)
+    actual, wanted = jax.nn.sigmoid(scores(p, b)[..., 0]), b["classes"] > 0
+    return ((actual * wanted).sum(), (actual + wanted).sum()), len(actual)
 
 
 def _dice(p, sums):

@@ -264,7 +264,7 @@ def test_equinox_dropout_and_masks_take_the_whole_model():
     assert tx.update(grads, state, model, weight=1)[0]["w"].tolist() == [3, 3]
 
 
-def test_an_nnx_module_whose_state_would_be_lost_is_refused(nnx):
+def test_an_nnx_module_whose_state_would_be_lost_raises(nnx):
     with pytest.raises(TypeError, match="scale_loss"):
         oa.value_and_grad(lambda m: 0.0, ())(nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
 

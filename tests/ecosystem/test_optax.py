@@ -41,12 +41,12 @@ SPECIAL = {
 
 def optimizers():
     """Everything that takes a learning rate first, so that a new optimizer is tested unasked."""
-    found = {}
+    actual = {}
     for name, factory in (vars(optax) | vars(contrib)).items():
         public = inspect.isfunction(factory) and not name.startswith(("_", "scale_by"))
         if public and next(iter(inspect.signature(factory).parameters), "") == "learning_rate":
-            found[name] = factory
-    return sorted((found | SPECIAL).keys() - {"dpsgd"}), found
+            actual[name] = factory
+    return sorted((actual | SPECIAL).keys() - {"dpsgd"}), actual
 
 
 NAMES, FACTORIES = optimizers()
@@ -107,7 +107,7 @@ def test_schedule_free_finds_its_state():
     assert_close(evaluated, full_batch(SGD, params, [batch]), 1e-4, start=params)
 
 
-def test_a_line_search_on_one_microbatch_is_refused_and_on_the_whole_batch_is_right():
+def test_a_line_search_on_one_microbatch_raises_and_on_the_whole_batch_is_right():
     params, batch, lbfgs = make_params(), make_batch(4), optax.lbfgs()
     tx, grad_fn = oa.accumulate(lbfgs, 2), jax.value_and_grad(mean_loss, has_aux=True)
     (value, _), grad = grad_fn(params, batch)
@@ -123,7 +123,7 @@ def test_a_line_search_on_one_microbatch_is_refused_and_on_the_whole_batch_is_ri
     )
 
 
-def test_dp_sgd_is_refused_inside_and_works_before():
+def test_dp_sgd_raises_inside_and_works_before():
     with pytest.raises(ValueError, match="per-example"):
         oa.accumulate(contrib.dpsgd(0.1, 1.0, 0.0, 0), 2).init(make_params())
     clip = contrib.differentially_private_aggregate(1.0, 0.0, key=0)

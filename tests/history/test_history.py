@@ -106,6 +106,16 @@ def test_it_survives_a_checkpoint_and_its_clock_goes_on(tmp_path, monkeypatch):
     assert restored.steps[-1].timestamp == pytest.approx(history.skips[0]["timestamp"])
 
 
+def test_a_pickled_one_resumes_its_clock(monkeypatch):
+    history, state = recorded(full(1), [(1, 1)] * 2)
+    restored = pickle.loads(pickle.dumps(history))
+    monkeypatch.setattr(
+        "optax_accum.history._history.time", type("Clock", (), {"monotonic": lambda: -5.0})
+    )
+    recorded(full(1), [(1, 1)], restored, state)
+    assert restored.steps[-1].timestamp == pytest.approx(history.steps[-1].timestamp)
+
+
 def test_going_back_replaces_what_came_after():
     history, state = recorded(full(1), [(1, 1)])
     recorded(full(1), [(2, 1), (INF, 1), (2, 1)], history, state)
@@ -139,8 +149,14 @@ def test_misuse_is_named():
         History.from_bytes(b"nonsense")
     with pytest.raises(ValueError, match="nothing to plot"):
         History().plot()
+    foreign = io.BytesIO()
+    np.savez(foreign, header='{"format": 1}')
+    with pytest.raises(ValueError, match="not from History"):
+        History.from_bytes(foreign.getvalue())
+    history, _ = recorded(full(), CALLS)
     with pytest.raises(ValueError, match="Start a new History"):
-        len(recorded(full(groups="other"), CALLS, recorded(full(), CALLS)[0])[0])
+        history.record(oa.metrics(full(groups="other").init(4.0)))
+    assert len(history) == 1
 
 
 def test_the_plot_has_its_panels_and_names_stay_text(tmp_path):

@@ -170,7 +170,7 @@ def test_findings_about_what_was_lost():
     assert (kinds(report), report.skip_rate) == ({"frequent_skips"}, 0.25)
 
 
-def test_bad_thresholds_are_refused():
+def test_bad_thresholds_raise():
     with pytest.raises(ValueError, match="explosion=nan"):
         Thresholds(explosion=NAN)
 

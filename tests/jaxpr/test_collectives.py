@@ -84,7 +84,7 @@ def test_large_weights_cost_float16_no_headroom():
     assert_close(gradient, sequence_gradient(make_params(), batch), 5e-3)
 
 
-def test_the_loop_is_refused_without_the_weight():
+def test_the_loop_raises_without_the_weight():
     tx = oa.accumulate(MEAN, 2, axis_name=("data", "seq"))
     with pytest.raises(ValueError, match=r"collective.*weight=lambda"):
         on_sequence_shards(loop(tx), tx, make_batch(4))
@@ -95,7 +95,7 @@ def test_the_weight_needs_its_reduction():
         oa.value_and_grad(sequence_loss, (), weight=1)
 
 
-def test_the_noise_scale_is_refused_where_its_samples_are_mixed():
+def test_the_noise_scale_raises_where_its_samples_are_mixed():
     tx = oa.accumulate(MEAN, 2, axis_name=("data", "seq"), track_noise=True)
     with pytest.raises(ValueError, match="track_noise"):
         on_sequence_shards(oa.make_step(sequence_loss, tx), tx, make_batch(4))

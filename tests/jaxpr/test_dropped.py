@@ -10,7 +10,7 @@ def watched(x):
     return raise_if_dropped({"new": x + 1, "other": x - 1}, x * 2, "The result is lost.")
 
 
-def test_a_report_without_any_of_its_result_is_refused():
+def test_a_report_without_any_of_its_result_raises():
     with pytest.raises(TypeError, match="The result is lost"):
         jax.jit(lambda x: watched(x)[1])(3.0)
 

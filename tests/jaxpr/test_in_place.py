@@ -53,8 +53,8 @@ def test_the_update_is_the_whole_batchs(name):
 
     params, tx = {"gain": jnp.ones(()), "table": jnp.array(TABLE)}, oa.accumulate(optax.sgd(1.0), 4)
     wanted = optax.tree.sub(params, jax.grad(loss_fn, has_aux=True)(params, TOKENS)[0])
-    found = jax.jit(oa.make_step(loss_fn, tx))(params, tx.init(params), TOKENS)[0]
-    assert_close(found, wanted, start=params)
+    actual = jax.jit(oa.make_step(loss_fn, tx))(params, tx.init(params), TOKENS)[0]
+    assert_close(actual, wanted, start=params)
 
 
 def squares(table, x):
@@ -63,8 +63,10 @@ def squares(table, x):
 
 def test_under_shard_map():
     tx = oa.accumulate(optax.sgd(1.0), 2, axis_name="data")
-    found = data_parallel(oa.make_step(squares, tx), make_mesh((2,)))(TABLE, tx.init(TABLE), TOKENS)
-    assert_close(TABLE - found[0], jax.grad(squares, has_aux=True)(jnp.array(TABLE), TOKENS)[0])
+    actual = data_parallel(oa.make_step(squares, tx), make_mesh((2,)))(
+        TABLE, tx.init(TABLE), TOKENS
+    )
+    assert_close(TABLE - actual[0], jax.grad(squares, has_aux=True)(jnp.array(TABLE), TOKENS)[0])
 
 
 def test_no_table_is_built_for_a_microbatch():
@@ -182,8 +184,8 @@ def test_a_drawn_models_backward_pass_adds_what_jax_computes(seed):
         start, one = jax.tree.leaves(params), jnp.ones(())
         return in_place.add(start, [sink] * 4, Backward.from_vjp(pull, loss), one), pull(one)
 
-    (found, grads), start = jax.device_get(both(params)), jax.device_get(jax.tree.leaves(params))
-    for x, old, grad in zip(found, start, jax.tree.leaves(grads), strict=True):
+    (actual, grads), start = jax.device_get(both(params)), jax.device_get(jax.tree.leaves(params))
+    for x, old, grad in zip(actual, start, jax.tree.leaves(grads), strict=True):
         np.testing.assert_allclose(x, old + 2 * grad, atol=2e-5 * max(abs(grad).max(), 1))
 
 
@@ -191,8 +193,8 @@ def test_a_drawn_models_backward_pass_adds_what_jax_computes(seed):
 def test_the_step_gives_a_drawn_model_the_whole_batchs_update(seed):
     (loss_fn, params), tx = drawn_model(10**6 + seed), optax.sgd(1.0)
     grads = jax.jit(jax.grad(loss_fn, has_aux=True))(params, TOKENS)[0]
-    found = jax.jit(oa.make_step(loss_fn, tx, microbatch_size=1))(params, tx.init(params), TOKENS)
-    assert_close(found[0], optax.tree.sub(params, grads), 1e-4, start=params)
+    actual = jax.jit(oa.make_step(loss_fn, tx, microbatch_size=1))(params, tx.init(params), TOKENS)
+    assert_close(actual[0], optax.tree.sub(params, grads), 1e-4, start=params)
 
 
 @pytest.mark.parametrize("view", ["itself", "rotated", "added to itself"])
@@ -205,9 +207,9 @@ def test_a_bfloat16_sum_has_the_bits_that_it_has_when_added_whole(view, monkeypa
         tx, params = oa.accumulate(optax.sgd(1.0), 8, dtype="bfloat16"), drawn_model(0)[1]
         return jax.jit(oa.make_step(loss_fn, tx))(params, tx.init(params), TOKENS)[0]
 
-    found = update()
+    actual = update()
     monkeypatch.setattr(in_place, "may_help", lambda _: False)
-    np.testing.assert_equal(*jax.device_get((found, update())))
+    np.testing.assert_equal(*jax.device_get((actual, update())))
 
 
 class Scanned(nn.Module):
@@ -244,7 +246,7 @@ def test_no_stack_is_built_for_a_microbatch(model):
         memory = step.lower(params, tx.init(params), x).compile().memory_analysis()
         return memory.temp_size_in_bytes / (16 * 64 * 64 * 4)
 
-    found = stacks()
+    actual = stacks()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(in_place, "may_help", lambda _: False)
-        assert found < stacks() - 0.7
+        assert actual < stacks() - 0.7

@@ -46,9 +46,9 @@ def check(layer, plain, mesh, tolerance=1e-5, context=True):
     with jax.set_mesh(mesh) if context else contextlib.nullcontext():
         compiled = step.lower(*arguments).compile()
     grads, _ = jax.jit(jax.grad(loss_of(plain), has_aux=True))(PARAMS, BATCH)
-    found = optax.tree.sub(PARAMS, jax.device_get(compiled(*arguments)[0]))
+    actual = optax.tree.sub(PARAMS, jax.device_get(compiled(*arguments)[0]))
     for name in (name for name in SHAPES if grads[name].any()):
-        assert_close(found[name], grads[name], tolerance)
+        assert_close(actual[name], grads[name], tolerance)
     return compiled
 
 
@@ -59,8 +59,8 @@ def attention(implementation, kind, params, x, length):
         "mask": {"mask": halves[:, None, :, None] == halves[:, None, None], "is_causal": True},
         "lengths": {"key_value_seq_lengths": length},
     }[kind]
-    found = jax.nn.dot_product_attention(*[heads] * 3, implementation=implementation, **options)
-    return found[:, :, 0]
+    actual = jax.nn.dot_product_attention(*[heads] * 3, implementation=implementation, **options)
+    return actual[:, :, 0]
 
 
 @pytest.mark.parametrize("mesh", sweep(MESHES, ["auto"]))
@@ -180,7 +180,7 @@ def test_a_shard_map_over_the_model_axis_alone(mesh, options, named):
 
 
 @pytest.mark.parametrize("shape", [(2,), (4,)])
-def test_a_map_over_the_data_axis_that_holds_the_mesh_is_refused_with_its_fix(shape):
+def test_a_map_over_the_data_axis_that_holds_the_mesh_raises_with_its_fix(shape):
     mesh = make_mesh(shape)
     with pytest.raises(ValueError, match="must leave out mesh="):
         check(mapped("data", None, mesh=mesh), product, mesh)

@@ -235,8 +235,8 @@ def test_every_product_of_scanned_layers_keeps_its_scope_and_metadata(form, dtyp
     params = TABLE, STACK, TABLE[0]
     step = oa.make_step(scanned_loss(form), SGD, microbatch_size=2, compute_dtype=dtype)
     lowered = jax.jit(step).lower(params, SGD.init(params), TOKENS)
-    products = [line for line in lowered.as_text().splitlines() if "dot_general" in line]
-    assert len(products) >= 3 and all('mine = "yes"' in line for line in products)
+    matmuls = [line for line in lowered.as_text().splitlines() if "dot_general" in line]
+    assert len(matmuls) >= 3 and all('mine = "yes"' in line for line in matmuls)
     names = set(re.findall(r'op_name="([^"]*dot_general)"', lowered.compile().as_text()))
     assert any("transpose" in name for name in names)
     assert all(name.count("my_layers") == 1 for name in names), names

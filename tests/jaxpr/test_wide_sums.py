@@ -56,8 +56,10 @@ def exact(loss_fn, params, batch):
 )
 def test_the_gradient_of_a_table_is_as_exact_as_one_rounding(kind, rows, dtype):
     (loss_fn, params), batch = language_model(kind), tokens_by_rank(rows)
-    found = step_gradient(loss_fn, params, batch, dtype)["embed"]
-    assert_close(found, exact(loss_fn, params, batch)["embed"], 6e-3 if "b" in str(dtype) else 2e-3)
+    actual = step_gradient(loss_fn, params, batch, dtype)["embed"]
+    assert_close(
+        actual, exact(loss_fn, params, batch)["embed"], 6e-3 if "b" in str(dtype) else 2e-3
+    )
 
 
 def test_value_and_grad_adds_up_a_table_in_float32():
@@ -84,8 +86,8 @@ def test_a_weight_that_is_used_a_thousand_times_gets_all_of_its_gradient(use):
     def loss_fn(w, x):
         return USES[use](w, x[0].astype(w.dtype)), 1
 
-    found = step_gradient(loss_fn, jnp.ones(()), jnp.ones((1, 1000)), jnp.bfloat16)
-    np.testing.assert_allclose(found, 1000, rtol=2**-8)
+    actual = step_gradient(loss_fn, jnp.ones(()), jnp.ones((1, 1000)), jnp.bfloat16)
+    np.testing.assert_allclose(actual, 1000, rtol=2**-8)
 
 
 def test_the_forward_pass_is_left_alone():
@@ -95,5 +97,5 @@ def test_the_forward_pass_is_left_alone():
 
     params, batch, loss = jnp.ones(()), jnp.ones((1, 1000)), jax.checkpoint(loss_fn)
     value = jax.jit(loss_fn)(params.astype(jnp.bfloat16), batch)[0] ** 0.5
-    found = step_gradient(lambda w, x: (loss(w, x)[0], 1), params, batch, jnp.bfloat16)
-    np.testing.assert_allclose(found, 2 * value * 1000, rtol=2**-7)
+    actual = step_gradient(lambda w, x: (loss(w, x)[0], 1), params, batch, jnp.bfloat16)
+    np.testing.assert_allclose(actual, 2 * value * 1000, rtol=2**-7)

@@ -77,7 +77,7 @@ def hidden(params, batch):
 
 def loss_fn(params, batch, reduction="sum", head=tied):
     where = batch["labels"] != -100
-    found = oa.map_where(
+    actual = oa.map_where(
         lambda x, y: head(params, x, y),
         hidden(params, batch),
         batch["labels"],
@@ -85,7 +85,7 @@ def loss_fn(params, batch, reduction="sum", head=tied):
         chunk_size=3,
         reduction=reduction,
     )
-    return found.sum() / where.sum(), where.sum()
+    return actual.sum() / where.sum(), where.sum()
 
 
 def all_logits(params, batch):

@@ -216,6 +216,21 @@ def test_a_step_on_trees_equals_the_padded_batch(data_axis):
     assert_close(new, optax.tree.sub(params, grads(params)), 1e-4, start=params)
 
 
+def test_too_small_a_max_length_gives_a_step_no_wrong_update():
+    tokens = np.random.default_rng(0).integers(1, 9, (2, 150))
+    table = np.random.default_rng(1).normal(size=(9, 4)).astype("f4")
+
+    def loss_fn(table, tokens, *, segment_ids, positions):
+        x, is_real = table[tokens][:, :, None], segment_ids != 0
+        y = oa.attention(x, x, x, segment_ids, max_length=8)
+        return jnp.square(y).sum((2, 3)).mean(where=is_real), is_real.sum()
+
+    buckets, tx = oa.Buckets(lambda x: x != 0, [320], 320, pack=True), optax.sgd(1.0)
+    new, _, m = jax.jit(oa.make_step(loss_fn, tx, buckets=buckets))(table, tx.init(table), tokens)
+    assert m.outcome == oa.Outcome.NONFINITE
+    np.testing.assert_array_equal(new, table)
+
+
 X, IDS = np.zeros((1, 6, 4, 8), "f4"), np.ones((1, 6), "i4")
 
 

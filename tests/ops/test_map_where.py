@@ -16,9 +16,9 @@ import optax_accum as oa
 REDUCTIONS = pytest.mark.parametrize("reduction", ["sum", None])
 
 
-def scalar(found):
+def scalar(actual):
     """It gives each number a cotangent of its own."""
-    floats = [x for x in jax.tree.leaves(found) if jnp.issubdtype(x.dtype, jnp.floating)]
+    floats = [x for x in jax.tree.leaves(actual) if jnp.issubdtype(x.dtype, jnp.floating)]
     return sum(
         (x * jnp.cos(i + jnp.arange(x.size)).reshape(x.shape)).sum() for i, x in enumerate(floats)
     )
@@ -26,17 +26,17 @@ def scalar(found):
 
 def with_gradients(mapping, head, where=WHERE, params=PARAMS, x=HIDDEN, **options):
     def run(params, x):
-        found = mapping(functools.partial(head, params), x, LABELS, where=where, **options)
-        return scalar(found), found
+        actual = mapping(functools.partial(head, params), x, LABELS, where=where, **options)
+        return scalar(actual), actual
 
     return jax.jit(jax.grad(run, (0, 1), has_aux=True))(params, x)
 
 
 def assert_plain(head, mapping=oa.map_where, chunk_size=4, **options):
-    found = with_gradients(mapping, head, chunk_size=chunk_size, **options)
+    actual = with_gradients(mapping, head, chunk_size=chunk_size, **options)
     wanted = with_gradients(plainly, head, **options)
-    chex.assert_trees_all_equal_shapes_and_dtypes(found, wanted)
-    chex.assert_trees_all_close(found, wanted, rtol=1e-5, atol=2e-5)
+    chex.assert_trees_all_equal_shapes_and_dtypes(actual, wanted)
+    chex.assert_trees_all_close(actual, wanted, rtol=1e-5, atol=2e-5)
 
 
 @REDUCTIONS
@@ -77,7 +77,7 @@ def test_the_function_sees_only_selected_entries_in_as_few_chunks_as_hold_them(r
 def test_a_mean_of_nothing_has_a_gradient_of_zero(rows, reduction):
     def loss(params, x):
         where = jnp.zeros((rows, 5), bool)
-        found = oa.map_where(
+        actual = oa.map_where(
             functools.partial(tied, params),
             x,
             LABELS[:rows],
@@ -85,16 +85,16 @@ def test_a_mean_of_nothing_has_a_gradient_of_zero(rows, reduction):
             chunk_size=4,
             reduction=reduction,
         )
-        return found.sum() / where.sum(), found
+        return actual.sum() / where.sum(), actual
 
-    grads, found = jax.jit(jax.grad(loss, (0, 1), has_aux=True))(PARAMS, HIDDEN[:rows] * np.nan)
-    assert found.shape == (() if reduction else (rows, 5))
-    assert not any(x.any() for x in jax.tree.leaves((grads, found)))
+    grads, actual = jax.jit(jax.grad(loss, (0, 1), has_aux=True))(PARAMS, HIDDEN[:rows] * np.nan)
+    assert actual.shape == (() if reduction else (rows, 5))
+    assert not any(x.any() for x in jax.tree.leaves((grads, actual)))
 
 
 def test_without_where_the_array_with_the_fewest_axes_gives_the_entries():
-    found = oa.map_where(functools.partial(tied, PARAMS), HIDDEN, LABELS, chunk_size=7)
-    assert_close(found, tied(PARAMS, HIDDEN, LABELS))
+    actual = oa.map_where(functools.partial(tied, PARAMS), HIDDEN, LABELS, chunk_size=7)
+    assert_close(actual, tied(PARAMS, HIDDEN, LABELS))
     trees = oa.map_where(
         lambda x: (x["a"] * x["b"]).sum((1, 2)), {"a": HIDDEN, "b": HIDDEN}, chunk_size=3
     )
@@ -118,10 +118,10 @@ def test_under_other_transformations(name, reduction):
 @REDUCTIONS
 def test_under_vmap_each_row_has_its_own_number_of_chunks(reduction):
     def mapping(function, *arrays, where, **options):
-        found = jax.vmap(lambda w, *x: oa.map_where(function, *x, where=w, **options))(
+        actual = jax.vmap(lambda w, *x: oa.map_where(function, *x, where=w, **options))(
             where, *arrays
         )
-        return found.sum(0) if reduction else found
+        return actual.sum(0) if reduction else actual
 
     x = np.where(WHERE[..., None], HIDDEN, np.nan)
     assert_plain(tied, mapping, chunk_size=2, x=x, reduction=reduction)
@@ -171,7 +171,7 @@ def test_memory_holds_one_chunk_and_a_sum_only_for_what_is_trained(head, reducti
 
 
 def test_one_total_takes_three_products_and_not_four():
-    def products(reduction):
+    def count_matmuls(reduction):
         def total(params, x):
             return oa.map_where(
                 functools.partial(tied, params), x, LABELS, chunk_size=4, reduction=reduction
@@ -179,7 +179,7 @@ def test_one_total_takes_three_products_and_not_four():
 
         return str(jax.make_jaxpr(jax.grad(total, (0, 1)))(PARAMS, HIDDEN)).count("dot_general")
 
-    assert (products("sum"), products(None)) == (3, 4)
+    assert (count_matmuls("sum"), count_matmuls(None)) == (3, 4)
 
 
 def test_each_entry_can_have_a_key_but_chunks_cannot_share_one():
@@ -229,7 +229,7 @@ def test_it_may_close_over_a_module(library, request):
     )
 
 
-def test_flaxs_fp8_state_is_refused():
+def test_flaxs_fp8_state_raises():
     head = nn.Dense(4, dot_general_cls=nn.Fp8DirectDotGeneralOp)
     variables = head.init(jax.random.key(0), HIDDEN[0])
     with pytest.raises(ValueError, match="FP8"):

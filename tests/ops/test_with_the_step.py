@@ -52,8 +52,8 @@ def test_whole_batch():
         return tied(params, hidden(params, BATCH), BATCH["labels"]).sum(1, where=where).std()
 
     loss = oa.whole_batch(encode, lambda params, x: x.std())
-    found = run_step(SGD, BATCH, loss, PARAMS, microbatch_size=2)[0]
-    assert_close(optax.tree.sub(PARAMS, found), jax.grad(plain)(PARAMS))
+    actual = run_step(SGD, BATCH, loss, PARAMS, microbatch_size=2)[0]
+    assert_close(optax.tree.sub(PARAMS, actual), jax.grad(plain)(PARAMS))
 
 
 CASES = [(*x, reduction) for x in np.ndindex(2, 2, 2) for reduction in ("sum", None)]
@@ -68,10 +68,10 @@ def test_sharded_jit(explicit, data_axis, split_words, reduction):
         x = jnp.tanh(2 * params["embed"].at[batch["tokens"]].get(out_sharding=rows))
         where = batch["labels"] != -100
         head = functools.partial(tied, params)
-        found = oa.map_where(
+        actual = oa.map_where(
             head, x, batch["labels"], where=where, chunk_size=3, reduction=reduction
         )
-        return found.sum() / where.sum(), where.sum()
+        return actual.sum() / where.sum(), where.sum()
 
     mesh = make_mesh((2, 2), ("data", "model"), explicit)
     rows, params = jax.P("data") if explicit else None, place(PARAMS, mesh)
@@ -79,8 +79,8 @@ def test_sharded_jit(explicit, data_axis, split_words, reduction):
         params |= place({name: PARAMS[name] for name in ("embed", "bias")}, mesh, "model")
     step = oa.make_step(loss, SGD, microbatch_size=4, data_axis="data" if data_axis else None)
     with jax.set_mesh(mesh):
-        found = jax.jit(step)(params, SGD.init(params), place(BATCH, mesh, "data"))[0]
-    assert_exact(found)
+        actual = jax.jit(step)(params, SGD.init(params), place(BATCH, mesh, "data"))[0]
+    assert_exact(actual)
 
 
 @pytest.mark.parametrize("explicit", [False, True])
@@ -105,42 +105,44 @@ def test_a_mapped_step(how, reduction):
     step = oa.make_step(functools.partial(loss_fn, reduction=reduction), tx)
     if how == "pmap":
         batch = jax.tree.map(lambda x: x.reshape(4, 2, 5), BATCH)
-        found = jax.pmap(step, "data")(*replicate((PARAMS, tx.init(PARAMS)), 4), batch)[0]
-        found = jax.tree.map(lambda x: np.asarray(x)[0], found)
+        actual = jax.pmap(step, "data")(*replicate((PARAMS, tx.init(PARAMS)), 4), batch)[0]
+        actual = jax.tree.map(lambda x: np.asarray(x)[0], actual)
     else:
         mapped = data_parallel(step, make_mesh((4,)), check_vma=how == "shard_map")
-        found = mapped(PARAMS, tx.init(PARAMS), BATCH)[0]
-    assert_exact(found)
+        actual = mapped(PARAMS, tx.init(PARAMS), BATCH)[0]
+    assert_exact(actual)
 
 
 @REDUCTIONS
-@pytest.mark.parametrize("how", ["whole", "whole, in a jit", "gathered", "split words"])
+@pytest.mark.parametrize("how", ["whole", "whole, in a jit", "gathered", "split vocabulary"])
 def test_a_shard_map_of_ones_own_whose_devices_have_unequal_work(how, reduction):
     def head(params, x, labels):
         if how == "gathered":
             params = params | {"bias": lax.all_gather(params["bias"], "data", tiled=True)}
-        if how != "split words":
+        if how != "split vocabulary":
             return (jax.jit(tied) if "jit" in how else tied)(params, x, labels)
-        words = 6 * lax.axis_index("model") + jnp.arange(6)
-        logits = x @ params["embed"][words].T + params["bias"]
-        own = jnp.exp(logits).sum(1), logits.sum(1, where=words == labels[:, None])
-        total, picked = lax.psum(own, "model")
+        local_tokens = 6 * lax.axis_index("model") + jnp.arange(6)
+        logits = x @ params["embed"][local_tokens].T + params["bias"]
+        local_sums = jnp.exp(logits).sum(1), logits.sum(1, where=local_tokens == labels[:, None])
+        total, picked = lax.psum(local_sums, "model")
         return jnp.log(total) - picked
 
-    def own(params, batch):
+    def local_sums(params, batch):
         where = batch["labels"] != -100
         x, function = hidden(params, batch), functools.partial(head, params)
-        found = oa.map_where(
+        actual = oa.map_where(
             function, x, batch["labels"], where=where, chunk_size=3, reduction=reduction
         )
-        return lax.psum(found.sum(), "data") / lax.psum(where.sum(), "data")
+        return lax.psum(actual.sum(), "data") / lax.psum(where.sum(), "data")
 
-    split = {"gathered": jax.P("data"), "split words": jax.P("model")}.get(how, jax.P())
+    split = {"gathered": jax.P("data"), "split vocabulary": jax.P("model")}.get(how, jax.P())
     specs = dict.fromkeys(PARAMS, jax.P()) | {"bias": split}, jax.P("data")
     mesh = make_mesh((4, 2), ("data", "model"))
-    grads = jax.jit(jax.grad(jax.shard_map(own, mesh=mesh, in_specs=specs, out_specs=jax.P())))
+    grads = jax.jit(
+        jax.grad(jax.shard_map(local_sums, mesh=mesh, in_specs=specs, out_specs=jax.P()))
+    )
     assert_close(jax.device_get(grads(PARAMS, BATCH)), gradient())
-    if how == "whole":  # The gradients are exchanged once, and not for each chunk.
+    if how == "whole":  # The gradients are all-reduced once, and not for each chunk.
         assert "pmax" not in str(grads.trace(PARAMS, BATCH).jaxpr)
 
 
@@ -178,9 +180,9 @@ def test_an_image_encoder_runs_only_on_the_images_that_exist_also_when_packed():
 
     buckets = oa.Buckets(lambda batch: batch["token"] > 0, (8,), 8, pack=True)
     step = jax.jit(oa.make_step(loss, SGD, buckets=buckets))
-    found, _, m = step(params, SGD.init(params), batch, np.float32(images))
+    actual, _, m = step(params, SGD.init(params), batch, np.float32(images))
     assert not m.reason
-    assert_close(optax.tree.sub(params, found), jax.grad(on_all)(jax.tree.map(jnp.array, params)))
+    assert_close(optax.tree.sub(params, actual), jax.grad(on_all)(jax.tree.map(jnp.array, params)))
 
 
 def test_each_part_of_a_step_has_a_scope_for_profiles():

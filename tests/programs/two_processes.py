@@ -167,8 +167,8 @@ def fall_back(directory):
                 if file.stat().st_size > 5000:
                     file.write_bytes(b"cut")
         with warnings.catch_warnings(record=True, action="always") as caught:
-            (found,) = checkpointer.restore([array(0)], skip_damaged=True)
-        assert (found == array(1)).all() and "Restored step 1" in str(caught[-1].message)
+            (actual,) = checkpointer.restore([array(0)], skip_damaged=True)
+        assert (actual == array(1)).all() and "Restored step 1" in str(caught[-1].message)
         checkpointer.save(2, [array(2)])
         checkpointer.discard_after(1)
         assert checkpointer.latest_step == 1

@@ -111,8 +111,8 @@ def test_a_window_that_was_not_measured_stays_out_of_the_noise_scale():
     old, new = oa.accumulate(MEAN, 3), oa.accumulate(MEAN, 3, track_noise=True)
     state = oa.carry_over(feed(old, [(50, 1)])[1][-1], new.init(0.0))
     later = [(1, 1), (2, 1), (4, 1)]
-    found = feed(new, [(1, 1), (3, 1), *later], state)[1][-1]
-    assert oa.metrics(found).noise_scale == oa.metrics(feed(new, later)[1][-1]).noise_scale
+    actual = feed(new, [(1, 1), (3, 1), *later], state)[1][-1]
+    assert oa.metrics(actual).noise_scale == oa.metrics(feed(new, later)[1][-1]).noise_scale
 
 
 def test_a_run_without_a_buffer_finishes_the_window():
@@ -178,7 +178,7 @@ def test_nnx_and_half_precision_moments(nnx):
         (oa.accumulate(ADAM, 2), 1, oa.accumulate(optax.lion(RATE), 2), "nu: expected nothing"),
     ],
 )
-def test_what_cannot_be_kept_exactly_is_refused(old, gradient, new, message):
+def test_what_cannot_be_kept_exactly_raises(old, gradient, new, message):
     with pytest.raises(ValueError, match=message):
         oa.carry_over(feed(old, [(gradient, 1)])[1][-1], new.init(jnp.zeros(())))
 
@@ -193,7 +193,7 @@ def test_misuse_is_named():
         oa.carry_over(state, ADAM.init(jnp.zeros(3)))
 
 
-def test_an_injected_setting_that_differs_is_refused_until_one_is_chosen():
+def test_an_injected_setting_that_differs_raises_until_one_is_chosen():
     old, new = (optax.inject_hyperparams(optax.sgd)(rate) for rate in (1.0, 0.1))
     tx = oa.accumulate(new, 1)
     with pytest.raises(ValueError, match=r"injected learning_rate is 1.0 in the old state"):

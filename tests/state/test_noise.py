@@ -33,11 +33,11 @@ def tracking(steps, **options):
 @pytest.mark.parametrize("options", [{}, {"reduction": "sum"}, {"drop_nonfinite": True}], ids=str)
 def test_the_estimate_is_within_15_percent_with_unequal_weights_and_a_moving_scale(options):
     keys = jax.random.split(jax.random.key(0), 5)
-    found, scales = jax.vmap(lambda k: estimate(tracking(6, **options), k, "reduction" in options))(
-        keys
-    )
+    actual, scales = jax.vmap(
+        lambda k: estimate(tracking(6, **options), k, "reduction" in options)
+    )(keys)
     assert len(np.unique(scales)) > 4
-    np.testing.assert_allclose(found, ANALYTIC, rtol=0.15)
+    np.testing.assert_allclose(actual, ANALYTIC, rtol=0.15)
 
 
 def test_each_device_is_a_sample():

@@ -1,4 +1,4 @@
-"""Our wrappers as links of Optax's combinators: equal to plain Optax, or refused."""
+"""Our wrappers as parts of Optax's combinators: equal to plain Optax, or they raise."""
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +15,13 @@ def window():
     return oa.accumulate(optax.identity(), 4)
 
 
-def injected(*links):
-    return optax.inject_hyperparams(lambda rate: optax.chain(*links, optax.sgd(rate)))(RATE)
+def injected(*transformations):
+    return optax.inject_hyperparams(lambda rate: optax.chain(*transformations, optax.sgd(rate)))(
+        RATE
+    )
 
 
-# Each takes the links that come first, which are ours or none.
+# Each takes the transformations that come first, which are ours or none.
 FOLLOWERS = {
     "adamw": lambda *x: optax.chain(*x, optax.adamw(0.01)),
     "decay": lambda *x: optax.chain(*x, optax.add_decayed_weights(0.5), optax.sgd(0.1)),
@@ -78,7 +80,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("name", REFUSED)
-def test_an_order_that_cannot_be_right_is_refused(name):
+def test_an_order_that_cannot_be_right_raises(name):
     (build, message), params = REFUSED[name], {"a": jnp.ones(2), "b": jnp.ones(2)}
     with pytest.raises(ValueError, match=message):
         oa.apply_gradients(build(), params, build().init(params), params, weight=1)
@@ -91,7 +93,7 @@ def test_frozen_parameters_may_stand_beside_a_scaler():
 
 
 @pytest.mark.parametrize("slip, meant", [("flsuh", "flush"), ("vaule", "value")])
-def test_a_misspelt_keyword_is_refused(slip, meant):
+def test_a_misspelt_keyword_raises(slip, meant):
     tx = window()
     with pytest.raises(TypeError, match=f"{slip}= would be ignored. Pass {meant}="):
         tx.update(1.0, tx.init(0.0), weight=1, **{slip: True})

@@ -76,7 +76,7 @@ def test_a_sum_that_overflows_is_skipped_though_each_part_is_finite(tx, weight):
     assert updates == [0, 0, 0, pytest.approx(-0.1, rel=1e-4)]
 
 
-def test_a_link_before_a_window_still_sees_every_microbatch():
+def test_a_transformation_before_a_window_still_sees_every_microbatch():
     tx = scaler(optax.chain(optax.scale_by_schedule(lambda n: n + 1), oa.accumulate(MEAN, 2)))
     assert feed(tx, [(1, 1), (1, 1)])[0] == [0, 1.5]
 

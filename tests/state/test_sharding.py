@@ -129,7 +129,7 @@ def test_the_step_lowers_for_accelerators_without_callbacks_or_float64(platform,
     assert "callback" not in text
 
 
-def test_parameters_with_a_reduced_spec_are_refused_by_name():
+def test_parameters_with_a_reduced_spec_raise_an_error_that_names_them():
     mesh, tx = make_mesh((2,), explicit=True), oa.accumulate(momentum(), 2)
     params = jax.device_put(make_params(), jax.NamedSharding(mesh, jax.P(reduced={"data"})))
     with jax.set_mesh(mesh), pytest.raises(ValueError, match="has a `reduced` spec"):

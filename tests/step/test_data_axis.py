@@ -45,9 +45,9 @@ def run(
     params = oa.shard_parameters(make_params() if params is None else params, mesh, "data")
     state, args = oa.init_sharded(tx, params), oa.shard_parameters(args, mesh, "data")
     with jax.set_mesh(mesh):
-        found = step(params, state, place(batch, mesh, "data"), *args, **(call or {}))
-    assert_placed_alike(found[0], params)
-    return jax.device_get(found)
+        actual = step(params, state, place(batch, mesh, "data"), *args, **(call or {}))
+    assert_placed_alike(actual[0], params)
+    return jax.device_get(actual)
 
 
 def assert_placed_alike(new, old):
@@ -89,7 +89,7 @@ PINS = [(layout, pin) for layout in LAYOUTS for pin in ("none", "spec", "concret
 @pytest.mark.parametrize(
     ("layout", "pin"), sweep(PINS, [("model first", "concrete"), ("two data axes", "explicit")])
 )
-def test_a_model_that_pins_its_activations_is_exact_and_exchanges_once(layout, pin):
+def test_a_model_that_pins_its_activations_is_exact_and_all_reduces_once(layout, pin):
     shape, names, axis = LAYOUTS[layout]
     mesh = make_mesh(shape, names, explicit=pin == "explicit")
     loss_fn = layered(
@@ -111,13 +111,13 @@ def test_a_model_that_pins_its_activations_is_exact_and_exchanges_once(layout, p
     with jax.set_mesh(mesh) if pin in ("spec", "explicit") else contextlib.nullcontext():
         step = jax.jit(oa.make_step(loss_fn, tx, microbatch_size=4, data_axis=axis))
         compiled = step.lower(*arguments).compile()
-    found = compiled(*arguments)
-    assert_placed_alike(found[:2], arguments[:2])
+    actual = compiled(*arguments)
+    assert_placed_alike(actual[:2], arguments[:2])
     grads, _ = jax.grad(layered(lambda x, _: x), has_aux=True)(start, BATCH)
-    assert_close(jax.device_get(found[0]), optax.tree.sub(start, grads), start=start)
+    assert_close(jax.device_get(actual[0]), optax.tree.sub(start, grads), start=start)
     # A device hands in its shard to be gathered, and its sum to be added. Activations are smaller.
-    own = 4 * optax.tree.size(start) / mesh.shape["model"]
-    assert Program(compiled.as_text()).bytes_in_collectives(1024) == own * (1 + 1 / 4)
+    shard_bytes = 4 * optax.tree.size(start) / mesh.shape["model"]
+    assert Program(compiled.as_text()).bytes_in_collectives(1024) == shard_bytes * (1 + 1 / 4)
 
 
 OPTIMIZERS = {
@@ -245,7 +245,7 @@ def test_the_noise_scale_is_that_of_the_devices_parts():
 
 
 @BOTH
-def test_not_even_a_scalar_is_exchanged_for_each_microbatch(explicit):
+def test_not_even_a_scalar_is_all_reduced_for_each_microbatch(explicit):
     mesh = make_mesh((4,), explicit=explicit)
     params = oa.shard_parameters(make_params(), mesh, "data")
     step = jax.jit(oa.make_step(two_terms, optax.sgd(1.0), microbatch_size=8, data_axis="data"))
@@ -276,8 +276,8 @@ def test_an_nnx_module_with_dropout_and_a_frozen_layer(nnx, explicit):
         optimizer = nnx.Optimizer(model, optax.sgd(1.0, momentum=0.9), wrt=head)
         step = nnx.jit(oa.nnx.make_step(loss_fn, microbatch_size=8, data_axis="data"))
         step(model, optimizer, place(BATCH, mesh, "data"))
-    start, found = nnx.state(plain, head), jax.device_get(nnx.state(model, head))
-    assert_close(found, optax.tree.sub(start, grads), start=start)
+    start, actual = nnx.state(plain, head), jax.device_get(nnx.state(model, head))
+    assert_close(actual, optax.tree.sub(start, grads), start=start)
     assert optimizer.step[...] == 1
     assert model.layers[2].kernel[...].addressable_data(0).shape == (3, 4)
 
@@ -289,9 +289,9 @@ def test_it_works_eagerly_on_whole_parameters_and_a_batch_on_the_host(explicit):
     params = place(make_params(), mesh)
     step = oa.make_step(mean_loss, momentum(), microbatch_size=16, data_axis="data")
     with jax.set_mesh(mesh):
-        found = step(params, oa.init_sharded(momentum(), params), BATCH)[0]
-    assert_placed_alike(found, params)
-    assert_stepped(jax.device_get(found))
+        actual = step(params, oa.init_sharded(momentum(), params), BATCH)[0]
+    assert_placed_alike(actual, params)
+    assert_stepped(jax.device_get(actual))
 
 
 @pytest.mark.parametrize("devices", sweep([1, 4], [1]))
@@ -303,8 +303,8 @@ def test_a_model_that_names_no_sharding_runs_on_an_explicit_mesh_of_any_size(dev
     start, tokens = np.arange(32, dtype="f4").reshape(8, 4), np.arange(12) % 5
     step = jax.jit(oa.make_step(loss_fn, tx, microbatch_size=4, data_axis="data"))
     table = oa.shard_parameters(start, mesh, "data")
-    found = step(table, tx.init(table), place(tokens, mesh, "data"))[0]
-    assert_close(np.asarray(found), start - jax.grad(loss_fn, has_aux=True)(start, tokens)[0])
+    actual = step(table, tx.init(table), place(tokens, mesh, "data"))[0]
+    assert_close(np.asarray(actual), start - jax.grad(loss_fn, has_aux=True)(start, tokens)[0])
 
 
 def test_one_device_gets_the_program_that_it_has_without_the_option():
@@ -351,7 +351,7 @@ def with_shard_map(params, rows):
         ),
     ],
 )
-def test_what_it_cannot_serve_is_refused(options, message):
+def test_what_it_cannot_serve_raises(options, message):
     with pytest.raises(ValueError, match=message):
         run(False, **options)
 
@@ -365,7 +365,7 @@ def test_what_it_cannot_serve_is_refused(options, message):
         ("data", 0, 8, "no argument is on a mesh"),
     ],
 )
-def test_a_bad_axis_or_batch_is_refused(axis, devices, rows, message):
+def test_a_bad_axis_or_batch_raises(axis, devices, rows, message):
     params = place(make_params(), make_mesh((devices,))) if devices else make_params()
     with pytest.raises((TypeError, ValueError), match=message):
         jax.jit(oa.make_eval_step(mean_loss, data_axis=axis))(params, make_batch(rows))

@@ -105,7 +105,7 @@ def test_each_microbatch_gets_a_key_of_its_own_and_the_same_model_state():
 @pytest.mark.parametrize(
     "options", [{"microbatch_size": 0}, {"reduction": "max"}, {"compute_dtype": "int8"}]
 )
-def test_bad_arguments_are_refused(options):
+def test_bad_arguments_raise(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         oa.make_eval_step(mean_loss, **options)
 
@@ -121,7 +121,7 @@ def test_results_of_different_steps_do_not_merge():
         a.merge(b)
 
 
-def test_values_of_unequal_width_are_padded_if_they_are_per_row_and_else_refused():
+def test_values_of_unequal_width_are_padded_if_they_are_per_row_and_else_raise():
     def evaluate(kind, width):
         def loss_fn(p, x):
             return p * x.mean(), len(x), x if kind == "concat" else x.sum(0)
@@ -149,15 +149,15 @@ def test_make_map_returns_each_rows_values_in_its_place(data_axis):
 
     params, batch = place(make_params(), make_mesh((2,))), make_batch(11)
     options = {"microbatch_size": 4, "compute_dtype": "bfloat16", "data_axis": data_axis}
-    found = jax.jit(oa.make_map(fn, **options))(params, batch, 2, key=jax.random.key(0))
-    assert found["x"].dtype == jnp.bfloat16 and len({*found["draw"].tolist()}) == 11
-    assert_close(found["x"].astype("f4"), batch["x"] @ params["body"]["w"] + 2, 1e-2)
-    np.testing.assert_array_equal(found["length"], batch["mask"].sum(1))
+    actual = jax.jit(oa.make_map(fn, **options))(params, batch, 2, key=jax.random.key(0))
+    assert actual["x"].dtype == jnp.bfloat16 and len({*actual["draw"].tolist()}) == 11
+    assert_close(actual["x"].astype("f4"), batch["x"] @ params["body"]["w"] + 2, 1e-2)
+    np.testing.assert_array_equal(actual["length"], batch["mask"].sum(1))
 
 
-def test_make_map_refuses_a_total_and_spoils_a_function_that_reads_its_padding():
+def test_make_map_raises_for_a_total_and_spoils_a_function_that_reads_its_padding():
     with pytest.raises(ValueError, match=r"The result has shape \(\) on a microbatch"):
         oa.make_map(lambda p, x: x.sum(), microbatch_size=2)(1.0, jnp.ones(4))
-    cut = oa.Buckets(lambda x: x != 0, [8], 8, pack=True)
-    mapped = oa.make_map(lambda p, x, **_: p * x / x.mean(1, keepdims=True), buckets=cut)
+    packing = oa.Buckets(lambda x: x != 0, [8], 8, pack=True)
+    mapped = oa.make_map(lambda p, x, **_: p * x / x.mean(1, keepdims=True), buckets=packing)
     assert jnp.isnan(jax.jit(mapped)(1.0, jnp.array([[4, 3, 5, 0], [1, 2, 0, 0]]))).all()

@@ -81,7 +81,7 @@ def test_results_in_the_wrong_order_are_loud():
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
-def test_a_key_that_all_microbatches_share_is_refused(make_key):
+def test_a_key_that_all_microbatches_share_raises(make_key):
     def run(choose, shape=jnp.shape, **keywords):
         def loss_fn(p, x, shared, **given):
             return p * jax.random.uniform(choose(shared, x, **given), shape(x)).mean(), len(x)
@@ -145,10 +145,12 @@ def test_every_microbatch_of_every_step_gets_a_key_of_its_own(impl):
         jax.jit(step),
         [jax.random.fold_in(jax.random.key(0, impl=impl), n) for n in range(8)],
     )
-    found = np.concatenate([step(ONE, jnp.ones(8), key=key).aux for key in keys])
-    assert len(np.unique(found, axis=0)) == 64
+    actual = np.concatenate([step(ONE, jnp.ones(8), key=key).aux for key in keys])
+    assert len(np.unique(actual, axis=0)) == 64
     if impl != "unsafe_rbg":  # These keep the keys that they always had.
-        np.testing.assert_array_equal(found[3], jax.random.key_data(jax.random.fold_in(keys[0], 3)))
+        np.testing.assert_array_equal(
+            actual[3], jax.random.key_data(jax.random.fold_in(keys[0], 3))
+        )
 
 
 def test_a_key_by_position_serves_a_batch_that_is_one_microbatch():

@@ -41,13 +41,13 @@ def test_each_microbatch_and_device_gets_a_key_of_its_own():
         (lambda p, x, model_state: (p, 1, {"m": 0}), {"model_state": {"n": 0}}, r"\['m'\]"),
     ],
 )
-def test_a_loss_or_keyword_that_would_be_misread_is_refused(loss_fn, keywords, message):
+def test_a_loss_or_keyword_that_would_be_misread_raises(loss_fn, keywords, message):
     tx = oa.accumulate(SGD, 2)
     with pytest.raises((TypeError, ValueError), match=message):
         oa.make_step(loss_fn, tx)(0.0, tx.init(0.0), jnp.ones(4), **keywords)
 
 
-def test_a_loss_that_is_reduced_over_devices_twice_or_never_is_refused():
+def test_a_loss_that_is_reduced_over_devices_twice_or_never_raises():
     def trace(axis_name, reduce):
         tx = oa.accumulate(SGD, 2, axis_name=axis_name)
         step = oa.make_step(lambda p, x: (reduce((p * x).mean()), len(x)), tx)
@@ -59,7 +59,7 @@ def test_a_loss_that_is_reduced_over_devices_twice_or_never_is_refused():
         trace(None, lambda loss: loss)
 
 
-def test_keywords_reach_the_optimizer_and_a_loss_that_might_want_them_is_refused():
+def test_keywords_reach_the_optimizer_and_a_loss_that_might_want_them_raises():
     def update(grads, state, params=None, *, value, beta):
         return value * beta, state
 

@@ -60,13 +60,13 @@ def test_wrappers_report_and_an_empty_or_overflowed_batch_moves_nothing():
         make_batch(4),
     )
     bad["x"][0] = INF
-    params, history, found = make_params(), History(), []
+    params, history, actual = make_params(), History(), []
     state = tx.init(params)
     for batch in [good, make_batch(4, lengths=[0] * 4), bad, good]:
         params, state, m = step(params, state, batch)
         history.record(m)
-        found.append(oa.Outcome(int(m.outcome)).name)
-    assert found == ["APPLIED", "EMPTY", "NONFINITE", "APPLIED"]
+        actual.append(oa.Outcome(int(m.outcome)).name)
+    assert actual == ["APPLIED", "EMPTY", "NONFINITE", "APPLIED"]
     assert_close(params, full_batch(momentum(), make_params(), [good] * 2), 1e-2, make_params())
     assert m.precision.loss_scale == 4 and m.weight == good["mask"].sum()
     assert m.accumulation is m.window is m.lifetime_weight is m.total_rejected is None
@@ -89,12 +89,12 @@ def test_float64_parameters_are_added_up_in_float64():
         (optax.chain(optax.clip(1.0), oa.dynamic_loss_scale(SGD)), "must come first"),
     ],
 )
-def test_what_would_not_step_once_on_the_whole_batch_is_refused(tx, message):
+def test_what_would_not_step_once_on_the_whole_batch_raises(tx, message):
     with pytest.raises((TypeError, ValueError), match=message):
         run_step(tx, make_batch(4), microbatch_size=2)
 
 
-def test_devices_that_would_train_by_themselves_are_refused():
+def test_devices_that_would_train_by_themselves_raise():
     step = oa.make_step(mean_loss, SGD, microbatch_size=1)
     params, mesh = make_params(), make_mesh((2,))
     with pytest.raises(ValueError, match="train by itself"):
@@ -147,7 +147,7 @@ def test_nnx_casts_and_counts_only_applied_updates(nnx):
 
 
 @pytest.mark.parametrize("tx", [SGD, oa.accumulate(SGD, 1)])
-def test_replicas_that_would_never_meet_are_refused(tx):
+def test_replicas_that_would_never_meet_raise(tx):
     step = oa.make_step(lambda p, x: (p * x.mean(), len(x)), tx, microbatch_size=1)
     with pytest.raises(ValueError, match="each device would train by itself"):
         jax.pmap(lambda x: step(1.0, tx.init(1.0), x))(jnp.ones((1, 2)))

@@ -240,10 +240,10 @@ def test_the_update_with_data_axis_is_the_full_batchs(seed):
     tx, replays = (momentum(), 0) if case["plain"] else (tx, 2 * case["replay"])
     # The part "sliced" needs every position, so these buckets only sort the rows.
     buckets = oa.Buckets(lambda x: x["mask"].sum(1), (POSITIONS,), 8 * POSITIONS)
-    cut = {"buckets": buckets} if case["buckets"] else {"microbatch_size": 8}
+    split = {"buckets": buckets} if case["buckets"] else {"microbatch_size": 8}
     dtype = "f4" if case["compute_dtype"] else None
     step = oa.make_step(
-        loss_fn, tx, data_axis=axis, max_replays=replays, compute_dtype=dtype, **cut
+        loss_fn, tx, data_axis=axis, max_replays=replays, compute_dtype=dtype, **split
     )
     placed = oa.shard_parameters(params, mesh, axis) if case["split"] else place(params, mesh)
     rows = place(jax.tree.map(np.concatenate, batch), mesh, axis)

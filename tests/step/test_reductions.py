@@ -94,7 +94,7 @@ def test_a_reduction_is_the_one_asked_for_and_does_not_wrap(values, reduction, e
 
 
 @pytest.mark.parametrize("reduction", [{"x": jnp.std}, jnp.std, lambda aux: {"x": jnp.std}])
-def test_any_other_function_as_a_reduction_is_refused(reduction):
+def test_any_other_function_as_a_reduction_raises(reduction):
     with pytest.raises(ValueError, match="'mean', 'sum', 'max' or 'min'"):
         aux_of(np.ones(2), reduction)
 
@@ -149,13 +149,13 @@ def trace_aux(aux, **options):
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_mean_over_unrelated_rows_is_refused_and_a_coincidence_is_not():
+def test_a_mean_over_unrelated_rows_raises_and_a_coincidence_does_not():
     with pytest.raises(ValueError, match=r"aux\['x'\] has one entry for each row"):
         trace_aux(lambda x: x)
     assert trace_aux(lambda x: jnp.full(3, x.sum())) == trace_aux(lambda x: x.reshape(3)) == (3,)
 
 
-def test_concat_refuses_what_is_not_per_row():
+def test_concat_raises_for_what_is_not_per_row():
     with pytest.raises(ValueError, match=r"aux\['x'\] has shape \(\) on a microbatch of 3 rows"):
         trace_aux(jnp.sum, aux_reduction="concat")
 

@@ -20,12 +20,12 @@ def scaled(scale, **config):
 def test_replay_applies_the_update_that_a_low_enough_scale_would_have_given():
     batch = make_batch(6)
     params, _, m = run_step(scaled(2.0**24), batch, max_replays=20)
-    found = float(m.precision.loss_scale)
+    actual = float(m.precision.loss_scale)
     assert m.outcome == oa.Outcome.APPLIED
-    assert m.replays == m.precision.total_skipped == 24 - np.log2(found) > 0
+    assert m.replays == m.precision.total_skipped == 24 - np.log2(actual) > 0
     assert (m.accumulation.total_micro_batches, int(m.lifetime_weight)) == (2, batch["mask"].sum())
-    assert run_step(scaled(2 * found), batch)[2].outcome == oa.Outcome.NONFINITE
-    assert_close(params, run_step(scaled(found), batch)[0], 1e-6, start=make_params())
+    assert run_step(scaled(2 * actual), batch)[2].outcome == oa.Outcome.NONFINITE
+    assert_close(params, run_step(scaled(actual), batch)[0], 1e-6, start=make_params())
 
 
 @pytest.mark.parametrize(("floor", "replays"), [(1.0, 3), (512.0, 1)])

@@ -154,7 +154,7 @@ def test_counting_costs_no_forward_pass_unless_the_weights_need_one():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("devices", [1, 4])
-def test_an_open_window_is_refused_and_kept(devices):
+def test_an_open_window_raises_and_is_kept(devices):
     params, batch, mesh = make_params(), make_data(), make_mesh((devices,))
     inner = oa.dynamic_loss_scale(SGD, compute_dtype=jnp.float32)
     tx = oa.accumulate(inner, 2, axis_name="data" if devices > 1 else None)

@@ -220,7 +220,7 @@ def test_parameters_are_cast_once_a_window():
         ),
     ],
 )
-def test_bad_arguments_are_refused(tx, options, message):
+def test_bad_arguments_raise(tx, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         run_step(tx, make_batch(4), **options)
 

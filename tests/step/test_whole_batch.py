@@ -257,7 +257,7 @@ def test_mistakes_are_named(encode, loss, reduction, message):
 
 
 @pytest.mark.slow
-def test_uses_that_would_be_wrong_are_refused():
+def test_uses_that_would_be_wrong_raise():
     with pytest.raises(TypeError, match="one microbatch only"):
         run(lambda *args: LOSSES["cox"](*args))
     for option in ("track_noise", "drop_nonfinite"):

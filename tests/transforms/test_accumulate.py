@@ -194,7 +194,7 @@ def test_float64_is_kept_throughout():
         ({"noise_decay": 1.0}, "noise_decay=1.0"),
     ],
 )
-def test_bad_arguments_are_refused(arguments, message):
+def test_bad_arguments_raise(arguments, message):
     with pytest.raises(ValueError, match=message):
         oa.accumulate(MEAN, **{"accumulation_steps": 2, **arguments})
 
@@ -217,13 +217,13 @@ def test_inner_must_be_a_transformation():
         ({"weight": 1, "flush": np.ones(3, bool)}, ValueError, "`flush`"),
     ],
 )
-def test_bad_keywords_are_refused(keywords, error, message):
+def test_bad_keywords_raise(keywords, error, message):
     tx = oa.accumulate(MEAN, 2)
     with pytest.raises(error, match=message):
         tx.update(1.0, tx.init(0.0), **keywords)
 
 
-def test_a_half_precision_weight_is_refused():
+def test_a_half_precision_weight_raises():
     with pytest.raises(TypeError, match="4099"):
         feed(oa.accumulate(MEAN, 2), [(1, jnp.bfloat16(4099))])
 
@@ -238,7 +238,7 @@ def test_mismatched_gradients_are_named_by_path(steps):
         assert path in str(error.value)
 
 
-def test_a_state_from_another_configuration_is_refused():
+def test_a_state_from_another_configuration_raises():
     tx = oa.accumulate(MEAN, 2)
     with pytest.raises(ValueError, match="stores no sum"):
         tx.update(1.0, oa.accumulate(MEAN, 1).init(0.0), weight=1)

@@ -153,7 +153,7 @@ def test_flush_works_under_shard_map():
     assert_close(jax.jit(flush)(state)[0], jax.grad(mean_loss, has_aux=True)(params, batch)[0])
 
 
-def test_gradients_that_shard_map_has_summed_are_refused():
+def test_gradients_that_shard_map_has_summed_raise():
     tx = oa.accumulate(MEAN, 1, reduction="sum", axis_name="data")
 
     def total(prepare):

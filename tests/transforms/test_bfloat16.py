@@ -58,7 +58,7 @@ WAYS = ["loop", "fused", "loop, axis_name", "fused, axis_name", "data_axis", "da
 
 
 @pytest.mark.parametrize("way", sweep(WAYS, quick=["fused", "loop, axis_name", "data_axis"]))
-def test_each_path_is_unbiased_over_many_windows_and_exchanges_in_float32(way):
+def test_each_path_is_unbiased_over_many_windows_and_all_reduces_in_float32(way):
     """The batch is the same each time, so random bits that came again would show as a bias."""
     rows = np.float32(np.random.default_rng(0).normal(1, 1, (16, 96)))
     params, mesh = jnp.zeros(96), make_mesh((4,), explicit="explicit" in way)
@@ -87,8 +87,8 @@ def test_each_path_is_unbiased_over_many_windows_and_exchanges_in_float32(way):
         step = jax.shard_map(step, mesh=mesh, in_specs=(*specs, jax.P("data")), out_specs=specs)
     step, wanted = jax.jit(step), -np.float64(rows).mean(0)
     text = step.lower(params, state, batch).compile().as_text()
-    exchanged = re.findall(r"(\w+)\[(?:1,)?96\][^=]* all-reduce\(", text)
-    assert set(exchanged) == ({"f32"} if "axis" in way else set())
+    reduced_dtypes = re.findall(r"(\w+)\[(?:1,)?96\][^=]* all-reduce\(", text)
+    assert set(reduced_dtypes) == ({"f32"} if "axis" in way else set())
 
     once = step(params, state, batch)[0]
     assert 1e-3 < np.linalg.norm(once - wanted) / np.linalg.norm(wanted) < 1e-2
@@ -106,8 +106,8 @@ def test_devices_add_up_what_bfloat16_could_not():
     def mean(grad):
         return tx.update(grad, tx.init(grad), weight=1)[0]
 
-    found = jax.vmap(mean, axis_name="data")(jnp.array([256.0, 1.0, -256.0, 0.0]))
-    assert found.tolist() == [0.25] * 4
+    actual = jax.vmap(mean, axis_name="data")(jnp.array([256.0, 1.0, -256.0, 0.0]))
+    assert actual.tolist() == [0.25] * 4
 
 
 def test_all_three_paths_give_the_same_bits_with_mixed_dtypes():
@@ -131,7 +131,7 @@ def test_all_three_paths_give_the_same_bits_with_mixed_dtypes():
 
 
 @pytest.mark.slow
-def test_parameters_that_shard_map_splits_are_rounded_and_not_refused():
+def test_parameters_that_shard_map_splits_are_rounded_without_an_error():
     mesh, tx = make_mesh((4,)), both(optax.sgd(2.0**-8), 1, axis_name="data")
     params = place(jnp.ones(4096, HALF), mesh, "data")
 
@@ -145,9 +145,9 @@ def test_parameters_that_shard_map_splits_are_rounded_and_not_refused():
         in_specs=(*specs, jax.P("data")),
         out_specs=specs,
     )
-    found = np.float64(jax.jit(step)(params, tx.init(params), jnp.full(4, 0.5))[0]).reshape(4, -1)
-    assert found.mean() == pytest.approx(1 - 2.0**-9, abs=1e-4)
-    assert abs(np.corrcoef(found) - np.eye(4)).max() < 0.1
+    actual = np.float64(jax.jit(step)(params, tx.init(params), jnp.full(4, 0.5))[0]).reshape(4, -1)
+    assert actual.mean() == pytest.approx(1 - 2.0**-9, abs=1e-4)
+    assert abs(np.corrcoef(actual) - np.eye(4)).max() < 0.1
 
 
 @pytest.mark.slow
@@ -168,8 +168,8 @@ def test_the_steps_other_options_give_the_whole_batchs_update(option):
     tx = oa.accumulate(inner, 2, dtype=HALF, axis_name="data" if option == "mapped" else None)
     step = oa.make_step(loss_fn, tx, **options)
     step = data_parallel(step, make_mesh((2,))) if option == "mapped" else jax.jit(step)
-    found = step(params, tx.init(params), batch)[0]
-    assert_close(found, full_batch(momentum(), params, [batch]), 1e-2, start=params)
+    actual = step(params, tx.init(params), batch)[0]
+    assert_close(actual, full_batch(momentum(), params, [batch]), 1e-2, start=params)
 
 
 def test_complex_leaves_and_fp8_state_are_not_rounded():
@@ -196,9 +196,9 @@ def test_a_resume_in_mid_window_is_exact_on_another_mesh(tmp_path):
 
     with Checkpointer(tmp_path) as checkpointer:
         checkpointer.save(3, go_on(start("data"), grads[:3]))
-        found = go_on(checkpointer.restore(start(None, "data")), grads[3:])
+        actual = go_on(checkpointer.restore(start(None, "data")), grads[3:])
     wanted = go_on((params, tx.init(params)), grads)
-    chex.assert_trees_all_equal(*jax.device_get((found, wanted)))
+    chex.assert_trees_all_equal(*jax.device_get((actual, wanted)))
 
 
 @pytest.mark.slow
@@ -210,8 +210,8 @@ def test_per_device_sums_finish_on_one_device(tmp_path):
     with Checkpointer(tmp_path) as checkpointer:
         checkpointer.save(1, state)
         state = checkpointer.restore(one.init(params))
-    found, _ = jax.jit(micro_step(one))(params, state, take(batch, slice(4, 8)))
-    assert_close(found, full_batch(momentum(), params, [batch]), 1e-2, start=params)
+    actual, _ = jax.jit(micro_step(one))(params, state, take(batch, slice(4, 8)))
+    assert_close(actual, full_batch(momentum(), params, [batch]), 1e-2, start=params)
 
 
 def test_a_saved_run_moves_to_bfloat16_and_back_in_mid_window(tmp_path):

@@ -1,4 +1,4 @@
-"""Any cut of a batch into ragged microbatches gives the full batch's update."""
+"""Any split of a batch into ragged microbatches gives the full batch's update."""
 
 import itertools
 
@@ -26,7 +26,7 @@ import optax_accum as oa
 ROWS, STEPS = 12, 5
 
 
-def cut(batch, rng):
+def split(batch, rng):
     """Deals the rows to microbatches at random, so that some get many and some get none."""
     owner = rng.choice(STEPS, ROWS, p=rng.dirichlet(np.full(STEPS, 0.5)))
     return [batch | {"mask": batch["mask"] & (owner == i)[:, None]} for i in range(STEPS)]
@@ -54,9 +54,9 @@ def runner(mode, tx, loss_fn):
         ]
 
     def vmap(params, parts):
-        # The other lane sees the data in another order, so the lanes' branches differ.
-        lanes = jax.vmap(scan, (None, 0))(params, stack([stack(parts), stack(parts[::-1])]))
-        return jax.tree.map(lambda x: x[0], lanes)
+        # The other replica sees the data in another order, so the replicas' branches differ.
+        replicas = jax.vmap(scan, (None, 0))(params, stack([stack(parts), stack(parts[::-1])]))
+        return jax.tree.map(lambda x: x[0], replicas)
 
     return {"scan": lambda p, parts: scan(p, stack(parts)), "vmap": vmap}.get(mode, loop)
 
@@ -74,7 +74,7 @@ QUICK = [
 
 
 @pytest.mark.parametrize(("mode", "dtype", "variant"), sweep(CUTS, QUICK))
-def test_any_cut_gives_the_full_batch_update(mode, dtype, variant):
+def test_any_split_gives_the_full_batch_update(mode, dtype, variant):
     dtype, tolerance = {"float32": (np.float32, 1e-5), "float64": (np.float64, 1e-12)}[dtype]
     with jax.enable_x64(dtype == np.float64):
         inner, options, loss_fn = momentum(), {}, mean_loss
@@ -88,7 +88,7 @@ def test_any_cut_gives_the_full_batch_update(mode, dtype, variant):
         for seed in range(1 if mode == "eager" else 8):
             rng, params = np.random.default_rng(seed), make_params(seed, dtype)
             batches = [make_batch(ROWS, 2 * seed + i, dtype) for i in range(2)]
-            result = run(params, [part for batch in batches for part in cut(batch, rng)])
+            result = run(params, [part for batch in batches for part in split(batch, rng)])
             assert_close(result, full_batch(momentum(), params, batches), tolerance, start=params)
 
 

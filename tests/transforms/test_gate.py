@@ -180,7 +180,7 @@ def test_apply_gradients_is_update_and_then_apply_updates(tx, jit):
 
 
 @pytest.mark.parametrize("tx", [optax.sgd(1.0), oa.accumulate(optax.sgd(1.0), 1)])
-def test_apply_gradients_hands_back_what_has_no_gradient(tx):
+def test_apply_gradients_returns_what_has_no_gradient(tx):
     params, grads = {"w": 3.0, "f": abs, "ids": np.arange(2)}, {"w": 1.0, "f": None, "ids": None}
     new, _ = oa.apply_gradients(tx, grads, tx.init(grads), params, weight=1)
     assert (new["w"], new["f"]) == (2, abs)

@@ -28,12 +28,12 @@ LABELS = {"body": "a", "head": "b"}
 )
 def test_the_warning_names_the_fix_and_is_silent_where_it_is_used(inner, warns):
     params = optax.tree.cast(make_params(), HALF)
-    with warnings.catch_warnings(record=True, action="always") as found:
+    with warnings.catch_warnings(record=True, action="always") as actual:
         jax.eval_shape(oa.accumulate(inner, 2).init, params)
         step = oa.make_step(mean_loss, inner, microbatch_size=2)
         jax.eval_shape(lambda: step(params, inner.init(params), make_batch(4)))
-    assert all("stochastic_rounding" in str(x.message) for x in found)
-    assert [f"'{warns}'" in str(x.message) for x in found] == [True] * 2 * bool(warns)
+    assert all("stochastic_rounding" in str(x.message) for x in actual)
+    assert [f"'{warns}'" in str(x.message) for x in actual] == [True] * 2 * bool(warns)
 
 
 def test_bad_input_names_its_fix():
@@ -67,7 +67,7 @@ def apply(tx, params=MIXED):
         (oa.stochastic_rounding(optax.adam(0.1, mu_dtype=HALF)), "mu_dtype"),
     ],
 )
-def test_a_loop_refuses_what_would_be_rounded_to_the_nearest_number(tx, message):
+def test_a_loop_raises_for_what_would_be_rounded_to_the_nearest_number(tx, message):
     with pytest.raises(ValueError, match=message):
         apply(tx)
 
@@ -79,7 +79,7 @@ def test_a_loop_refuses_what_would_be_rounded_to_the_nearest_number(tx, message)
         oa.accumulate(optax.chain(optax.trace(0.9), ROUNDING), 2, dtype=HALF),
     ],
 )
-def test_a_link_before_it_that_rounds_nothing_is_allowed(tx):
+def test_a_transformation_before_it_that_rounds_nothing_is_allowed(tx):
     np.testing.assert_allclose(apply(tx)["half"].astype("f4"), 0.9, atol=2**-8)
 
 
@@ -92,16 +92,16 @@ def test_metrics_and_the_fused_step_refuse_it_too():
         jax.eval_shape(step, params, tx.init(params), make_batch(4))
 
 
-def test_a_float8_parameter_that_is_trained_is_refused():
+def test_a_float8_parameter_that_is_trained_raises():
     with pytest.raises(ValueError, match="float8_e4m3fn, in which nearly all updates round away"):
         apply(oa.stochastic_rounding(optax.sgd(0.01)), jnp.ones(4, jnp.float8_e4m3fn))
 
 
 def test_two_leaves_whose_paths_read_alike_draw_bits_of_their_own():
     x, tx = jnp.ones(4096, HALF), oa.stochastic_rounding(optax.sgd(2.0**-9))
-    found = apply(tx, {"a/b": x, "a": {"b": x}})
-    assert abs(np.corrcoef(np.float32([found["a/b"], found["a"]["b"]]))[0, 1]) < 0.06
-    np.testing.assert_array_equal(found["a"]["b"], apply(tx, {"a": {"b": x}})["a"]["b"])
+    actual = apply(tx, {"a/b": x, "a": {"b": x}})
+    assert abs(np.corrcoef(np.float32([actual["a/b"], actual["a"]["b"]]))[0, 1]) < 0.06
+    np.testing.assert_array_equal(actual["a"]["b"], apply(tx, {"a": {"b": x}})["a"]["b"])
 
 
 @pytest.mark.slow
@@ -111,9 +111,9 @@ def test_the_memory_of_init_grows_in_proportion_to_the_leaves():
         params = [jnp.ones(2, HALF)] * leaves
         tracemalloc.start()
         oa.stochastic_rounding(optimizer).init(params)
-        found = tracemalloc.get_traced_memory()[1]
+        actual = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        return found
+        return actual
 
     assert peak(1200) < 5 * peak(300)
 
@@ -134,7 +134,7 @@ def by_dtype(tree):
         optax.partition({"bfloat16": optax.adam(0.1), "float32": optax.lion(0.1)}, by_dtype),
     ],
 )
-def test_a_mask_that_reads_dtypes_is_refused(optimizer):
+def test_a_mask_that_reads_dtypes_raises(optimizer):
     for params in (MIXED, optax.tree.cast(MIXED, HALF)):
         with pytest.raises(ValueError, match="pass the mask as a tree"):
             oa.accumulate(oa.stochastic_rounding(optimizer), 2).init(params)
@@ -146,7 +146,7 @@ def test_the_same_mask_as_a_tree_decays_what_it_names():
     assert np.all(params["half"] == 0.5) and np.all(params["norm"] == 1)
 
 
-def test_what_cannot_work_is_refused_inside_our_wrappers_too():
+def test_what_cannot_work_raises_inside_our_wrappers_too():
     for optimizer in (optax.contrib.dog(), optax.contrib.dowg(), optax.contrib.prodigy()):
         with pytest.raises(ValueError, match="count the noise"):
             oa.stochastic_rounding(optimizer).init(MIXED)

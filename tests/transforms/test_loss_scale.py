@@ -112,8 +112,11 @@ def test_alone_it_takes_padding_for_no_step():
 
 
 @pytest.mark.parametrize("link", [optax.chain, lambda tx: optax.named_chain(("scaler", tx))])
-def test_the_first_link_of_a_chain_counts_as_first(link):
-    assert feed(oa.accumulate(link(scaler(init_scale=8.0)), 2), [(8, 1), (40, 3)])[0] == [0, 4]
+def test_the_first_transformation_of_a_chain_counts_as_first(transformation):
+    assert feed(oa.accumulate(transformation(scaler(init_scale=8.0)), 2), [(8, 1), (40, 3)])[0] == [
+        0,
+        4,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -127,7 +130,7 @@ def test_the_first_link_of_a_chain_counts_as_first(link):
         (oa.skip_spikes(oa.accumulate(MEAN, 2)), "partial"),
     ],
 )
-def test_a_wrong_order_is_refused_at_init(tx, message):
+def test_a_wrong_order_raises_at_init(tx, message):
     with pytest.raises(ValueError, match=message):
         tx.init(make_params())
 
@@ -147,12 +150,12 @@ def test_a_wrong_order_is_refused_at_init(tx, message):
         ({"hysteresis": 1.5}, "hysteresis=1.5"),
     ],
 )
-def test_a_bad_config_is_refused(config, message):
+def test_a_bad_config_raises(config, message):
     with pytest.raises(ValueError, match=message):
         oa.LossScaleConfig(**config)
 
 
-def test_bad_arguments_are_refused():
+def test_bad_arguments_raise():
     with pytest.raises(TypeError, match="LossScaleConfig"):
         oa.dynamic_loss_scale(MEAN, 1024.0)
     with pytest.raises(ValueError, match="compute_dtype=int8"):
@@ -169,17 +172,17 @@ def test_the_config_is_a_value_whose_bounds_hold_the_first_scale():
         config.init_scale = 1.0
 
 
-def test_other_links_get_only_the_documented_keywords():
+def test_other_transformations_get_only_the_documented_keywords():
     seen = set()
 
     def spy(grads, state, params=None, **keywords):
         seen.update(keywords)
         return grads, state
 
-    link = optax.GradientTransformationExtraArgs(optax.init_empty_state, spy)
+    transformation = optax.GradientTransformationExtraArgs(optax.init_empty_state, spy)
     for tx in (
-        oa.accumulate(optax.chain(scaler(), link), 2),
-        scaler(optax.chain(link, oa.accumulate(MEAN, 2))),
+        oa.accumulate(optax.chain(scaler(), transformation), 2),
+        scaler(optax.chain(transformation, oa.accumulate(MEAN, 2))),
     ):
         jax.eval_shape(lambda tx=tx: oa.flush(tx, tx.update(1.0, tx.init(0.0), weight=1)[1]))
     assert seen == {"weight", "value", "flush", "optax_accum"}

@@ -119,6 +119,6 @@ def test_rates_are_the_third_updates_and_never_guessed(inner, rates, expected):
         ({"learning_rates": [0.1, 0.2]}, "a schedule or a dict"),
     ],
 )
-def test_bad_arguments_are_refused_at_init(arguments, message):
+def test_bad_arguments_raise_at_init(arguments, message):
     with pytest.raises(ValueError, match=message):
         oa.track_norms(optax.identity(), **arguments).init(make_params())

@@ -34,14 +34,14 @@ def run(wrappers):
     tx, params = optax.sgd(0.5, momentum=0.5), jnp.ones(())
     for wrap in reversed(wrappers):
         tx = wrap(tx)
-    state, found = tx.init(params), []
+    state, actual = tx.init(params), []
     apply = jax.jit(functools.partial(oa.apply_gradients, tx))
     calls = [(8.0, False), (24.0, False), (INF, False), (16.0, True), (INF, True), (4.0, False)]
     for grad, flush in calls:
         params, state = apply(grad, state, params, weight=2, value=1.0, flush=flush)
-        found.append((params, oa.metrics(state).flat()))
+        actual.append((params, oa.metrics(state).flat()))
     updates, state = oa.flush(tx, state, params)
-    return found, updates, oa.metrics(state).flat()
+    return actual, updates, oa.metrics(state).flat()
 
 
 @functools.cache

@@ -41,23 +41,23 @@ def test_the_mean_of_many_roundings_is_exact_for_updates_of_any_size():
     ratios = [*rng.choice([-1, 1], 200) * 10.0 ** rng.uniform(-4, 4, 200), *rng.normal(-1, 0.1, 40)]
     moves = np.float32(starts * ratios)
     tiled = np.ones((draws, 1), np.float32)
-    found = exact(train(AS_GIVEN, HALF(starts * tiled), moves * tiled)[0])
+    actual = exact(train(AS_GIVEN, HALF(starts * tiled), moves * tiled)[0])
     wanted = starts + moves
     last_bit = 2.0 ** (np.floor(np.log2(np.maximum(abs(wanted), abs(moves)))) - 7)
-    assert (abs(found - wanted) < 3 * last_bit).all()
-    errors = (found.mean(0) - wanted) / (found.std(0) + 1e-3 * last_bit) * draws**0.5
+    assert (abs(actual - wanted) < 3 * last_bit).all()
+    errors = (actual.mean(0) - wanted) / (actual.std(0) + 1e-3 * last_bit) * draws**0.5
     assert abs(errors).max() < 4.5
     small = abs(np.array(ratios)) < 0.4
-    assert (abs(found - wanted) < last_bit)[:, small].all()
+    assert (abs(actual - wanted) < last_bit)[:, small].all()
 
 
 def test_thousands_of_updates_far_below_the_last_bit_add_up():
     params, sgd = jnp.ones(4096, HALF), optax.sgd(1e-5)  # The last bit is 400 times that.
     assert (train(sgd, params, params, 5000)[0] == 1).all()
-    found = exact(train(oa.stochastic_rounding(sgd), params, params, 5000)[0])
-    assert found.mean() == pytest.approx(0.95, abs=1e-3)
+    actual = exact(train(oa.stochastic_rounding(sgd), params, params, 5000)[0])
+    assert actual.mean() == pytest.approx(0.95, abs=1e-3)
     # As for independent draws. Bits that came again at each step would spread far more.
-    assert found.std() == pytest.approx((0.05 * 2.0**-8) ** 0.5, rel=0.05)
+    assert actual.std() == pytest.approx((0.05 * 2.0**-8) ** 0.5, rel=0.05)
 
 
 def test_adams_second_moment_decays():
@@ -80,9 +80,11 @@ def test_leaves_seeds_and_moments_round_independently():
         )
         return exact(jax.tree.leaves((moved, oa.inner_state(state))))
 
-    found = np.array([*draws(0), *draws(1)])
-    found = np.concatenate([found[:, 1:], found[:1, :-1]])  # And each element with its neighbour.
-    assert abs(np.corrcoef(found) - np.eye(9)).max() < 0.03
+    actual = np.array([*draws(0), *draws(1)])
+    actual = np.concatenate(
+        [actual[:, 1:], actual[:1, :-1]]
+    )  # And each element with its neighbour.
+    assert abs(np.corrcoef(actual) - np.eye(9)).max() < 0.03
 
 
 def test_infinities_nans_and_the_largest_numbers_keep_their_meaning():
@@ -129,9 +131,9 @@ def test_any_optimizer_moves_as_it_does_in_float32(name):
     rng, optimizer = np.random.default_rng(0), OPTIMIZERS[name]()
     start, grads = (HALF(rng.normal(size=(64, 256))) for _ in range(2))
     wanted = train(optimizer, *(x.astype(jnp.float32) for x in (start, grads)), 30)[0]
-    found = train(oa.stochastic_rounding(optimizer), start, grads, 30)[0]
-    found, wanted = (exact(x) - exact(start) for x in (found, wanted))
-    assert np.vdot(found, wanted) / np.vdot(wanted, wanted) == pytest.approx(1, abs=0.04)
+    actual = train(oa.stochastic_rounding(optimizer), start, grads, 30)[0]
+    actual, wanted = (exact(x) - exact(start) for x in (actual, wanted))
+    assert np.vdot(actual, wanted) / np.vdot(wanted, wanted) == pytest.approx(1, abs=0.04)
 
 
 @pytest.mark.parametrize(

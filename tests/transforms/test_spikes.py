@@ -77,7 +77,7 @@ def test_a_poisoned_batch_wrecks_a_plain_run_and_not_a_guarded_one():
     "options",
     [{"threshold": 0}, {"warmup_steps": 0}, {"max_norm": NAN}, {"decay": 1}, {"patience": 0}],
 )
-def test_bad_arguments_are_refused(options):
+def test_bad_arguments_raise(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         oa.skip_spikes(optax.identity(), **options)
 

@@ -117,7 +117,7 @@ def test_devices_take_the_largest_and_so_does_fold(variables):
     assert history(fold(jax.jit(jax.vmap(add, axis_name="data"))(PADDED[:, None])).buffer)[0] == 8
 
 
-def test_a_scale_that_moves_is_refused(variables):
+def test_a_scale_that_moves_raises(variables):
     with pytest.raises(ValueError, match="clip unnoticed"):
         oa.dynamic_loss_scale(OPTIMIZER).init(variables)
 
