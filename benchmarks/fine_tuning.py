@@ -1,6 +1,7 @@
 """What packing, `map_where` and `prefix` save on SmolLM2, with LoRA in float32."""
 
 import argparse
+import dataclasses
 import functools
 from typing import Any
 
@@ -54,6 +55,15 @@ def chat(rounds: int) -> Json:
 
         return oa.make_step(mean, optimizer(), **split)
 
+    def token_losses(lora: Any, rows: Any, base: Any, *, segment_ids: Any, positions: Any) -> Any:
+        attend = policies.attention(segment_ids, max_length=LENGTH)
+        x = smollm.hidden(base, rows["tokens"], positions, attend, lora)[:, :-1]
+        head, labels = functools.partial(heads.token_losses, base["embed"]), rows["labels"][:, 1:]
+        return oa.map_where(head, x, labels, where=labels >= 0, chunk_size=CHUNK)
+
+    def token_mean(lora: Any, losses: jax.Array, base: Any, batch: Any) -> jax.Array:
+        return losses.mean(where=batch["labels"][:, 1:] >= 0)
+
     packed = oa.Buckets(lambda x: x["tokens"] != smollm.PAD, [POSITIONS // 2], POSITIONS, pack=True)
     steps = {
         "optax.microbatch": peer(
@@ -62,6 +72,12 @@ def chat(rounds: int) -> Json:
         "make_step, map_where": fused(heads.selected, microbatch_size=POSITIONS // LENGTH),
         "make_step, packed": fused(heads.all_logits, buckets=packed),
         "make_step, both": fused(heads.selected, buckets=packed),
+        "make_step, both, as whole_batch": oa.make_step(
+            oa.whole_batch(token_losses, token_mean), optimizer(), buckets=packed
+        ),
+        "make_step, both, check=False": fused(
+            heads.selected, buckets=dataclasses.replace(packed, check=False)
+        ),
     }
     contenders = {name: contender(step, lora, batch, base) for name, step in steps.items()}
     return {
