@@ -41,7 +41,12 @@ class _Step(Protocol):
         *args: Tree,
         key: jax.Array | None = None,
         **extra_args: Any,
-    ) -> Metrics: ...
+    ) -> Metrics:
+        """Makes one update on `batch`, and returns its metrics.
+
+        `model` and `optimizer` are changed in place. `args` and `key` go to the loss, and
+        `extra_args` to the optimizer.
+        """
 
 
 def make_step(

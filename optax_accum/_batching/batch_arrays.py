@@ -127,7 +127,7 @@ def _devices_along(mesh: jax.sharding.AbstractMesh, axes: Hashable) -> int:
 
 
 def take(x: jax.Array, *index: jax.Array) -> jax.Array:
-    """Returns `x[index]`, for indices that are known to be in range."""
+    """Returns `x[index]`, for indices that are known to be in range and not negative."""
     return x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 

@@ -177,10 +177,12 @@ class Grid(NamedTuple):
 
     @classmethod
     def from_batch(cls, buckets: Buckets, batch: Tree) -> Self:
-        """Returns the shape of the positions in `batch`.
+        """Returns the shape of the positions in `batch`, or raises `ValueError` if it has none.
 
         It is that of the mask that `buckets.lengths` returns, or else of the widest array that this
-        function reads. If it reads only stored counts, it is that of the batch's widest array.
+        function reads. If that array is one column narrower than another, it is taken for labels,
+        and the wider one counts. If the function reads only stored counts or arrays of one column,
+        the shape is that of the batch's widest array.
         """
         axis = buckets.axis
         leaves = jax.tree.leaves(batch)
@@ -262,9 +264,10 @@ class Spans(NamedTuple):
         return Spans(starts, ends - starts)
 
     def is_real(self, columns: int) -> jax.Array:
-        """Returns a `[*lead, columns]` mask that is true at the real positions."""
+        """Returns a `[*lead, columns]` mask of the real positions, for spans from `measure`."""
         if self.mask is not None:
             return self.mask
+        assert self.starts is None  # Only `for_whole_rows` gives starts without a mask.
         return jnp.arange(columns, dtype=jnp.int32) < self.lengths[..., None]
 
 

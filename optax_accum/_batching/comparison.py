@@ -48,9 +48,10 @@ class Sample(NamedTuple):
 
     @property
     def is_informative(self) -> jax.Array:
-        """Whether a fault could show on this sample, because not all of it is 0.
+        """Whether a fault could show on this sample, as a boolean scalar.
 
-        It is false for rows without labels or without an advantage.
+        It could if the gradient is not all zeros. A sample without a gradient needs a value or a
+        total that is not 0. So this is false for rows without labels or without an advantage.
         """
         compared = [self.gradient] if self.gradient.size else [*self.values, *self.totals]
         return jnp.array([(abs(x) > 0).any() for x in compared], bool).any()
@@ -90,9 +91,15 @@ def differ(
     return jnp.array(flags, bool).any()
 
 
-def weights_differ(a: jax.Array, b: jax.Array) -> jax.Array:
-    """Whether any entries of two weights differ: exactly for integers, or beyond rounding."""
-    return (abs(a - b) > _FOR_WEIGHTS * b if trees.is_inexact(b) else a != b).any()
+def weights_differ(weights: jax.Array, reference: jax.Array) -> jax.Array:
+    """Whether any entry of `weights` differs from that of `reference`, as a boolean scalar.
+
+    An integer reference must be met exactly, and a float to within 0.01% of itself. A NaN never
+    differs.
+    """
+    if not trees.is_inexact(reference):
+        return (weights != reference).any()
+    return (abs(weights - reference) > _FOR_WEIGHTS * reference).any()
 
 
 def tolerance_for(model: Traced) -> jax.Array:

@@ -279,6 +279,8 @@ def _first_fit(sizes: jax.Array, widths: Sequence[int], group_sizes: Sequence[in
     """Packs items into bins by first-fit decreasing: the largest first, each where it first fits.
 
     An item that fits nowhere opens a group of new bins, of the narrowest width that holds it.
+    More than 512 items are divided into chunks, which are packed apart and then have their last
+    bins merged.
 
     Args:
         sizes: `[items]`, the room that each takes.

@@ -174,7 +174,10 @@ def check_one_shape(name: str, shapes: Sequence[tuple[int, ...]]) -> None:
 
 
 def concatenate_outputs(*stacks: Tree) -> Tree:
-    """Joins the stacked outputs of several loops, in their order."""
+    """Joins the stacked outputs of several loops, in their order.
+
+    It raises `ValueError` if a value has another shape in one loop than in another.
+    """
 
     def join(*parts: Any) -> Any:
         if isinstance(first := parts[0], Tagged) and first.value is not None:
@@ -223,7 +226,8 @@ class Schedule(NamedTuple):
     ) -> tuple[Carry, Tree]:
         """Scans `body(carry, microbatch)` over the scheduled microbatches, as `Plan.loop` does.
 
-        `microbatch_at(shape, place)` builds one of them.
+        `microbatch_at(shape, place)` builds one of them. It raises `ValueError` if an output's
+        shape depends on that of the microbatch.
         """
 
         def visit(shape: Shape, carry: Carry, place: jax.Array, number: jax.Array) -> Tree:

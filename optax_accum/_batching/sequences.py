@@ -120,10 +120,11 @@ class Sequences(NamedTuple):
         return [pick(x) for x in self.arrays]
 
     def contents(self, reads: list[bool]) -> list[jax.Array]:
-        """Returns the bits of each array that is read, as `[sequences, positions, words]`.
+        """Returns the bits of each array that is read, as uint32 `[sequences, positions, words]`.
 
-        A label's value counts as part of its token's position. An array with one value for each
-        sequence has one position.
+        `reads` has a flag for each array. An array without entries is left out. A label's value
+        counts as part of its token's position, so position 0 holds zeros. An array with one value
+        for each sequence has one position.
         """
         sequence = jnp.arange(len(self.lengths), dtype=jnp.int32)[:, None]
         position = jnp.arange(self.width, dtype=jnp.int32)[None]

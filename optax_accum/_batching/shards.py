@@ -51,11 +51,12 @@ class DataShards:
 
     @classmethod
     def from_batch(cls, batch: Tree, microbatch_rows: int, axes: array_types.Axes) -> Self:
-        """Divides this program's rows into shards, each of which is its own pool.
+        """Divides this program's rows into shards of equal size, each of which is its own pool.
 
-        An Auto axis does not tell how it splits an array, so there are as many shards as the Auto
-        axes might make. But there are no more than the larger of `microbatch_rows`, which counts
-        this program's rows in one microbatch, and the size of one mesh axis.
+        An Explicit axis says how it splits the rows. An Auto axis does not, so each of the known
+        shards is divided further, into as many as the Auto axes might make. That number divides a
+        known shard's rows. It is at most its share of `microbatch_rows`, this program's rows in one
+        microbatch, or the size of the largest Auto axis if that is more.
         """
         known_shards, auto_sizes = count_shards(batch)
         limit = max(1, microbatch_rows // known_shards, *auto_sizes)

@@ -118,7 +118,8 @@ class Split:
     def empty_store(self, name: str, types: list[Any]) -> list[jax.Array]:
         """Returns zeros in which to collect the value `name`, from its `types` on the examples.
 
-        There is one `[microbatches, rows, ...]` array for each stack.
+        There is one `[microbatches, rows, ...]` array for each stack. It raises `ValueError` unless
+        the value has one entry for each row.
         """
         for x, (_, rows_per_block) in zip(types, self.stacks):
             plan.check_per_row(name, x.shape, self.blocks * rows_per_block, types[0].shape[1:])
@@ -169,7 +170,8 @@ def _count_blocks(batch: Tree, rows: int, steps: int | None, size: int | None) -
     """Returns into how many blocks the `rows` are grouped, so that no row changes its device.
 
     Each microbatch takes equally many rows from each block. `steps` is the number of microbatches
-    and `size` their rows, and either may be `None`.
+    and `size` their rows, and either may be `None`. It raises `ValueError` if `size` does not
+    divide over the batch's known shards.
     """
     known, auto = count_shards(batch)
     if size is not None and size % known:

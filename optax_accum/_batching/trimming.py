@@ -177,7 +177,9 @@ class Trimming:
     def empty_store(self, name: str, types: list[Any]) -> jax.Array:
         """Returns zeros in which to collect the value `name`, from its `types` on the examples.
 
-        They are `[local shards, rows of a pool, ...]`, and as wide as the widest of those.
+        They are `[local shards, rows of a pool, ...]`, and as wide as the widest of those. It
+        raises `ValueError` unless the value has one entry for each row, and can be padded to that
+        width.
         """
         for shape, x in zip(self.shapes, types):
             plan.check_per_row(name, x.shape, self.shards.local_count * shape.rows, x.shape[1:])
@@ -250,9 +252,10 @@ class Trimming:
         return offsets, (since_first >= 0) & (since_first < rows.lengths[:, None])
 
     def _rows_at(self, shape: Shape, place: jax.Array) -> tuple[jax.Array, Rows]:
-        """Returns the rows of the microbatch of this `shape` at this `place`, still untrimmed.
+        """Returns the untrimmed rows of the microbatch of this `shape` that starts at `place`.
 
-        The first result has their numbers in the pool, as `[local shards, rows]`.
+        A place is a position in each shard's rows, sorted by length. The first result has the rows'
+        numbers in the pool, as `[local shards, rows]`.
         """
 
         def of_shard(place: jax.Array, pool: tuple[jax.Array, Rows], rank: jax.Array) -> Tree:
@@ -305,7 +308,10 @@ class Trimming:
 
 
 def trim(buckets: Buckets, grid: Grid | None, batch: Tree, width: int) -> Tree:
-    """Returns the batch with `width` columns: the first ones, or those that `trim` keeps."""
+    """Returns the batch with `width` columns: the first ones, or those that `trim` keeps.
+
+    It raises `ValueError` if the user's function changes the tree or the number of rows.
+    """
 
     def narrow(x: jax.Array) -> jax.Array:
         assert grid
@@ -320,7 +326,7 @@ def trim(buckets: Buckets, grid: Grid | None, batch: Tree, width: int) -> Tree:
     leaves = itertools.chain(*map(jax.tree.leaves, (batch, trimmed)))
     if not trees.same_structure(trimmed, batch) or len({np.shape(x)[:1] for x in leaves}) > 1:
         raise ValueError(
-            "`trim` must return the same arrays with all their rows. Cut only their other axes."
+            "`trim` must return the same arrays with all their rows. Shorten only their other axes."
         )
     return trimmed
 
@@ -328,7 +334,8 @@ def trim(buckets: Buckets, grid: Grid | None, batch: Tree, width: int) -> Tree:
 def shapes_for(buckets: Buckets, grid: Grid | None, batch: Tree) -> list[Shape]:
     """Returns the shapes of microbatch, from the narrowest to one that trims nothing.
 
-    Each has as many rows as `max_tokens` holds.
+    Each has as many rows as `max_tokens` holds. It raises `ValueError` if the widths were evidently
+    meant for another axis.
     """
     widths, budget = buckets.widths, buckets.max_tokens
     if grid:
@@ -347,7 +354,11 @@ def shapes_for(buckets: Buckets, grid: Grid | None, batch: Tree) -> list[Shape]:
 
 
 def _full_width(buckets: Buckets, batch: Tree, width: int) -> int:
-    """Returns the batch's own width, from how much the user's `trim` takes away at this one."""
+    """Returns the batch's own width, inferred from what the user's `trim` keeps at this `width`.
+
+    If `trim` keeps a third of an array's entries, that is three times `width`, rounded up. The
+    largest result of any array counts.
+    """
     trimmed = jax.eval_shape(lambda batch: trim(buckets, None, batch, width), batch)
     pairs = zip(*map(jax.tree.leaves, (batch, trimmed)))
     return max(math.ceil(width * whole.size / max(1, part.size)) for whole, part in pairs)

@@ -28,7 +28,8 @@ _WRONG_WEIGHT = "the weight counts something other than what the loss averages o
 _WRONG_WEIGHT_FIX = (
     "return the very number that the loss divides by. For a mean over tokens, that counts the "
     "labels after their shift, with no prompt or padding, and has no floor. For a mean over rows, "
-    "it is the number of rows. Or use oa.whole_batch, whose loss needs no weight."
+    "it is the number of rows that count in that mean. Or use oa.whole_batch, whose loss needs no "
+    "weight."
 )
 # The parameters that are vectors are blamed if rounding them gives more than this relative error,
 _MIN_CAST_ERROR = 0.01

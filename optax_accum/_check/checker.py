@@ -194,10 +194,10 @@ class Checker:
     def _run_unequal_microbatches(self) -> Trial:
         """Returns a passed trial of one large and one small microbatch, or raises.
 
-        Among microbatches of one size, a weight such as a constant 1 does no harm.
+        Among microbatches of one size, a weight such as a constant 1 does no harm. If the batch is
+        too small for two sizes, each of its rows is used twice.
         """
         small_size = self._microbatch_size
-        # If the batch is too small for two sizes, each row is used twice.
         repeats = 2 if self._num_rows <= 2 * small_size else 1
         batch = take_rows(self._padded.batch, np.arange(self._num_rows).repeat(repeats))
         large_size = repeats * self._num_rows - small_size

@@ -22,7 +22,8 @@ def all_reduce_gradients(
     """Returns the sum over the devices of each device's `total`, in at least float32.
 
     FP8 state gets the maximum. `split` gives for each leaf the axes along which the devices hold
-    different shards of it, and those are not summed over.
+    different shards of it, and those are not summed over. Without `axes`, `total` is returned as it
+    is.
     """
     if not axes:
         return total
@@ -36,7 +37,10 @@ def all_reduce_gradients(
 
 
 def psum(tree: Tree, axes: Axes) -> Tree:
-    """Returns the sum of `tree` over the devices along `axes`."""
+    """Returns the sum of `tree` over the devices along `axes`.
+
+    It raises `ValueError` outside a map over them.
+    """
     if not axes:
         return tree
     _check_bound(axes)
@@ -85,7 +89,10 @@ def any_device(flags: Tree, axes: Axes) -> Tree:
 
 
 def index_and_count(axes: Axes) -> jax.Array:
-    """Returns an int32 `[2]`: this device's index along `axes`, and the number of devices."""
+    """Returns an int32 `[2]`: this device's index along `axes`, and the number of devices.
+
+    It raises `ValueError` outside a map over them.
+    """
     _check_bound(axes)
     return jnp.stack([lax.axis_index(axes), jnp.int32(lax.axis_size(axes))])
 

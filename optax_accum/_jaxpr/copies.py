@@ -48,7 +48,10 @@ def result_origins(traced: Traced) -> Tree:
 
 
 def _own_origin(atom: Any) -> Origin:
-    """Returns the origin of a variable or a literal that is no copy of another."""
+    """Returns the origin of a variable or a literal that is no copy of another.
+
+    Two literals have different origins, even if their values are equal.
+    """
     source = id(atom) if walk.is_literal(atom) else atom
     return Origin(source, range(getattr(atom.aval, "ndim", 0)))
 
@@ -64,7 +67,8 @@ def _origins(function: Function) -> list[Origin]:
 def _follow(equation: JaxprEqn, operands: list[Origin]) -> list[Origin]:
     """Returns the origins of an equation's results, from those of its `operands`.
 
-    It looks through copies, transposes, calls, and the stacked outputs of scans.
+    It looks through copies, transposes, the stacked outputs of scans, and calls other than
+    `shard_map`. Any other result is its own origin.
     """
     results = [*map(_own_origin, equation.outvars)]
     if primitives.COPIES.matches(equation):

@@ -99,7 +99,11 @@ class _Masking:
         return [*map(self._mask, results, analysis.results, outputs)]
 
     def _rule(self, equation: JaxprEqn, operands: list[Dependencies]) -> Dependencies:
-        """The dataflow rule: a value depends on its operands' losses, and is remote once sent."""
+        """The dataflow rule: an equation's results depend on all the losses that its operands do.
+
+        If it is a collective over `axes`, they are also marked `_REMOTE`, as coming from another
+        device.
+        """
         losses = union(operands)
         is_sent = losses and self.axes and communication.communicates(equation, self.axes)
         return losses | {_REMOTE} if is_sent else losses
@@ -152,8 +156,9 @@ class _Masking:
 
 
 def _needs_mask(losses: Dependencies, meets: Dependencies) -> bool:
-    """Whether a value of these `losses` must be zeroed before it `meets` a larger set of them.
+    """Whether a value of these `losses` must be zeroed before it `meets` values of others.
 
-    One that has come from another device was zeroed there.
+    `meets` is the union of all operands' losses, so it includes `losses`. A value that has come
+    from another device was zeroed there.
     """
     return bool(losses) and losses != meets and _REMOTE not in losses

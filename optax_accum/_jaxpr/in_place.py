@@ -312,7 +312,10 @@ def _can_open(equation: JaxprEqn) -> bool:
 
 
 def _builds_a_copy(equation: JaxprEqn) -> bool:
-    """Whether `equation` is or calls a scan or a scatter, which builds a whole gradient."""
+    """Whether `equation` is a scan or a scatter-add, either of which builds a whole gradient.
+
+    It looks inside calls that can be inlined, and no others.
+    """
     if _can_open(equation):
         return any(map(_builds_a_copy, walk.jaxpr_of(walk.inner_functions(equation)[0]).eqns))
     return SCAN.matches(equation) or SCATTER_ADD.matches(equation)

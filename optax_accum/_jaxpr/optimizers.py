@@ -43,7 +43,8 @@ class GradientUse(NamedTuple):
 def gradient_use(update: Traced) -> GradientUse:
     """Returns the gradient's leaves in which an optimizer ignores a NaN, or may replace it.
 
-    `update` is the optimizer's traced `update(grads, state) -> (updates, new_state)`.
+    `update` is the optimizer's traced `update(grads, state) -> (updates, new_state)`. The result
+    also lists the leaves of the state that show whether a NaN has got past such a replacement.
     """
     # The leaves of the gradient are numbered first, and then those of the state.
     leaves = jax.tree.leaves_with_path(update.argument_types[0])

@@ -87,7 +87,10 @@ def check_understood(equation: JaxprEqn, operations: tuple[Operation, ...], task
 
 
 def _gradient_of(linear: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array], Any]:
-    """Returns the backward pass of a `linear` function from float32[2] to float32[2]."""
+    """Returns the backward pass of a `linear` function from float32[2] to float32[2].
+
+    That takes a cotangent, and returns a tuple of one cotangent.
+    """
     return lambda x: jax.linear_transpose(linear, x)(x)
 
 

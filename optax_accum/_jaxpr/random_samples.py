@@ -101,7 +101,7 @@ def with_constant_samples(traced: Traced, axes: ConstantAxes | None = None) -> T
     """Returns the same function, with fixed values in place of its random samples.
 
     A sample is constant along the given `axes`, which are pairs of a rank and an axis. By default
-    it is constant along all its axes.
+    it is constant along all its axes. A loop that samples until it accepts stops after 32 tries.
     """
 
     def bound_loop(equation: JaxprEqn, _: Analysis) -> JaxprEqn:

@@ -56,6 +56,8 @@ def trace(
 ) -> Traced:
     """Traces `function(inputs, fixed)` as a function of `inputs`, inside the map over `axes`.
 
+    It raises `ValueError` if the model has a collective over `axes`.
+
     Args:
         function: It runs the model. Any `Backward` among its results is rewritten too.
         inputs: Arrays.

@@ -38,7 +38,8 @@ _TASK = "add up half-precision gradients in float32. A model in float32 is not a
 def widen(backward: Function, arguments: Sequence[Dependencies]) -> Function:
     """Returns the jaxpr of a `backward` pass, with its half-precision sums taken in float32.
 
-    `arguments` has a set for each of its arguments, which is empty for all but the cotangents.
+    `arguments` has a set for each of its arguments, which is empty for all but the cotangents. It
+    raises `NotImplementedError` if this JAX writes such a sum in a form that we do not know.
     """
     if not any(map(_has_half_result, walk.equations(backward))):
         return backward
@@ -69,7 +70,10 @@ def _has_half_result(equation: JaxprEqn) -> bool:
 
 
 def _may_hold_sums(equation: JaxprEqn) -> bool:
-    """Whether `equation` is a call, cond or scan with half-precision values inside it."""
+    """Whether `equation` is a call, cond or scan with half-precision values inside it.
+
+    It raises `NotImplementedError` if this JAX writes one of those in a form that we do not know.
+    """
     if not any(map(_has_half_result, walk.with_nested(equation))):
         return False
     primitives.check_understood(equation, _HOLDING_SUMS, _TASK)

@@ -315,7 +315,7 @@ def _carry_wrapper(old: Any, new: Any, inner_state: Tree, update_count: Any) -> 
     """Returns the wrapper `new` around `inner_state`, with what it can keep of the wrapper `old`.
 
     `old` is `None` if there is no counterpart. A wrapper that counts updates then starts at the
-    run's `update_count`.
+    run's `update_count`. It raises `ValueError` if `old` has an open window that `new` cannot keep.
     """
     if isinstance(new, _ACCUMULATORS) and old is not None:
         update_count = _count_updates(old)

@@ -94,7 +94,7 @@ class Digits(NamedTuple):
 
 
 def add_digits(tally: Tally, digits: Digits) -> Tally:
-    """Returns `tally` plus the sum that `digits` stands for."""
+    """Returns `tally` plus `high * 2**32 + middle * 2**16 + low + fraction` of `digits`."""
     high, middle, low, fraction = digits
     for part in (high * float(_WORD), middle.astype(high.dtype) * 2**16, low, fraction):
         tally = add_to_tally(tally, part)

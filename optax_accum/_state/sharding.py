@@ -57,7 +57,10 @@ def state_shardings(
 
 
 def _with_memory_kind(shardings: Tree, shapes: Tree, memory_kind: str) -> Tree:
-    """Gives `memory_kind` to the arrays of the user's optimizer, but not to its scalars or ours."""
+    """Gives `memory_kind` to the arrays of the user's optimizer, but not to its scalars or ours.
+
+    It raises `ValueError` for any kind but "device" and "pinned_host".
+    """
     if memory_kind not in ("device", "pinned_host"):
         raise ValueError(f"memory_kind={memory_kind!r} is not supported. Pass 'pinned_host'.")
 

@@ -113,8 +113,9 @@ class SumLayout:
     ) -> AccumulateState:
         """Returns the state `new` with this sum in its buffer.
 
-        `convert(ours, theirs)` makes the new buffer from the two, and `copy(ours, theirs)` the
-        `owners`.
+        `convert(our_buffer, new.buffer)` returns the buffer for it, and `copy(our_owners,
+        new.owners)` the `owners`. Each takes values from its first argument, and the layout from
+        its second.
         """
         total = convert(boxes.rebox(self.state.buffer, new.buffer), new.buffer)
         return new._replace(buffer=total, owners=copy(self.state.owners, new.owners))
@@ -139,7 +140,7 @@ class SumLayout:
         """Returns the state that `accumulate` would have on one device, without `axis_name`.
 
         `one_replica(leaf)` removes the axes of `pmap` from a leaf, and `to_host(leaf)` reads it
-        into NumPy.
+        into NumPy. A layout with a part on each device raises `ValueError` if one is missing.
         """
         return jax.tree.map(one_replica, self.state)._replace(axes=Static(()))
 
@@ -153,7 +154,8 @@ class SumLayout:
     def spread(self, folded: AccumulateState, place: Callable[..., jax.Array]) -> AccumulateState:
         """Returns the `folded` state, laid out for the devices of this one. It undoes `fold`.
 
-        `place(value, like)` copies a value to each device of the array `like`.
+        `place(value, like)` copies a value to each device of the array `like`. It raises
+        `ValueError` if `folded` still has per-device sums.
         """
         if isinstance(layout_of(folded), PerDeviceSum):
             raise ValueError("This state still has per-device sums. Call `fold` before saving it.")
@@ -188,7 +190,10 @@ class PerDeviceSum(SumLayout):
         return boxes.remove_device_axis_name(self.state.buffer)
 
     def read(self) -> tuple[Tree, jax.Array, jax.Array]:
-        """Returns this device's sum, whether it counts here, and whether a part is lost."""
+        """Returns this device's sum, whether it counts here, and whether a part is lost.
+
+        It raises `ValueError` if the state has entered `shard_map` without `state_specs`.
+        """
         axes, owners = self.state.axes.content, self.state.owners
         this_device = collectives.index_and_count(axes)
         if owners.shape != (1, 2):
@@ -215,10 +220,11 @@ class PerDeviceSum(SumLayout):
         return self.state._replace(buffer=parts, owners=owner[None])
 
     def same_everywhere(self, types: AccumulateState, may_be_open: bool) -> AccumulateState:
-        """Returns the state with the first device's sum on all devices.
+        """Returns the state with the first device's sum on all devices, marked as the whole sum.
 
         Every device holds the whole sum already, so this only tells `shard_map` that they are
-        equal. It costs an all-reduce only if the window is open.
+        equal, as `types` wants. That costs an all-reduce if the window is open. If it is closed, or
+        the caller says that it is by `may_be_open=False`, the buffer is zeros.
         """
         state, buffer = self.state, zeros_of_type(types.buffer)
 

@@ -33,7 +33,8 @@ class DataAxis:
         """Returns the data axis that `options` name, on the mesh of the `arguments`.
 
         It returns `None` without the option, and for one device along Auto axes, which needs no
-        map.
+        map. It raises `ValueError` if there is no mesh, if the axes are not all Auto or all
+        Explicit axes of it, or if `microbatch_size` does not divide over their devices.
         """
         if not (axes := options.data_axis):
             return None

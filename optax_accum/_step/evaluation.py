@@ -54,7 +54,10 @@ class Evaluation(struct.PyTreeNode):
     reason: jax.Array | int = 0
 
     def merge(self, other: "Evaluation") -> Self:
-        """Returns the result of both batches together. `a + b` and `sum(results)` do the same."""
+        """Returns the result of both batches together. `a + b` and `sum(results)` do the same.
+
+        It raises `ValueError` if the two have different `aux` or terms.
+        """
         if self.weight.ndim:  # The results of `pmap`, which are the same on each device.
             return jax.vmap(type(self).merge)(self, other)
         ours, theirs = ((x.loss, x.weight, x.aux, x.terms) for x in (self, other))

@@ -95,6 +95,9 @@ def batch_gradient(
 ) -> tuple[Tree, Summary, Axes]:
     """Adds `loss_scale * weight * gradient` of every microbatch, on every device, to `start`.
 
+    Inside `shard_map` or `pmap`, `start.total` is this device's part of the sum so far. Otherwise
+    it is the whole.
+
     Returns:
         The sum, which is the same on all devices; the summary; and the axes of `options.axes` along
         which a device holds only a shard of some parameter, and so of the sum.
@@ -143,7 +146,8 @@ def _local_gradient(
 ) -> tuple[Tree, Summary]:
     """Returns the gradient sum over this device's rows, and the summary over all devices.
 
-    `cast` has the floating-point parameters in the compute dtype.
+    `cast` has the floating-point parameters in the compute dtype. It raises `ValueError` if an
+    option of `accumulate` does not work with this loss.
     """
 
     def mark_local(floats: Tree) -> Tree:
@@ -175,7 +179,7 @@ def _local_gradient(
         case _:
             stored = parameters.FloatPartition.split(arguments.params).floats
             uncast = mark_local(host_memory.on_device(stored))
-            result = features.accumulate(loss, summing, add_all, running, uncast)
+            result = features.whole_batch_loss(loss, summing, add_all, running, uncast)
     total, counts, collected, _ = result.accumulated
 
     has_invalid_weight = collectives.any_device(collected.value.any(), axes)

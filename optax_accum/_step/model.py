@@ -134,6 +134,7 @@ class TracedModel:
         """Runs the function forward. Returns its output, and in training its backward pass.
 
         `state` has the leaves of the model's state that have changed so far, by their indices.
+        The function is traced once for each new shape of the inputs.
         """
         inputs = self.inputs(microbatch, state)
         out, backward = self._trace(inputs).run(inputs)

@@ -45,7 +45,10 @@ class ModuleParts:
     def arguments(
         self, batch: Tree, args: tuple[Tree, ...], key: jax.Array | None, model_state: Tree
     ) -> Arguments:
-        """Returns the `Arguments` for the loss from `functional`, given the user's."""
+        """Returns the `Arguments` for the loss from `functional`, given the user's.
+
+        It raises `TypeError` for a `model_state`, since a module holds its own.
+        """
         if model_state is not None:
             raise TypeError("An NNX module holds its own state. Leave model_state= out.")
         kinds = [isinstance(self._rest[path], nnx.Param) for path in self._others]
@@ -108,7 +111,7 @@ def functional(loss_fn: LossFn, parts: ModuleParts, has_aux: bool, keyed: bool) 
 
     Its first argument after the batch has the streams and the other variables as the step got them,
     since under `data_axis` a loss cannot close over arrays. `keyed` says whether the user passed
-    `key=`.
+    `key=`. The result raises `ValueError` if the `loss` of a `whole_batch` changes a variable.
     """
     whole = loss_fn if isinstance(loss_fn, WholeBatch) else None
 

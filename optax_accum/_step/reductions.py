@@ -57,7 +57,10 @@ def tag(name: str, tree: Tree, kinds: Iterable[str]) -> Tree:
 
 
 def tag_aux(aux: Tree, reductions: Tree) -> Tree:
-    """Returns `aux` with each leaf tagged by its reduction, which for floats may be left out."""
+    """Returns `aux` with each leaf tagged by its reduction, which for floats may be left out.
+
+    Floats are then averaged, and any other leaf raises `TypeError`.
+    """
     if reductions is None:
         reductions = "mean"
         for path, x in jax.tree.leaves_with_path(aux):
@@ -75,7 +78,8 @@ def reduce_aux(aux: Tree, weights: jax.Array, axes: array_types.Axes) -> Tree:
     """Reduces the tagged `aux` of all microbatches, over those and over the devices on `axes`.
 
     Its leaves are `[microbatches, ...]`, and one whose entry in `weights` is 0 takes no part. A
-    "concat" leaf has the batch's rows already, and is only joined over the devices.
+    "concat" leaf is `[rows, ...]` already, with zeros in the rows of other devices, so the devices'
+    copies are added up.
     """
 
     def reduce(x: Tagged) -> Tagged:

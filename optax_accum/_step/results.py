@@ -136,7 +136,10 @@ def as_losses(losses: Mapping[str, Tree]) -> dict[str, jax.Array]:
 
 
 def _terms(value: Tree, weight: Tree, options: Options) -> Output:
-    """Returns the `Output` for a dict of losses and a dict of their weights."""
+    """Returns the `Output` for a dict of losses and a dict of their weights.
+
+    It raises `ValueError` unless the two have the same keys, and each loss is this device's own.
+    """
     _check_names(value, weight)
     losses = as_losses(value)
     weights = {name: checks.as_weight(weight[name], f"weight[{name!r}]") for name in losses}

@@ -105,7 +105,10 @@ class Trace:
 
     @functools.cached_property
     def _origins(self) -> tuple[Inputs, Output]:
-        """For each leaf of the inputs and of the output, what it is a copy of."""
+        """The inputs and the output, with a `copies.Origin` in place of each leaf.
+
+        A leaf of the output has the same origin as an input only if it is a mere copy of that.
+        """
         return copies.argument_origins(self.traced)[0], copies.result_origins(self.traced).output
 
     @functools.cached_property

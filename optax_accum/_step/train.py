@@ -174,7 +174,8 @@ def train(
 ) -> tuple[Tree, optax.OptState, Metrics, Tree]:
     """Runs one call of a step. Returns the new parameters, state, metrics and model state.
 
-    `options` must come from `options_for`, and `keywords` go to the optimizer.
+    `options` must come from `options_for`, and `keywords` go to the optimizer. It raises if the
+    state does not suit `tx`, the parameters or the options.
     """
     given_state, state = state, reader.records_on_device(state)
     pipeline = Pipeline.from_transformation(tx)

@@ -88,7 +88,8 @@ class Updater:
         """Adds the batch to the window of `accumulate` in `state`, and closes that.
 
         `first` is the state before any replay. The lifetime counters start from it, so that data
-        which is run again counts once.
+        which is run again counts once. A loss with terms or a `whole_batch` cannot join an open
+        window: that raises `ValueError`, or under jit rejects the batch.
         """
         totals = Window.from_state(rules, first).state.totals
         window = Window.from_state(rules, state)

@@ -23,14 +23,25 @@ class WholeBatch:
 
     def call_loss(self, params: Tree, features: Tree, args: tuple[Tree, ...], batch: Tree) -> Tree:
         """Calls `loss`, with `batch=` if it has such a parameter that nothing else fills."""
+        keywords = {"batch": batch} if self._wants_batch(len(args)) else {}
+        try:
+            return self.loss(params, features, *args, **keywords)
+        except TypeError as error:
+            error.add_note(
+                "whole_batch calls loss(params, features, *args). It passes the batch only to a "
+                "further parameter that is named `batch`."
+            )
+            raise
+
+    def _wants_batch(self, arg_count: int) -> bool:
+        """Whether `loss` has a parameter `batch` that is left over by so many further `args`."""
         try:
             signature = inspect.signature(self.loss)
-            given = signature.bind_partial(params, features, *args).arguments
+            given = signature.bind_partial(*[None] * (2 + arg_count)).arguments
         except (TypeError, ValueError):  # It has no signature, or the call will say what is wrong.
-            return self.loss(params, features, *args)
+            return False
         is_bound = "batch" in given or "batch" in getattr(self.loss, "keywords", ())
-        keywords = {"batch": batch} if "batch" in signature.parameters and not is_bound else {}
-        return self.loss(params, features, *args, **keywords)
+        return "batch" in signature.parameters and not is_bound
 
     def __call__(self, *args: object, **kwargs: object) -> NoReturn:
         """Raises `TypeError`, since only a step can run this loss on the whole batch."""

@@ -164,7 +164,10 @@ def flush(
 
 
 def _zero_gradients(state: optax.OptState, params: Tree) -> Tree:
-    """Returns a gradient of zeros for `flush`, shaped like the sum in `state` or `params`."""
+    """Returns a gradient of zeros for `flush`, shaped like the sum in `state` or `params`.
+
+    It raises `ValueError` if `state` has no `accumulate`, or if `params` are needed and missing.
+    """
     accumulators = States(state).accumulators
     if not accumulators:
         raise ValueError(
@@ -187,7 +190,11 @@ class Accumulator:
     rules: WindowRules
 
     def init(self, params: optax.Params) -> AccumulateState:
-        """Returns the first state: an empty window, and the state of the inner optimizer."""
+        """Returns the first state: an empty window, and the state of the inner optimizer.
+
+        It raises `ValueError` for an optimizer that cannot be given a window's mean, and warns of
+        half-precision parameters.
+        """
         rules, dtype = self.rules, self.rules.dtype
         params = host_memory.on_device(params)
         inner_state = States(half_precision.initial_state(self.inner, params, dtype)).map_scalers(

@@ -66,7 +66,12 @@ class Call(NamedTuple):
     def from_arguments(
         cls, grads: Tree, params: Tree, keywords: Keywords, applies: bool = False
     ) -> Self:
-        """Returns the call for the arguments of `update`, with any `Handover` among them."""
+        """Returns the call for the arguments of `update`.
+
+        The keywords may hold a `Handover`: what an outer wrapper of ours sends past a wrapper that
+        is not ours. That is unpacked into the call. A keyword that looks like a misspelling of one
+        of ours raises.
+        """
         keywords = dict(keywords)
         handover = keywords.pop(HANDOVER, Handover())
         checks.check_spelling(keywords, OUR_KEYWORDS)

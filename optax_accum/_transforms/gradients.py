@@ -223,7 +223,7 @@ def cast_parameters(params: Tree, dtype: DTypeLike | None, keep_float32: Mask) -
 def cast_floats(floats: Tree, dtype: DTypeLike | None, keep_float32: Mask) -> Tree:
     """Casts the real leaves to `dtype` unless it is `None`, or `keep_float32` selects them.
 
-    FP8 state is not cast.
+    FP8 state is not cast. It raises `ValueError` unless `keep_float32` gives booleans.
     """
     if dtype is None:
         return floats
@@ -238,7 +238,11 @@ def cast_floats(floats: Tree, dtype: DTypeLike | None, keep_float32: Mask) -> Tr
 
 
 def _current_scale(state: optax.OptState) -> jax.Array:
-    """Returns the loss scale that the wrappers in `state` will remove, or 1 without any."""
+    """Returns the loss scale that the wrappers in `state` will remove, or 1 without any.
+
+    It raises if `state` is no state, if its wrappers are in a wrong order, or if they disagree on
+    the scale.
+    """
     if state is None or isinstance(state, optax.GradientTransformation):
         raise TypeError(
             f"The scale is in the state from `tx.init`, but got {type(state).__name__}."

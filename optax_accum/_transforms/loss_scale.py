@@ -174,7 +174,11 @@ class _Scaler(Stage):
     axes: Axes
 
     def init(self, params: Tree) -> LossScaleState:
-        """Returns the first state, with the scale at `init_scale` and the state of `inner`."""
+        """Returns the first state, with the scale at `init_scale` and the state of `inner`.
+
+        It raises `ValueError` for another scaler inside, or for FP8 state under a scale that can
+        change.
+        """
         if arithmetic.has_fp8(params) and self.config.min_scale != self.config.max_scale:
             raise ValueError(
                 "FP8 layers scale their own gradients, and clip where float16 would overflow. Each "

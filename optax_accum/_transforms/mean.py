@@ -107,6 +107,8 @@ def update_if_finite(
 ) -> tuple[Tree, optax.OptState, jax.Array]:
     """Runs `optimizer` on a mean, unless a NaN or an infinity in it would reach the update.
 
+    With `split_axes`, it raises `ValueError` for an optimizer that would be wrong on shards.
+
     Args:
         optimizer: What to run.
         call: The call with the mean, from `divide`.

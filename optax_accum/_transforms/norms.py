@@ -78,7 +78,11 @@ class _Tracker(Stage):
             raise ValueError("`groups` must hold labels that sort, such as strings.") from None
 
     def init(self, params: Tree) -> TrackNormsState:
-        """Returns the first state, with a record of zeros and the state of `inner`."""
+        """Returns the first state, with a record of zeros and the state of `inner`.
+
+        It raises `ValueError` if `inner` accumulates or unscales, or if a learning rate names no
+        group.
+        """
         inner_state = optimizer.initial_state(self.inner, params)
         self.check_sees_real_gradients(inner_state)
         names: Any

@@ -111,7 +111,11 @@ class Optimizer:
             raise
 
     def gradient_use(self, call: Call, state: Tree) -> GradientUse:
-        """Returns which leaves of the gradient `tx` ignores or filters. They may be abstract."""
+        """Returns where `tx` ignores a NaN in the gradient, or may replace it as `zero_nans` does.
+
+        The gradient may be abstract. The result is empty if that cannot be traced, or if the
+        gradient is concrete and finite.
+        """
         given_grads = call.grads
         leaves = jax.tree.leaves(given_grads)
         is_eager = not any(is_traced(x) or isinstance(x, jax.ShapeDtypeStruct) for x in leaves)
@@ -132,7 +136,11 @@ class Optimizer:
         return gradient_use(traced) if keeps_structure else GradientUse()
 
     def _keywords(self, call: Call, state: Tree) -> Keywords:
-        """Returns the keywords for `tx.update`, with a `Handover` if a wrapper in it needs one."""
+        """Returns the keywords for `tx.update`, with a `Handover` if a wrapper in it needs one.
+
+        It raises `TypeError` if an `accumulate` needs one, and a wrapper around it would not
+        forward that.
+        """
         keywords = {name: x for name, x in call.extra_args.items() if name not in self._unwanted}
         inner = States(state)
         tells_window = call.is_microbatch is not True and bool(inner.accumulators)

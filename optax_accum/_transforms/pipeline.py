@@ -140,7 +140,10 @@ class End(Protocol):
         """Returns the updates or the new parameters, the new state, and the outcome."""
 
     def gradient_use(self, call: Call, state: Any) -> GradientUse:
-        """Returns which leaves of the gradient the user's optimizer ignores or filters."""
+        """Returns where the user's optimizer ignores a NaN in the gradient, or may replace it.
+
+        The result also names the leaves of its state that show whether such a NaN has got through.
+        """
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -158,7 +161,10 @@ class Pipeline:
 
     @classmethod
     def from_transformation(cls, tx: optax.GradientTransformation) -> "Pipeline":
-        """Returns the pipeline of `tx` if it is ours, and else one of no stages that ends in it."""
+        """Returns the pipeline of `tx` if it is ours, and else one of no stages that ends in it.
+
+        It raises `TypeError` if `tx` is no transformation.
+        """
         if not (hasattr(tx, "init") and hasattr(tx, "update")):
             raise TypeError(
                 f"{tx!r} is not a gradient transformation. "
@@ -187,7 +193,10 @@ class Pipeline:
         return any(stage.skips_nonfinite for stage in self.stages)
 
     def gradient_use(self, call: Call, state: Any) -> GradientUse:
-        """Returns which leaves of the gradient the user's optimizer ignores or filters."""
+        """Returns where the user's optimizer ignores a NaN in the gradient, or may replace it.
+
+        The result also names the leaves of its state that show whether such a NaN has got through.
+        """
         for stage in self.stages:
             check_state(stage.name, state, stage.state_type)
             state = state.inner_state
@@ -293,7 +302,11 @@ def check_state(name: str, state: object, kind: type) -> None:
 
 
 def _as_floats(grads: Tree) -> Tree:
-    """Returns `grads` on the device, with float32 in place of integer and `float0` leaves."""
+    """Returns `grads` with float32 in place of its integer and `float0` arrays.
+
+    Arrays in pinned host memory are moved to the device. Python numbers and NumPy's floats stay as
+    they are. It raises `ValueError` for an array that is typed as unreduced.
+    """
 
     def convert(path: jax.tree_util.KeyPath, x: Any) -> Any:
         kind = jax.typeof(x) if isinstance(x, jax.Array) else None

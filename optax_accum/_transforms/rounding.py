@@ -94,7 +94,11 @@ class _Rounding:
     def update(
         self, updates: Tree, state: RoundingState, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, RoundingState]:
-        """Runs `inner` in float32, and rounds its new state and the updated parameters."""
+        """Runs `inner` in float32, and rounds its new state and the updated parameters.
+
+        It raises `ValueError` if `params` are needed and missing, or if `inner` casts to bfloat16
+        itself.
+        """
         check_state("stochastic_rounding", state, RoundingState)
         given_state, state = state, host_memory.on_device(state)
         grads, old_inner = updates, state.inner_state

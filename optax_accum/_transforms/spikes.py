@@ -78,7 +78,10 @@ class _Guard(Stage):
     patience: int
 
     def init(self, params: Tree) -> SkipSpikesState:
-        """Returns the first state, with no statistics yet and the state of `inner`."""
+        """Returns the first state, with no statistics yet and the state of `inner`.
+
+        It raises `ValueError` if `inner` accumulates or unscales.
+        """
         inner_state = optimizer.initial_state(self.inner, params)
         self.check_sees_real_gradients(inner_state)
         return SkipSpikesState(

@@ -89,8 +89,8 @@ def streamed(update: Callable[[Tree], Tree], carry: Tree) -> Tree:
 def _one_after_the_other(waiting: _Leaves, finished: _Leaves) -> tuple[_Leaves, _Leaves]:
     """Returns `(waiting, finished)` unchanged, with a barrier between them.
 
-    Both map a leaf's index to its array. Nothing reads those `waiting` until all others are
-    written.
+    Both map a leaf's index to its array. Nothing reads those `waiting` until those `finished` are
+    written. Inside `shard_map`, that holds only among leaves that vary over the same axes.
     """
     leaves = waiting | finished
     # Inside `shard_map`, one barrier for all would make them all vary over the same axes.

@@ -97,7 +97,10 @@ class WindowRules:
         return full
 
     def steps_in_force(self, total_updates: jax.Array) -> jax.Array:
-        """Returns how many microbatches fill a window now, or 0 if no number does."""
+        """Returns how many microbatches fill a window now, or 0 if `steps` is `None`.
+
+        A schedule's value is rounded, and counts as 1 if it is less.
+        """
         if self.steps is None:
             return new_counter()
         steps = jnp.round(self.steps(total_updates)) if callable(self.steps) else self.steps
@@ -164,7 +167,11 @@ class Window(struct.PyTreeNode):
     def from_state(
         cls, rules: WindowRules, state: AccumulateState, is_adding: jax.Array | bool = True
     ) -> Self:
-        """Returns the window in `state`. An empty one's stale sum is cleared if `is_adding`."""
+        """Returns the window in `state`, with this device's part of its sum.
+
+        If any device's part has been lost, the window is discarded, and its microbatches count as
+        rejected. An empty window's stale sum is cleared if `is_adding`.
+        """
         stored, counts_here, is_lost = sums.layout_of(state).read()
         # A sum that has lost a device's part cannot be finished.
         state = cls(rules, state, None).discarded_if(is_lost).state

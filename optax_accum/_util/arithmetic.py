@@ -90,7 +90,7 @@ def _overwrite(
     """Returns `result` with `write(next value, old value)` in each leaf of the FP8 state.
 
     The next value is that in `grads` if the update is `applied` and it is finite, and else the old
-    one.
+    one. With FP8 state, it raises `ValueError` unless `params` are the plain parameters.
     """
     if not has_fp8(grads):
         return result

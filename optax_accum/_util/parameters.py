@@ -26,7 +26,10 @@ class FloatPartition:
 
     @classmethod
     def split(cls, model: Tree) -> Self:
-        """Finds the floating-point leaves of `model`, which are differentiated."""
+        """Finds the floating-point leaves of `model`, which are differentiated.
+
+        It raises `TypeError` for an NNX module with state besides its parameters.
+        """
         variables = jax.tree.leaves(model, is_variable) if is_nnx(model, "Module") else []
         if not all(is_nnx(x, "Param") for x in variables):
             raise TypeError(

@@ -124,7 +124,11 @@ class Directory:
             )
 
     def create_draft(self, step: int, writer: str) -> epath.Path:
-        """Returns the path to which Orbax should write `step`, which is final if it is remote."""
+        """Makes this `writer`'s draft folder for `step`, and returns the path for Orbax inside it.
+
+        A remote directory has no drafts, so nothing is made there and the step's final path is
+        returned.
+        """
         if self._is_remote:
             return self[step]
         draft_root = self._draft_root(step, writer)
@@ -149,7 +153,10 @@ class Directory:
             )
 
     def commit(self, step: int, writer: str) -> None:
-        """Moves the finished draft of `step` into place. A remote step is there already."""
+        """Moves the finished draft of `step` into place. A remote step is there already.
+
+        It raises `ValueError` if another run has overtaken this one.
+        """
         if self._is_remote:
             return
         self.check_not_overtaken(step, writer)

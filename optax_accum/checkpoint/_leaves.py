@@ -175,7 +175,12 @@ def stored_shape_and_dtype(entry: Entry) -> tuple[tuple[int, ...], np.dtype]:
 
 
 def sharding_to_load(entry: Entry, target: Any) -> jax.sharding.Sharding | None:
-    """Returns the sharding with which to load `entry` for `target`, or `None` for the host."""
+    """Returns the sharding with which to load `entry` for `target`, or `None` for the host.
+
+    That is the sharding of a committed JAX array of the stored shape, and it raises `ValueError` if
+    that does not divide the shape. Any other target is loaded on the host. The exception is an
+    uncommitted array in a single process on a CPU, which is loaded on the first device.
+    """
     if not isinstance(target, _JAX_ARRAYS) or entry["shape"] != list(target.shape):
         return None
     sharding: Any = committed_sharding(target)
@@ -239,7 +244,10 @@ def _is_iterator(leaf: Any) -> bool:
 
 
 def _encode_iterator(name: str, iterator: Any) -> tuple[Entry, bytes]:
-    """Returns the keys of an entry that say how the iterator's state is encoded, and its bytes."""
+    """Returns the keys of an entry that say how the iterator's state is encoded, and its bytes.
+
+    It raises `TypeError` unless that state is bytes or JSON.
+    """
     state = iterator.get_state()
     if isinstance(state, bytes):
         return {"json": False}, state

@@ -31,7 +31,8 @@ _SAVES_IN_PROGRESS: list["AsyncSave"] = []
 def flatten(tree: Tree) -> tuple[dict[str, Entry], dict[str, Any]]:
     """Returns the manifest's entries for `tree` and the arrays for Orbax, both by name.
 
-    Per-device sums are folded, and the buffers of empty windows are left out.
+    Per-device sums are folded, and the buffers of empty windows are left out. It raises for a leaf
+    that cannot be stored, and for an inconsistent window.
     """
     tree = _layout.fold(boxes.unbox(tree))
     check_windows(tree, "Cannot save")
@@ -145,7 +146,8 @@ class AsyncSave:
     ) -> None:
         """Waits for Orbax's `response`, commits, and calls `after_commit`, in the background.
 
-        Whatever happens, it then closes `cleanup`, which removes the draft.
+        Whatever happens, it then closes `cleanup`, which removes the draft. In other processes than
+        the first, it raises `RuntimeError` if the step has not appeared.
         """
         with cleanup:
             with self._report_if_overtaken():

@@ -272,3 +272,13 @@ def test_uses_that_would_be_wrong_raise():
     for name in ("info_nce", "cox"):  # The second is tried in one pass.
         params, after, _ = jax.jit(oa.make_step(LOSSES[name], tx))(PARAMS, state, BATCH)
         chex.assert_trees_all_equal((params, after.buffer), (PARAMS, state.buffer))
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize(
+    "loss", [lambda values, batch: values * batch, lambda p, values, rows: 0.0]
+)
+def test_a_loss_with_other_parameters_is_told_its_signature(loss):
+    step = oa.make_eval_step(oa.whole_batch(lambda p, x: p["w"] * x, loss))
+    with pytest.raises(TypeError, match=r"calls loss\(params, features, \*args\)"):
+        jax.eval_shape(step, {"w": 1.0}, jnp.ones(2))

@@ -111,12 +111,10 @@ def test_alone_it_takes_padding_for_no_step():
     assert (outcomes(states), oa.metrics(states[0]).precision.loss_scale) == (["EMPTY"], 8)
 
 
-@pytest.mark.parametrize("link", [optax.chain, lambda tx: optax.named_chain(("scaler", tx))])
-def test_the_first_transformation_of_a_chain_counts_as_first(transformation):
-    assert feed(oa.accumulate(transformation(scaler(init_scale=8.0)), 2), [(8, 1), (40, 3)])[0] == [
-        0,
-        4,
-    ]
+@pytest.mark.parametrize("chain", [optax.chain, lambda tx: optax.named_chain(("scaler", tx))])
+def test_the_first_transformation_of_a_chain_counts_as_first(chain):
+    tx = oa.accumulate(chain(scaler(init_scale=8.0)), 2)
+    assert feed(tx, [(8, 1), (40, 3)])[0] == [0, 4]
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,9 @@ def map_where(
     Args:
         function: It gets each array with one leading axis of entries, and must treat each entry by
             itself. It returns a tree of arrays with the same leading axis. It may close over
-            parameters and modules, whose gradients are added up in float32.
+            parameters and modules, whose gradients are added up in float32. For random numbers,
+            pass a key for each entry among the `arrays`. Drawing the same numbers in every chunk
+            raises `ValueError`.
         *arrays: Arrays, or trees of them, whose shapes begin with that of `where`.
         where: A boolean array. By default everything is selected, and the array with the fewest
             axes, such as the labels, gives the shape. If all have as many, their first axis does.
@@ -121,7 +123,11 @@ def _checked(arrays: tuple[Tree, ...], where: Any) -> tuple[tuple[Tree, ...], ja
 
 
 def _trace_chunk(function: Callable[[Any], Tree], chunk: Sequence[Any]) -> tuple[Traced, list[Any]]:
-    """Returns a traced function of `(shared, chunk)`, and the `shared` arrays that it captures."""
+    """Returns a traced function of `(shared, chunk)`, and the `shared` arrays that it captures.
+
+    It raises `ValueError` if a result lacks the chunk's first axis, or if every chunk would draw
+    the same random numbers.
+    """
     traced = Traced.from_function(function, chunk)
     _check_results(traced.result_types, len(chunk[0]))
     if random_samples.repeated_samples(traced, True):

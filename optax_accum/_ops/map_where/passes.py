@@ -158,7 +158,10 @@ class Passes:
 
 
 def _needed(backward: Backward) -> Tree:
-    """Returns for each gradient of `backward` whether it may be other than zero."""
+    """Returns for each gradient of `backward` whether it may be other than zero.
+
+    It raises `ValueError` if one depends on the residuals alone, as Flax's FP8 state does.
+    """
     dependencies = backward.dependencies()
     if RESIDUALS in jax.tree.leaves(dependencies):
         raise ValueError(

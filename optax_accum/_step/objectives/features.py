@@ -36,7 +36,7 @@ from optax_accum._util.trees import Tree
 MOST_ENTRIES_FOR_ONE_PASS = 2**26
 
 
-def accumulate(
+def whole_batch_loss(
     loss: Loss, summing: Summing, add_all: AddAll, running: RunningSum, uncast: Tree
 ) -> Result:
     """Adds `weight * loss_scale * gradient` of the whole batch's loss to the window's sum.
