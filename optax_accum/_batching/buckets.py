@@ -305,7 +305,7 @@ def measure(buckets: Buckets, batch: Tree, grid: Grid | None) -> Spans:
 
 def misfit_error(buckets: Buckets, misfits: list[str]) -> ValueError:
     """Returns the error for arrays that the model reads, and that have no place in a microbatch."""
-    fix = "Say what to cut with trim=lambda microbatch, width: ..."
+    fix = "Say how to trim them with trim=lambda microbatch, width: ..."
     if buckets.pack:
         fix = (
             "Read an array that covers only the answers in the `loss` of whole_batch, or pad it "

@@ -159,10 +159,8 @@ def _peak_memory(compiled: Any) -> int:
 def _constant_bytes(program: str) -> int:
     """Returns the bytes of the arrays that are built into the HLO text `program`."""
     constants = re.findall(r"= [a-z]+(\d*)\w*\[([\d,]+)\]\S* constant\(\{\.\.\.\}\)", program)
-    return (
-        sum(int(bits or 8) * math.prod(map(int, shape.split(","))) for bits, shape in constants)
-        // 8
-    )
+    sizes = [int(bits or 8) * math.prod(map(int, shape.split(","))) for bits, shape in constants]
+    return sum(sizes) // 8
 
 
 def _usable_memory(compiled: Any) -> float:

@@ -26,8 +26,8 @@ _LAST = 2**30
 def padded_order(rows: int, devices: int) -> np.ndarray:
     """Returns the indices of the batch's `rows`, in the order in which the `devices` hold them.
 
-    Some appear twice, so that all devices get equally many. For 5 rows on 2 devices, that is `0 1
-    4, 2 3 4`.
+    Some appear twice, so that all devices get equally many. For 5 rows on 2 devices, that is
+    `0 1 4, 2 3 4`.
     """
     share, left_over = divmod(rows, devices)
     last_rows = share * devices + np.arange(devices) % left_over

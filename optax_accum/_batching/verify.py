@@ -109,9 +109,8 @@ def _trimmed_sample_differs(trimming: Trimming, model: Model) -> jax.Array:
     width_indices = (places[:, None] >= shape_ends).sum(1, jnp.int32)
     is_trimmed = (places >= trimming.skipped) & (width_indices < len(widths))
     spare_columns = jnp.array([*widths, 0], jnp.int32)[width_indices] - trimming.needed
-    tightest_first = jnp.argsort(jnp.where(is_trimmed, spare_columns, trimming.full_width)).astype(
-        jnp.int32
-    )
+    spare_columns = jnp.where(is_trimmed, spare_columns, trimming.full_width)
+    tightest_first = jnp.argsort(spare_columns).astype(jnp.int32)
 
     def compare(width: int, place: jax.Array, reference: Sample) -> jax.Array:
         trial = model.sample(trimming.microbatch(Shape(width, rows), place))
@@ -331,12 +330,7 @@ def _compared_values(x: jax.Array, compared: _Compared) -> jax.Array:
     values = x.at[compared.columns].get(mode="clip")
     if len(x) < len(compared.width):
         return jnp.stack([zeroed(values, compared.has_label), jnp.zeros_like(values)])
-    return jnp.stack(
-        [
-            zeroed(values, compared.is_inner),
-            zeroed(values, compared.is_end),
-        ]
-    )
+    return jnp.stack([zeroed(values, compared.is_inner), zeroed(values, compared.is_end)])
 
 
 def _informative_values(values: list[jax.Array], references: list[jax.Array]) -> list[jax.Array]:

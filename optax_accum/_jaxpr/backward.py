@@ -63,9 +63,8 @@ class Backward(struct.PyTreeNode):
     @property
     def is_zero(self) -> bool:
         """Whether no gradient depends on a cotangent."""
-        return not any(
-            Dataflow().analyze(self.function, self._argument_dependencies(NOTHING)).results
-        )
+        analysis = Dataflow().analyze(self.function, self._argument_dependencies(NOTHING))
+        return not any(analysis.results)
 
     def dependencies(self) -> Tree:
         """Returns what each gradient depends on: `COTANGENTS`, `RESIDUALS`, both, or nothing."""
@@ -91,10 +90,8 @@ class Backward(struct.PyTreeNode):
             is_layer = inherited and primitives.COSTLY.matches(equation)
             return inherited | {id(equation)} if is_layer else inherited
 
-        results = (
-            Dataflow(rule).analyze(self.function, self._argument_dependencies(NOTHING)).results
-        )
-        return [len(x - COTANGENTS) if x else None for x in results]
+        analysis = Dataflow(rule).analyze(self.function, self._argument_dependencies(NOTHING))
+        return [len(x - COTANGENTS) if x else None for x in analysis.results]
 
     def _argument_dependencies(self, of_residuals: Dependencies) -> Sequence[Dependencies]:
         """Returns the dependencies of each argument: `of_residuals`, or else `COTANGENTS`."""

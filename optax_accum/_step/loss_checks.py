@@ -151,9 +151,9 @@ def check_rows_stay_apart(
             "take key= in the loss. Turn dropout off in a module that is only read, with "
             "model.eval() or nnx.view."
         )
-    for name in (
-        sorted(per_row_names & reduced_with_length(doubled, 2 * row_count)) if doubled else ()
-    ):
+    if doubled is None:
+        return
+    for name in sorted(per_row_names & reduced_with_length(doubled, 2 * row_count)):
         option = "aux_reduction" if name.startswith("aux") else "reduction"
         raise ValueError(
             f"{name} has one entry for each row, so its reduction mixes unrelated rows. Pass "

@@ -30,11 +30,8 @@ def as_reductions(reductions: Tree, nested: bool = False) -> Tree:
     def name(leaf: object) -> object:
         if isinstance(leaf, Hashable) and leaf in _NAMES:
             return _NAMES[leaf]
-        is_from_a_library = getattr(leaf, "__module__", "").partition(".")[0] in (
-            "jax",
-            "numpy",
-            "builtins",
-        )
+        package = getattr(leaf, "__module__", "").partition(".")[0]
+        is_from_a_library = package in ("jax", "numpy", "builtins")
         if callable(leaf) and leaf is reductions and not nested and not is_from_a_library:
             return leaf
         raise ValueError(
