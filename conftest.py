@@ -11,7 +11,8 @@ os.environ["XLA_FLAGS"] = " ".join(
     [
         "--xla_backend_optimization_level=0",
         "--xla_llvm_disable_expensive_passes=true",
-        # Later releases refuse this flag.
+        "--xla_cpu_parallel_codegen_split_count=1",  # The workers use all cores already.
+        # Later releases reject this flag.
         "--xla_cpu_use_fusion_emitters=false" if version("jaxlib").startswith("0.10.") else "",
         os.environ.get("XLA_FLAGS", ""),
     ]
