@@ -231,7 +231,7 @@ def test_arrays_of_different_widths_need_a_trim():
         return mean_loss(params, batch)[0] * batch["z"].sum(), batch["mask"].sum()
 
     batch = make_batch(6) | {"z": np.ones((6, 3))}
-    with pytest.raises(ValueError, match=r"batch\['z'\] has the shape \(6, 3\).*cut with trim="):
+    with pytest.raises(ValueError, match=r"batch\['z'\] has the shape \(6, 3\).*them with trim="):
         run_step(oa.accumulate(SGD), batch, loss_fn, buckets=BUCKETS)
 
 
