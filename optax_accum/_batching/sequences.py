@@ -215,7 +215,10 @@ def padding_values(sequences: Sequences, drops_padding: bool = False) -> list[ja
 
 
 def with_padding(x: jax.Array, is_kept: jax.Array, padding: jax.Array | None) -> jax.Array:
-    """Returns the `[rows, width, ...]` array with `padding` where `is_kept` is false."""
+    """Returns the `[rows, width, ...]` array with `padding` where `is_kept` is false.
+
+    If `padding` is `None`, it returns `x` as it is.
+    """
     if padding is None:
         return x
     return jnp.where(jnp.expand_dims(is_kept[:, : x.shape[1]], range(2, x.ndim)), x, padding)

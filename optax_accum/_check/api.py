@@ -98,6 +98,9 @@ def check_loss(
     `buckets`. For trimmed and packed rows it uses the step's tolerances, and otherwise it measures
     the rounding. Call it outside `jit`. It changes no argument.
 
+    It gives a warning, and passes, for what looks wrong although no comparison failed, and for what
+    it could not test. The report repeats both.
+
     Args:
         loss_fn: The loss, as in `make_step`.
         params: The parameters, or an NNX module.

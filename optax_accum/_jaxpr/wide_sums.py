@@ -38,8 +38,9 @@ _TASK = "add up half-precision gradients in float32. A model in float32 is not a
 def widen(backward: Function, arguments: Sequence[Dependencies]) -> Function:
     """Returns the jaxpr of a `backward` pass, with its half-precision sums taken in float32.
 
-    `arguments` has a set for each of its arguments, which is empty for all but the cotangents. It
-    raises `NotImplementedError` if this JAX writes such a sum in a form that we do not know.
+    A plain addition of at most `_FEW_PARTS` gradients stays as it is. `arguments` has a set for
+    each argument of the pass, which is empty for all but the cotangents. It raises
+    `NotImplementedError` if this JAX writes such a sum in a form that we do not know.
     """
     if not any(map(_has_half_result, walk.equations(backward))):
         return backward

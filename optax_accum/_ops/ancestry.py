@@ -60,7 +60,10 @@ class Ancestry(NamedTuple):
 
 
 def visibility(queries: Ancestry, keys: Ancestry, window: int | None) -> jax.Array:
-    """Returns the mask `[..., queries, keys]` for positions `[..., queries]` and `[..., keys]`."""
+    """Returns the mask `[..., queries, keys]` for positions `[..., queries]` and `[..., keys]`.
+
+    A query sees itself and its ancestors. With a `window`, it sees that many of them at most.
+    """
     query = jax.tree.map(lambda x: x[..., :, None], queries)
     key = jax.tree.map(lambda x: x[..., None, :], keys)
     is_ancestor = (query.root == key.root) & (key.column <= query.column)

@@ -130,7 +130,11 @@ def _without_idle_steps(new: Tree, old: Tree) -> Tree:
 
 
 def _undo(skipped: jax.Array, state: Tree, old_state: Tree) -> Tree:
-    """Returns `old_state` if `skipped`, and else `state`. Our wrappers keep their counters."""
+    """Returns `old_state` if `skipped`, and else `state`, but for the fields of our wrappers.
+
+    Those stay new, so that the skip is on record. Only `total_updates` and the record of
+    `track_norms` go back with the optimizer's state.
+    """
 
     def undo(new: Any, old: Any) -> Any:
         if isinstance(new, TrackNormsState):

@@ -153,7 +153,10 @@ def _terms(value: Tree, weight: Tree, options: Options) -> Output:
 
 
 def _features(value: Tree, weight: Tree, reduction: Tree, options: Options) -> Output:
-    """Returns the `Output` of an `encode`, each feature widened and tagged with its `reduction`."""
+    """Returns the `Output` of an `encode`, each feature widened and tagged with its `reduction`.
+
+    `weight` is the scalar that `encode` returned with its features, or `None`.
+    """
 
     def widen(x: Tagged) -> Tagged:
         is_short = x.kind == "sum" and not trees.is_inexact(x.value) and x.value.dtype.itemsize < 4

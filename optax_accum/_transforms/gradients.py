@@ -89,6 +89,7 @@ def value_and_grad(
     With a scaler in `state`, `fun` gets its floating parameters in the scaler's `compute_dtype`.
     With `axis_name` on `accumulate`, the gradients are each device's own, also under `shard_map`.
     Leaves that are not floating arrays, such as Equinox's functions, get a gradient of `None`.
+    The function that it returns gives a warning if the loss does not depend on the parameters.
 
     Args:
         fun: `fun(params, *args, **kwargs)` returns a float32 loss, or `(loss, aux)`.

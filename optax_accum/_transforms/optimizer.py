@@ -138,8 +138,9 @@ class Optimizer:
     def _keywords(self, call: Call, state: Tree) -> Keywords:
         """Returns the keywords for `tx.update`, with a `Handover` if a wrapper in it needs one.
 
-        It raises `TypeError` if an `accumulate` needs one, and a wrapper around it would not
-        forward that.
+        If a transformation is chained after `accumulate`, `weight` and `value` travel only inside
+        the `Handover`. It raises `TypeError` if an `accumulate` needs one, and a wrapper around it
+        would not forward that.
         """
         keywords = {name: x for name, x in call.extra_args.items() if name not in self._unwanted}
         inner = States(state)

@@ -57,7 +57,10 @@ class Weighting(NamedTuple):
         return (self.factor > 0) & jnp.logical_not(self.is_empty)
 
     def applied_to(self, grads: Tree) -> Tree:
-        """Returns the gradient times the factor, and without NaNs if those are to be dropped."""
+        """Returns the gradient times the factor, and without NaNs if those are to be dropped.
+
+        It leaves no gradient out, and 0 times NaN is NaN. So the caller masks it by `is_needed`.
+        """
         if (drops := self.drops_nans) is not None:
             grads = jax.tree.map(lambda x: _only_if(~(drops & jnp.isnan(x)), x), grads)
         return arithmetic.multiply(grads, self.factor)
@@ -303,7 +306,10 @@ class Summing:
     def _plus(
         self, total: Tree, grads: Tree, occasion: _Occasion, number: ArrayLike, axes: Axes
     ) -> Tree:
-        """Returns `total + grads` in the dtype of the sum. The rest seed its rounding."""
+        """Returns `total + grads` in the dtype of the sum, or `grads` alone if `total` is `None`.
+
+        The other arguments seed its rounding.
+        """
         total = grads if total is None else arithmetic.add(bfloat16.widened(total), grads)
         if not self.rounds:
             return total

@@ -39,7 +39,7 @@ def is_half(leaf: object) -> bool:
 
 
 def is_quantized(leaf: Any) -> bool:
-    """Whether `leaf` is an array of integers, or of floats with 8 bits or fewer."""
+    """Whether `leaf` is an array of anything but floats wider than 8 bits, such as integers."""
     return hasattr(leaf, "dtype") and not (is_inexact(leaf) and leaf.dtype.itemsize > 1)
 
 

@@ -274,7 +274,11 @@ def _find_process_stores(folder: pathlib.Path) -> list[pathlib.Path]:
 
 
 def _merge_stores(state: pathlib.Path, store_names: list[str]) -> None:
-    """Writes a store in the folder `state` that refers to the data of the named stores in it."""
+    """Writes one OCDBT store in the folder `state`, over those in its subfolders `store_names`.
+
+    OCDBT is the key-value format in which Orbax keeps arrays. The new store refers to the data of
+    the others.
+    """
     context = tensorstore.Context()
 
     def open_store(folder: pathlib.Path) -> tensorstore.KvStore:
