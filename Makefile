@@ -27,7 +27,7 @@ test-tunix: $(VENV)/.test $(VENV)/.tunix
 # JAX cannot differentiate a scan under its flag JAX_SCAN3, so that one is left out.
 differential: $(VENV)/.test
 	for on in 0 1; do \
-		JAX_REMAT3=$$on JAX_CUSTOM_VJP3=$$on JAX_CUSTOM_JVP3=$$on JAX_ENABLE_COMPILATION_CACHE=0 \
+		JAX_REMAT3=$$on JAX_CUSTOM_VJP3=$$on JAX_CUSTOM_JVP3=$$on \
 		SEEDS=$(SEEDS) $(BIN)/python -m pytest -q -n auto --maxprocesses 8 \
 			tests/jaxpr/test_differential.py -k composed $(ARGS) || exit; \
 	done
