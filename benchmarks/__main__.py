@@ -2,14 +2,11 @@
 
 import argparse
 import json
-import os
 import pathlib
-import platform
 from collections.abc import Callable
 from functools import partial
 
 import jax
-import optax
 
 from benchmarks import (
     checkpoints,
@@ -17,6 +14,7 @@ from benchmarks import (
     heads,
     history,
     losses,
+    measure,
     optimizer_step,
     policies,
     ragged,
@@ -100,10 +98,7 @@ def main() -> None:
     # In TF32, the contenders' updates would differ by more than the check allows.
     jax.config.update("jax_default_matmul_precision", "float32")
 
-    machine = (
-        f"{jax.devices()[0].device_kind}, {os.cpu_count()} {platform.machine()} cores, "
-        f"jax {jax.__version__}, optax {optax.__version__}"
-    )
+    machine = measure.machine()
     results: Json = {}
     for name, suite in suites(args.size, args.rounds).items():
         if name in (args.only or [name]):

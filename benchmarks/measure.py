@@ -1,6 +1,8 @@
 """Timing contenders against each other, and checking that they do the same work."""
 
 import dataclasses
+import os
+import platform
 import time
 from collections.abc import Callable
 from typing import Any
@@ -25,6 +27,14 @@ class Contender:
     programs: list[Any]
     extra: Json = dataclasses.field(default_factory=dict)
     beside: list[tuple[Any, Any]] = dataclasses.field(default_factory=list)
+
+
+def machine() -> str:
+    """Returns the names of the device and the host's processor, and the versions that matter."""
+    return (
+        f"{jax.devices()[0].device_kind}, {os.cpu_count()} {platform.machine()} cores, "
+        f"jax {jax.__version__}, optax {optax.__version__}"
+    )
 
 
 def optimizer() -> optax.GradientTransformation:
@@ -58,8 +68,10 @@ def memory(contender: Contender, params: Any) -> Json:
     return {"peak": max(*peaks, *map(peak_bytes, contender.programs), 0) / size_in_bytes(params)}
 
 
-def race(contenders: dict[str, Contender], params: Any, rounds: int, agree: bool = True) -> Json:
-    """Times one window of each contender a round, in a new order each round.
+def race(
+    contenders: dict[str, Contender], params: Any, rounds: int, agree: bool = True, updates: int = 1
+) -> Json:
+    """Times `updates` windows of each contender a round, in a new order each round.
 
     `speedup[other]` is taken within each round, so that drift of the machine cancels. Unless
     `agree` is false, all must make the same update.
@@ -85,8 +97,10 @@ def race(contenders: dict[str, Contender], params: Any, rounds: int, agree: bool
     for _ in range(rounds):
         for name in rng.permutation(list(contenders)):
             start = time.perf_counter()
-            runs[name] = jax.block_until_ready(contenders[name].window(*runs[name]))
-            seconds[name].append(time.perf_counter() - start)
+            for _ in range(updates):
+                runs[name] = contenders[name].window(*runs[name])
+            jax.block_until_ready(runs[name])
+            seconds[name].append((time.perf_counter() - start) / updates)
     for name, times in seconds.items():
         results[name]["seconds"] = quartiles(times)
         results[name]["speedup"] = {k: quartiles(np.divide(t, times)) for k, t in seconds.items()}
