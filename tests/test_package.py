@@ -119,3 +119,11 @@ def test_the_benchmarks_run_and_their_contenders_agree(tmp_path):
     results = json.loads((tmp_path / "results.json").read_text())["results"]
     assert results["scanned"]["contenders"]["make_step"]["gradient_error"] < 1e-4
     assert (tmp_path / "results.png").exists()
+
+
+@pytest.mark.slow
+def test_the_gpu_benchmark_runs_and_its_contenders_agree(tmp_path):
+    options = ["--size", "tiny", "--rounds", 1, "--only", "step-one-row", "--out", tmp_path]
+    finish(start_python("-m", "benchmarks.gpu", *options))
+    results = json.loads((tmp_path / "results.json").read_text())["results"]
+    assert results["step-one-row"]["contenders"]["make_step"]["gradient_error"] < 0.02

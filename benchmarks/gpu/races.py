@@ -65,7 +65,7 @@ def whole_step(size: Size, rows: int, length: int, updates: int = 1) -> Race:
 
 
 def float16(sizes: Sizes) -> Race:
-    """Our dynamic loss scale, against a fixed one."""
+    """Our dynamic loss scale, against a fixed one. A CPU has no attention in float16."""
     params, rows = _params(sizes.usual), sizes.rows
     batch = model.random_text(MICROBATCHES * rows, sizes.length, sizes.usual.vocabulary)
     builders = {
