@@ -1,8 +1,6 @@
 """Benchmarks optax_accum against its peers on JAX's default device."""
 
 import argparse
-import json
-import pathlib
 from collections.abc import Callable
 from functools import partial
 
@@ -10,6 +8,7 @@ import jax
 
 from benchmarks import (
     checkpoints,
+    command_line,
     growth,
     heads,
     history,
@@ -87,27 +86,18 @@ def suites(size: str, rounds: int) -> dict[str, Callable[[], Json]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=list(suites("tiny", 1)), help="default: all")
-    parser.add_argument("--size", choices=SIZES, default="27m", help="default: 27m")
-    parser.add_argument("--rounds", type=int, default=9, help="default: 9")
-    parser.add_argument("--out", type=pathlib.Path, default="build/benchmarks", metavar="DIR")
-    args = parser.parse_args()
-    if args.rounds < 1:
-        parser.error("--rounds must be 1 or more")
-    args.out.mkdir(parents=True, exist_ok=True)
+    names = list(suites("tiny", 1))
+    args = command_line.parse_options(
+        parser, names, SIZES, size="27m", rounds=9, out="build/benchmarks"
+    )
     # In TF32, the contenders' updates would differ by more than the check allows.
     jax.config.update("jax_default_matmul_precision", "float32")
 
-    machine = measure.machine()
-    results: Json = {}
-    for name, suite in suites(args.size, args.rounds).items():
-        if name in (args.only or [name]):
-            results[name] = suite()
-            print(f"\n## {name}\n\n{show.table(results[name])}", flush=True)
-            document = {"machine": machine, "rounds": args.rounds, "results": results}
-            (args.out / "results.json").write_text(json.dumps(document, indent=1) + "\n")
-    show.plot(results, machine, args.out / "results.png")
-    print(f"\n{machine}. Results are in {args.out}.")
+    chosen = {
+        name: run for name, run in suites(args.size, args.rounds).items() if name in args.only
+    }
+    results = command_line.report(((name, run()) for name, run in chosen.items()), args)
+    show.plot(results, measure.machine(), args.out / "results.png")
 
 
 if __name__ == "__main__":

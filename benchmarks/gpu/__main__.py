@@ -1,15 +1,13 @@
-"""Times optax_accum against its peers in half precision. The full size needs a GPU with 80 GB."""
+"""Times optax_accum against its peers in half precision. The full size is meant for an H100."""
 
 import argparse
 import concurrent.futures
-import json
 import os
-import pathlib
 
 import optax
 
 import optax_accum as oa
-from benchmarks import measure, show
+from benchmarks import command_line, measure
 from benchmarks.gpu import races
 from benchmarks.measure import Contender, Json
 
@@ -42,14 +40,9 @@ def main() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
     names = list(races.by_name(races.SIZES["tiny"]))
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=names, default=names, help="default: all")
-    parser.add_argument("--size", choices=races.SIZES, default="full", help="default: full")
-    parser.add_argument("--rounds", type=int, default=7, help="default: 7")
-    parser.add_argument("--out", type=pathlib.Path, default="build/gpu", metavar="DIR")
-    args = parser.parse_args()
-    if args.rounds < 1:
-        parser.error("--rounds must be 1 or more")
-    args.out.mkdir(parents=True, exist_ok=True)
+    args = command_line.parse_options(
+        parser, names, races.SIZES, size="full", rounds=7, out="build/gpu"
+    )
 
     chosen = {name: races.by_name(races.SIZES[args.size])[name]() for name in args.only}
     # Compiling takes most of the time, and ends before anything is timed.
@@ -58,14 +51,12 @@ def main() -> None:
             name: {label: pool.submit(build) for label, build in race.builders.items()}
             for name, race in chosen.items()
         }
-    results: Json = {}
-    for name, race in chosen.items():
+
+    def timed(name: str) -> tuple[str, Json]:
         contenders = {label: job.result() for label, job in compiling[name].items()}
-        results[name] = time_race(race, contenders, args.rounds)
-        print(f"\n## {name}\n\n{show.table(results[name])}", flush=True)
-        document = {"machine": measure.machine(), "rounds": args.rounds, "results": results}
-        (args.out / "results.json").write_text(json.dumps(document, indent=1) + "\n")
-    print(f"\n{measure.machine()}. Results are in {args.out}.")
+        return name, time_race(chosen[name], contenders, args.rounds)
+
+    command_line.report(map(timed, chosen), args)
 
 
 if __name__ == "__main__":
